@@ -1,0 +1,1 @@
+"""Fast, low-memory PyTorch optimizers whose state follows the model by name."""

@@ -1,0 +1,1 @@
+"""The optimizers, and the bridge between any live optimizer and a snapshot."""

@@ -1,0 +1,1 @@
+"""The public verbs: save, load, read and rebind."""

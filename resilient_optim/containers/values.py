@@ -1,0 +1,133 @@
+"""Live Python, torch and NumPy values to portable ones (`schema.plain`), and back."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections import deque
+from collections.abc import Mapping, Sequence, Set
+from enum import Enum
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..schema.errors import CorruptCheckpointError, UnstorableValueError
+from ..schema.plain import MAPPINGS, Scalar, Tagged
+from ..schema.snapshot import DTYPES, TensorRef
+from .refs import Held, dtype_name, own, torch_dtype
+
+MAX_DEPTH = 32
+
+
+def hold(tensor: Tensor, where: str) -> Held:
+    """Refer to a dense tensor, after checking that a shard can take it."""
+    if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
+        problem = "has no values yet (it is lazy, or on the meta device). Materialise it first"
+    elif hasattr(tensor, "device_mesh"):
+        problem = "is a DTensor, and sharded state is not supported. Gather it first"
+    elif tensor.layout != torch.strided or hasattr(tensor, "__tensor_flatten__"):
+        problem = f"is a {tensor.layout} {type(tensor).__name__}. Make it a plain dense tensor"
+    elif dtype_name(tensor.dtype) not in DTYPES:
+        problem = f"has dtype {tensor.dtype}, which safetensors cannot hold. Cast it"
+    else:
+        return Held(tensor)
+    raise UnstorableValueError(f"{where} {problem}.")
+
+
+def to_portable(value: Any, where: str, *, scalars: bool = False, depth: int = 0) -> Any:
+    """Copy `value` as a portable value; its tensors are referred to, not copied.
+
+    With `scalars`, one-element tensors become `Scalar`s. `where` names the value in an error.
+    """
+    if value is None or type(value) in (bool, int, float, complex, str, bytes):
+        return value
+    if depth > MAX_DEPTH:
+        raise UnstorableValueError(
+            f"{where} holds itself or is nested over {MAX_DEPTH} deep. Flatten it."
+        )
+
+    def inner(member: Any, key: Any) -> Any:
+        return to_portable(member, f"{where}[{key!r}]", scalars=scalars, depth=depth + 1)
+
+    if isinstance(value, Tensor):
+        if value.is_sparse:
+            parts = [value._indices(), value._values(), list(value.shape), value.is_coalesced()]
+            return Tagged("sparse", to_portable(parts, where))
+        if scalars and value.numel() == 1 and not value.is_complex():
+            return Scalar(value.item(), dtype_name(value.dtype), value.ndim)
+        return hold(value, where)
+    if isinstance(value, np.ndarray) and value.dtype.name in DTYPES:
+        if scalars:
+            return inner(value.tolist(), ...)
+        return Tagged("ndarray", Held(torch.from_numpy(value.astype(value.dtype.name, order="C"))))
+    if isinstance(value, np.bool_ | np.number):
+        return float(value) if isinstance(value, np.floating) else value.item()
+    if isinstance(value, torch.dtype):
+        return Tagged("dtype", dtype_name(value))
+    if isinstance(value, torch.device):
+        return Tagged("device", str(value))
+    if isinstance(value, str):
+        return str.__str__(value.value if isinstance(value, Enum) else value)
+    if isinstance(value, numbers.Integral):
+        return int(value)
+    if isinstance(value, float):
+        return float(value)
+    if isinstance(value, bytes | bytearray):
+        return bytes(value)
+    if isinstance(value, os.PathLike):
+        return Tagged("path", os.fsdecode(value))
+    if isinstance(value, Mapping):
+        items = {inner(key, key): inner(member, key) for key, member in value.items()}
+        return type(value)(items) if type(value) in MAPPINGS.values() else items  # type: ignore[call-arg]
+    if isinstance(value, Sequence | Set):
+        members = [inner(member, i) for i, member in enumerate(value)]
+        if isinstance(value, deque):
+            return deque(members, value.maxlen)
+        kinds = (kind for kind in (tuple, frozenset, set) if isinstance(value, kind))
+        return next(kinds, list)(members)
+    raise UnstorableValueError(
+        f"{where} is a {type(value).__name__}, which cannot be stored without pickle. Replace it "
+        "with tensors or plain data, or give it state_dict() and load_state_dict()."
+    )
+
+
+def from_portable(value: Any) -> Any:
+    """Undo `to_portable`, reading every tensor into memory of its own."""
+    if isinstance(value, TensorRef):
+        return own(value)
+    if isinstance(value, Scalar | Tagged):
+        try:
+            return _rebuild(value)
+        except (ValueError, TypeError, RuntimeError, AttributeError) as error:
+            raise CorruptCheckpointError(f"A stored value is malformed: {error}") from error
+    if isinstance(value, dict):
+        return type(value)({from_portable(k): from_portable(v) for k, v in value.items()})
+    if isinstance(value, deque):
+        return deque(map(from_portable, value), value.maxlen)
+    if isinstance(value, list | tuple | set | frozenset):
+        return type(value)(map(from_portable, value))
+    return value
+
+
+def _rebuild(value: Scalar | Tagged) -> Any:
+    if isinstance(value, Scalar):
+        scalar = torch.tensor(value.value, dtype=torch_dtype(value.dtype))
+        return scalar.reshape([1] * min(value.ndim, MAX_DEPTH))
+    payload = from_portable(value.payload)
+    if value.kind == "sparse":
+        indices, values, shape, coalesced = payload
+        return torch.sparse_coo_tensor(
+            indices, values, shape, is_coalesced=coalesced, check_invariants=True
+        )
+    if value.kind == "ndarray":
+        return payload.numpy()
+    if value.kind == "dtype":
+        return torch_dtype(payload)
+    if value.kind == "device":
+        return torch.device(payload)
+    if value.kind == "path":
+        return Path(payload)
+    raise ValueError(f"unknown kind {value.kind!r}")

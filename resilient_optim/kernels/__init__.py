@@ -1,0 +1,1 @@
+"""Elementwise update rules, and the backends that run them."""

@@ -1,0 +1,1 @@
+"""Declarations, the snapshot model and errors. Imports no torch."""

@@ -1,0 +1,120 @@
+"""Portable values, and their lossless spelling in JSON.
+
+A portable value is built from None, bool, int, float, complex, str, bytes, the standard
+collections, `TensorRef`, `Scalar` and `Tagged`. `containers.values` converts to and from them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .snapshot import TensorRef
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """A hyperparameter that was a one-element tensor, readable without torch."""
+
+    value: float
+    dtype: str
+    ndim: int = 0
+
+
+@dataclass(frozen=True)
+class Tagged:
+    """A torch or NumPy object, taken apart into portable values."""
+
+    kind: str
+    payload: Any
+
+
+SEQUENCES: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset}
+MAPPINGS: dict[str, type] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
+_TAGS = {kind: tag for tag, kind in (SEQUENCES | MAPPINGS).items()}
+
+
+def to_json(value: Any, put: Callable[[TensorRef], str]) -> Any:
+    """Spell a portable value in strict JSON. `put` stores a tensor and returns its key."""
+
+    def spell(item: Any) -> Any:
+        kind = type(item)
+        if kind is float and not math.isfinite(item):
+            return {"$": "float", "v": repr(item)}
+        if item is None or kind in (bool, int, float, str):
+            return item
+        if kind is list:
+            return [spell(member) for member in item]
+        if kind is dict and all(type(key) is str and key != "$" for key in item):
+            return {key: spell(member) for key, member in item.items()}
+        if kind in MAPPINGS.values():
+            return {"$": _TAGS[kind], "v": [[spell(k), spell(v)] for k, v in item.items()]}
+        if kind in _TAGS:
+            return {"$": _TAGS[kind], "v": [spell(member) for member in item]}
+        if kind is deque:
+            return {"$": "deque", "v": [spell(list(item)), item.maxlen]}
+        if kind is bytes:
+            return {"$": "bytes", "v": item.hex()}
+        if kind is complex:
+            return {"$": "complex", "v": spell([item.real, item.imag])}
+        if kind is Scalar:
+            return {"$": "scalar", "v": spell([item.value, item.dtype, item.ndim])}
+        if kind is Tagged:
+            return {"$": "tagged", "v": [item.kind, spell(item.payload)]}
+        if isinstance(item, TensorRef):
+            return {"$": "tensor", "v": put(item)}
+        raise TypeError(f"{kind.__name__} is not a portable value")
+
+    return spell(value)
+
+
+def from_json(data: Any, get: Callable[[str], TensorRef]) -> Any:
+    """Undo `to_json`. Malformed input raises ValueError, TypeError or KeyError."""
+    builders: dict[str, Callable[[Any], Any]] = {
+        **SEQUENCES,
+        "dict": dict,
+        "ordered": OrderedDict,
+        "counter": lambda pairs: Counter(dict(pairs)),
+        "float": float,
+        "deque": lambda v: deque(*v),
+        "bytes": bytes.fromhex,
+        "complex": lambda v: complex(*v),
+        "scalar": lambda v: Scalar(*v),
+        "tagged": lambda v: Tagged(*v),
+        "tensor": get,
+    }
+
+    def read(item: Any) -> Any:
+        if isinstance(item, list):
+            return [read(member) for member in item]
+        if not isinstance(item, dict):
+            return item
+        if "$" in item:
+            return builders[item["$"]](read(item["v"]))
+        return {key: read(member) for key, member in item.items()}
+
+    return read(data)
+
+
+def simplify(value: Any) -> Any:
+    """A portable value as bare JSON, to show or to compare. Tuples equal lists here."""
+    if isinstance(value, Scalar):
+        return simplify(value.value)
+    if isinstance(value, Tagged):
+        return simplify(value.payload)
+    if isinstance(value, TensorRef):
+        return f"tensor{list(value.shape)}"
+    if isinstance(value, dict):
+        return {str(key): simplify(member) for key, member in value.items()}
+    if isinstance(value, list | tuple | deque):
+        return [simplify(member) for member in value]
+    if isinstance(value, set | frozenset):
+        return sorted((simplify(member) for member in value), key=repr)
+    if isinstance(value, bytes | complex) or (
+        isinstance(value, float) and not math.isfinite(value)
+    ):
+        return repr(value)
+    return value

@@ -1,0 +1,185 @@
+"""Slot declarations: what each piece of a parameter's state means, and how it is stored.
+
+Saving, migrating, converting and inspecting are written against these, never against an algorithm.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any, Literal
+
+from .errors import InvalidArgumentError
+
+Shape = tuple[int, ...]
+
+STATE_FORMATS = ("fp32", "bf16", "8bit")
+BLOCK = 256
+"""Elements that share a scale in 8-bit state. Blocks never cross rows."""
+MIN_COLUMNS = 32
+"""Shorter rows stay dense: their scales would take back much of the saving."""
+
+
+class Role(str, Enum):
+    AVERAGE = "average"  # of gradient**power, forgetting at `decay`
+    SUM = "sum"  # of gradient**power, forgetting at `decay` if there is one
+    MAXIMUM = "maximum"  # of an average or sum of gradient**power
+    RESIDUAL = "residual"  # gradient that has not been applied yet
+    RATE = "rate"  # a learning rate
+    SIGN = "sign"  # 1 where the last update was positive, else 0
+    WEIGHTS = "weights"  # a copy of the weights; never quantised
+    COUNTER = "counter"  # of updates
+    BIRTH = "birth"  # per index of one axis, the parameter's `step` when an edit added that index
+    KEY = "key"  # seeds the parameter's stochastic rounding
+    OTHER = "other"  # no meaning that a tool may rely on
+
+
+class Fill(str, Enum):
+    """What the entries that a model edit adds start from."""
+
+    INIT = "init"  # the slot's first value
+    NEWBORN = "newborn"  # the first value, with a step count of their own (BIRTH slots)
+    MEAN = "mean"  # the mean of the surviving entries
+    LARGEST = "largest"  # the largest surviving entry
+    WEIGHTS = "weights"  # the new entries' own weights
+    RESET = "reset"  # nothing can be carried: the whole slot starts again
+
+
+@dataclass(frozen=True)
+class Storage:
+    """Names a container (`kind`), the dtype that it holds, and its other options."""
+
+    kind: str
+    dtype: str = "float32"
+    options: tuple[tuple[str, int | str], ...] = ()
+
+    def option(self, name: str) -> Any:
+        return dict(self.options)[name]
+
+    @property
+    def label(self) -> str:
+        if self.kind != "dense":
+            return {"auto8bit": "8bit"}.get(self.kind, self.kind)
+        return self.dtype.replace("bfloat", "bf").replace("float", "fp")
+
+
+FP32 = Storage("dense")
+BF16 = Storage("dense", "bfloat16")
+INT64 = Storage("dense", "int64")
+SIGNED_8BIT = Storage("auto8bit", "uint8", (("code", "signed"),))
+POSITIVE_8BIT = Storage("auto8bit", "uint8", (("code", "positive"),))
+PLAIN = Storage("plain", "")
+"""Not a tensor: a number, a list or other plain data, as other people's optimizers keep."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One named piece of a parameter's state.
+
+    `axes` says, for each axis of the slot, which axis of the parameter it follows, or None for an
+    axis of its own. An axis that is a whole number of times shorter than the one it follows holds
+    one entry per run of indices (an attention head). `"all"` is short for the parameter's own
+    axes and `()` is a scalar; an `"opaque"` slot has no relation to them. `shape` is needed only
+    where `axes` does not imply it.
+
+    `bias_corrected` means that the update divides the slot by `1 - decay**step`.
+    Without a `storage`, the optimizer's `state_format` chooses the container.
+    """
+
+    role: Role
+    power: int = 0
+    decay: float | None = None
+    bias_corrected: bool = False
+    axes: tuple[int | None, ...] | Literal["all", "opaque"] = "all"
+    shape: Shape | None = None
+    init: float = 0.0
+    fill: Fill = Fill.INIT
+    bounds: tuple[float, float] | None = None
+    storage: Storage | None = None
+
+    def resolve(self, shape: Shape, state_format: str = "fp32") -> ResolvedSlot:
+        """Fix the axes, shape and container for a parameter of the given shape."""
+        axes = tuple(range(len(shape))) if self.axes == "all" else self.axes
+        own = self.shape
+        if own is None:
+            if axes == "opaque" or None in axes:
+                raise InvalidArgumentError("A slot with axes of its own must declare its shape.")
+            own = tuple(shape[axis] for axis in axes if axis is not None)
+        slot = ResolvedSlot(
+            role=self.role,
+            power=self.power,
+            decay=None if self.decay is None else float(self.decay),
+            bias_corrected=self.bias_corrected,
+            axes=axes,
+            shape=tuple(own),
+            init=float(self.init),
+            fill=self.fill,
+            bounds=self.bounds,
+            storage=self.storage or FP32,
+            pinned=self.storage is not None,
+        )
+        return slot.in_format(state_format, shape)
+
+
+@dataclass(frozen=True)
+class ResolvedSlot:
+    """A `Slot` of one particular parameter. This is what a checkpoint stores."""
+
+    role: Role
+    power: int
+    decay: float | None
+    bias_corrected: bool
+    axes: tuple[int | None, ...] | Literal["opaque"]
+    shape: Shape
+    init: float
+    fill: Fill
+    bounds: tuple[float, float] | None
+    storage: Storage
+    pinned: bool
+    """The algorithm chose the container, so no `state_format` changes it."""
+
+    def is_elementwise(self, shape: Shape) -> bool:
+        """Whether the slot has one entry per element of a parameter of this shape."""
+        return self.shape == tuple(shape) and self.axes == tuple(range(len(shape)))
+
+    def in_format(self, state_format: str, shape: Shape) -> ResolvedSlot:
+        """The same slot in the container that `state_format` gives it.
+
+        Only statistics and rates with an entry per element are worth narrowing. Vectors and
+        narrow matrices stay in fp32 under `"8bit"`.
+        """
+        if state_format not in STATE_FORMATS:
+            raise InvalidArgumentError(
+                f"state_format must be one of {STATE_FORMATS}, not {state_format!r}."
+            )
+        if self.pinned or self.role not in _NARROWABLE or not self.is_elementwise(shape):
+            return self
+        storage = FP32
+        if state_format == "bf16":
+            storage = BF16
+        elif state_format == "8bit" and len(shape) > 1 and math.prod(shape[1:]) >= MIN_COLUMNS:
+            storage = SIGNED_8BIT if self.power % 2 else POSITIVE_8BIT
+        return replace(self, storage=storage)
+
+
+_NARROWABLE = (Role.AVERAGE, Role.SUM, Role.MAXIMUM, Role.RESIDUAL, Role.RATE)
+
+STEP = "step"
+KEY = "rounding_key"
+STEP_SLOT = Slot(Role.COUNTER, axes=(), storage=INT64)
+KEY_SLOT = Slot(Role.KEY, axes=(), storage=INT64)
+
+
+def birth_name(axis: int) -> str:
+    return f"birth_{axis}"
+
+
+def birth_slot(axis: int, shape: Shape) -> ResolvedSlot:
+    """An element's own step count is `step` less the latest birth among its indices."""
+    return Slot(Role.BIRTH, axes=(axis,), storage=INT64).resolve(shape)
+
+
+def part_key(slot: str, part: str) -> str:
+    """The flat key of a container's part: `exp_avg` if dense, else `exp_avg::codes`."""
+    return f"{slot}::{part}" if part else slot

@@ -1,0 +1,159 @@
+"""The one model of saved state: live optimizers, our files and other tools' files all become this.
+
+Tensors are references that are read on demand, so a snapshot of any size is cheap to hold.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from .slots import ResolvedSlot, Shape
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+DTYPES: dict[str, tuple[str, int]] = {
+    "bool": ("BOOL", 1),
+    "uint8": ("U8", 1),
+    "int8": ("I8", 1),
+    "uint16": ("U16", 2),
+    "int16": ("I16", 2),
+    "uint32": ("U32", 4),
+    "int32": ("I32", 4),
+    "uint64": ("U64", 8),
+    "int64": ("I64", 8),
+    "float8_e4m3fn": ("F8_E4M3", 1),
+    "float8_e5m2": ("F8_E5M2", 1),
+    "float8_e4m3fnuz": ("F8_E4M3FNUZ", 1),
+    "float8_e5m2fnuz": ("F8_E5M2FNUZ", 1),
+    "float16": ("F16", 2),
+    "bfloat16": ("BF16", 2),
+    "float32": ("F32", 4),
+    "float64": ("F64", 8),
+    "complex64": ("C64", 8),
+}
+"""The storable dtypes, by torch's name: safetensors' name and the bytes per element."""
+
+SOLE = "optimizer"
+"""The key in `Snapshot.optimizers` of an optimizer that was not given in a dict."""
+
+
+class TensorRef(ABC):
+    """A tensor that can be read whole, or by a range of its first axis."""
+
+    shape: Shape
+    dtype: str
+    borrowed: bool = False
+    """`read` returns memory that belongs to someone else: copy it before keeping or changing it."""
+
+    @abstractmethod
+    def read(self, rows: range | None = None) -> Tensor: ...
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype][1]
+
+
+@dataclass
+class SlotState:
+    """A slot's declaration with its container's tensors, or with `value` if it is plain data."""
+
+    slot: ResolvedSlot
+    parts: dict[str, TensorRef] = field(default_factory=dict)
+    value: Any = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+
+@dataclass
+class ParamState:
+    """One parameter's state. `slots` is empty if it never had a gradient.
+
+    `shape` is None only where another tool's file does not record it.
+    """
+
+    shape: Shape | None
+    dtype: str
+    slots: dict[str, SlotState] = field(default_factory=dict)
+    frozen: bool = False
+
+
+@dataclass
+class Group:
+    """A parameter group. `options` holds portable values (see `schema.plain`)."""
+
+    params: list[str]
+    options: dict[str, Any]
+
+
+@dataclass
+class OptimizerState:
+    """One optimizer. A parameter in `params` but in no group is parked.
+
+    Optimizers of one `family` keep the same state and can resume from one another.
+    Unless `named`, the keys of `params` are positions: "0", "1", ...
+    `shared` holds the portable values that the optimizer keeps under no parameter.
+    """
+
+    name: str
+    family: str
+    groups: list[Group]
+    params: dict[str, ParamState]
+    named: bool = True
+    shared: dict[Any, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Weight:
+    """A parameter or buffer of the model, under its first name; `aliases` are its tied names.
+
+    `parts` is `{"": tensor}`, the inner tensors of a quantised weight, or empty if the values
+    were not saved. `fingerprint` is empty if the values are unknown or identify nothing.
+    """
+
+    shape: Shape
+    dtype: str
+    parts: dict[str, TensorRef] = field(default_factory=dict)
+    aliases: tuple[str, ...] = ()
+    buffer: bool = False
+    frozen: bool = False
+    fingerprint: str = ""
+
+
+@dataclass
+class Extra:
+    """A scheduler's state or other data. `load` returns it as a portable value.
+
+    `stateful` tells an object's state from plain data. For a scheduler, `optimizer` is the key of
+    the optimizer whose groups its lists follow.
+    """
+
+    type: str
+    load: Callable[[], Any]
+    stateful: bool = True
+    optimizer: str | None = None
+
+
+@dataclass
+class Snapshot:
+    """Everything in one checkpoint.
+
+    `runtime` holds what is saved unasked: `"rng"`, the global random generators, and `"modules"`,
+    module state other than parameters and buffers. `metadata` is JSON for the writer's own use.
+    `notes` are a reader's remarks on what it repaired or inferred, and end up in the report.
+    """
+
+    optimizers: dict[str, OptimizerState]
+    step: int | None = None
+    weights: dict[str, Weight] = field(default_factory=dict)
+    extras: dict[str, Extra] = field(default_factory=dict)
+    runtime: dict[str, Extra] = field(default_factory=dict)
+    metadata: dict[str, Any] = field(default_factory=dict)
+    source: str = "the saved state"
+    notes: list[str] = field(default_factory=list)
