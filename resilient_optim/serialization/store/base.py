@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
+
+from ...schema.errors import InvalidArgumentError, StorageError
+
+
+class ListingUnsupportedError(StorageError):
+    """The store serves files by name, but cannot say which there are."""
 
 
 class Entry(NamedTuple):
@@ -13,6 +20,14 @@ class Entry(NamedTuple):
     size: int
     modified: float | None
     """Seconds since the epoch, if the store tells."""
+
+
+class PendingUpload(NamedTuple):
+    path: str
+    """Relative to the directory that was asked."""
+    upload_id: str
+    active: float
+    """When it began or last received a part, in seconds since the epoch."""
 
 
 class Store(ABC):
@@ -56,7 +71,8 @@ class Store(ABC):
         """Write a new file of `size` bytes durably, in bounded memory.
 
         A chunk is valid only until the next one is asked for. An exception from `chunks` passes
-        through as it is. On any failure, what was written is removed.
+        through as it is. On any failure, what was written is removed. A name that is taken raises
+        `FileExistsError`, but only `commit` settles a race for one.
         """
 
     @abstractmethod
@@ -74,3 +90,44 @@ class Store(ABC):
     @abstractmethod
     def remove_if_empty(self) -> None:
         """Remove the directory itself, if the store has directories and this one is empty."""
+
+    def pending_uploads(self) -> list[PendingUpload]:
+        """Unfinished uploads at any depth below the directory, which `entries` does not show."""
+        return []
+
+    def abort_uploads(self, older_than: float) -> list[PendingUpload]:
+        """Abort and return the pending uploads that have been idle for `older_than` seconds."""
+        return []
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.url!r}>"
+
+
+def checked_name(name: str) -> str:
+    """Refuse a name that could lead out of its directory."""
+    if name in ("", ".", "..") or "/" in name or os.sep in name or "\0" in name:
+        raise InvalidArgumentError(f"{name!r} is not a plain file name.")
+    return name
+
+
+def temporary_name(name: str) -> str:
+    return f"{name}.{os.urandom(8).hex()}.tmp"
+
+
+def byte_view(data: bytes | bytearray | memoryview) -> memoryview:
+    view = memoryview(data)
+    return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def slices(chunks: Iterable[bytes | memoryview], size: int, most: int) -> Iterator[memoryview]:
+    """Cut `chunks` into views of at most `most` bytes, and check that they add up to `size`."""
+    seen = 0
+    for chunk in chunks:
+        view = byte_view(chunk)
+        seen += len(view)
+        if seen > size:
+            raise InvalidArgumentError(f"A file of {size:,} bytes was given more than that.")
+        for start in range(0, len(view), most):
+            yield view[start : start + most]
+    if seen < size:
+        raise InvalidArgumentError(f"A file of {size:,} bytes was given only {seen:,}.")

@@ -1,0 +1,38 @@
+"""Directories on a disk or behind an fsspec URL, with one set of guarantees."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+from ...schema.errors import InvalidArgumentError
+from .base import Entry, ListingUnsupportedError, PendingUpload, Store
+from .local import LocalStore
+
+__all__ = ["Entry", "ListingUnsupportedError", "PendingUpload", "Store", "open_store"]
+
+# Two characters at least, since C://run is a Windows path.
+_URL = re.compile(r"(?:[a-z]\w+::)*[a-z][\w+.-]+://", re.IGNORECASE)
+_FILE_URL = re.compile(r"(?:file|local)://(?:localhost(?=/))?", re.IGNORECASE)
+
+
+def open_store(url: str | os.PathLike[str], storage_options: dict[str, Any] | None = None) -> Store:
+    """The directory at a path or URL. Nothing is created, and no server is contacted yet."""
+    if not isinstance(url, str | os.PathLike):
+        raise InvalidArgumentError(f"Expected a path or a URL, not {type(url).__name__}.")
+    location = os.fsdecode(url)
+    if prefix := _FILE_URL.match(location):
+        location = location[prefix.end() :]
+    elif _URL.match(location):
+        from .urls import open_remote
+
+        return open_remote(location, storage_options or {})
+    elif re.match(r"(s3a?|gs|gcs|az|abfss?|https?|memory):/", location):
+        raise InvalidArgumentError(
+            f"A location that starts with {location.partition('/')[0]}/ is a URL that has lost a "
+            "slash, as happens in pathlib.Path. Pass URLs as strings."
+        )
+    if not location or "\0" in location:
+        raise InvalidArgumentError(f"{location!r} is not a path.")
+    return LocalStore(os.path.expanduser(location))
