@@ -103,9 +103,13 @@ class Store(ABC):
         return f"<{type(self).__name__} {self.url!r}>"
 
 
+def is_plain_name(name: str) -> bool:
+    return not (name in ("", ".", "..") or "/" in name or os.sep in name or "\0" in name)
+
+
 def checked_name(name: str) -> str:
     """Refuse a name that could lead out of its directory."""
-    if name in ("", ".", "..") or "/" in name or os.sep in name or "\0" in name:
+    if not is_plain_name(name):
         raise InvalidArgumentError(f"{name!r} is not a plain file name.")
     return name
 

@@ -2,73 +2,232 @@
 
 from __future__ import annotations
 
+import os
 import threading
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from functools import partial
 from typing import Any
 
-from .base import Entry, slices
-from .remote import RANGE_BYTES, RemoteStore
+from fsspec import AbstractFileSystem
 
-_LOCK = threading.Lock()
+from ...schema.errors import StorageError
+from .base import Entry, is_plain_name, slices, temporary_name
+from .connection import CLEANUP_SECONDS, RefusedError, Result, layers
+from .remote import RANGE_BYTES, RemoteStore, part_size
+
+_BUCKET_PROTOCOLS = frozenset({"s3", "gs", "gcs", "abfs"})
+_TIME_KEYS = ("mtime", "LastModified", "last_modified", "created")
+_LOCKS: dict[int, threading.RLock] = {}
 
 
 class FsspecStore(RemoteStore):
+    def entries(self) -> list[Entry]:
+        return self._call("list", None, self._entries)
+
+    def write(self, name: str, chunks: Iterable[bytes | memoryview], size: int) -> None:
+        self._call("write", name, lambda: self._prepare(name, overwrite=False), FileExistsError)
+        # The driver retries each block itself. Ours would send the same bytes a second time.
+        step = partial(self._call, "write", name, patience=0)
+        file = None
+        try:
+            file = step(lambda: self._fs.open(self._path(name), "wb", block_size=part_size(size)))
+            for view in slices(chunks, size, RANGE_BYTES):
+                step(partial(file.write, bytes(view)))
+            step(file.close)
+            self._call("write", name, lambda: self._check_size(name, size))
+        except BaseException:
+            # An open handle would publish its part of the file whenever it is collected.
+            if file is not None:
+                with suppress(StorageError):
+                    step(file.close)
+            self._clean_up(name)
+            raise
+
+    def commit(self, name: str, data: bytes, *, overwrite: bool) -> None:
+        self._call("write", name, lambda: self._prepare(name, overwrite), FileExistsError)
+        if not self._has_directories:
+            self._call("write", name, lambda: self._put(name, data, overwrite), FileExistsError)
+            return
+        temporary = temporary_name(name)
+        try:
+            self.write(temporary, [data], len(data))
+            rename = partial(self._rename, temporary, name, overwrite)
+            self._call("write", name, rename, FileExistsError, patience=0)
+        except BaseException:
+            self._clean_up(temporary)
+            raise
+
+    def remove(self, name: str) -> None:
+        self._call("remove", name, lambda: self._remove(name))
+
+    def remove_if_empty(self) -> None:
+        def remove() -> None:
+            if self._has_directories and self._parts and not self._entries():
+                with suppress(FileNotFoundError, NotADirectoryError):
+                    self._fs.rmdir(self._path())
+
+        self._call("remove", None, remove)
+
+    def _call(
+        self,
+        action: str,
+        name: str | None,
+        operation: Callable[[], Result],
+        *expected: type[Exception],
+        patience: float | None = None,
+    ) -> Result:
+        def guarded() -> Result:
+            if self._backend.async_impl:
+                return operation()
+            # A blocking driver shares one socket or file position, and may need its cache on.
+            with _LOCKS.setdefault(os.getpid(), threading.RLock()):
+                self._backend.dircache.clear()
+                return operation()
+
+        return super()._call(action, name, guarded, *expected, patience=patience)
+
     @property
     def _fs(self) -> Any:
-        return self._connection.driver()[0]
+        return self._connection.driver
+
+    @property
+    def _backend(self) -> Any:
+        return list(layers(self._fs))[-1]
+
+    @property
+    def _has_buckets(self) -> bool:
+        protocol = self._backend.protocol
+        return not _BUCKET_PROTOCOLS.isdisjoint([protocol] if type(protocol) is str else protocol)
+
+    @property
+    def _has_directories(self) -> bool:
+        """A rename of the driver's own is the sign: fsspec's default copies and deletes."""
+        return not self._has_buckets and type(self._backend).mv is not AbstractFileSystem.mv
 
     def _path(self, *names: str) -> str:
-        return "/".join(("", *self._parts, *names))
+        address = self._address(*names)
+        if self._has_buckets and {"?", "#"} & set(address):
+            raise RefusedError("its driver would read '?' or '#' in a name as a version")
+        return self._fs._strip_protocol(address)
 
-    def entries(self) -> list[Entry]:
-        def listing() -> list[Entry]:
-            with suppress(FileNotFoundError):
-                return sorted(
-                    Entry(i["name"].rpartition("/")[2], i["type"] == "directory", i["size"], None)
-                    for i in self._fs.ls(self._path(), detail=True)
-                    if i["name"] != self._path()
-                )
-            return []
+    @contextmanager
+    def _in_existing_bucket(self) -> Iterator[None]:
+        """Drivers report a missing bucket as a missing file, which would pass for a new run."""
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError):
+            if self._has_buckets:
+                path = self._path() if self._backend is self._fs else self._fs.path
+                try:
+                    self._backend.info(path.strip("/").partition("/")[0])
+                except FileNotFoundError:
+                    raise RefusedError("the bucket does not exist. Create it first") from None
+                except Exception as error:
+                    # A right to the files need not include one to the bucket's own record.
+                    if self._connection.is_transient(error):
+                        raise
+            raise FileNotFoundError from None
 
-        return self._call("list", None, listing)
+    def _entries(self) -> list[Entry]:
+        path, listing = self._path(), []
+        with suppress(FileNotFoundError), self._in_existing_bucket():
+            listing = self._fs.ls(path, detail=True)
+        found = []
+        for info in listing:
+            directory, _, name = info["name"].strip("/").rpartition("/")
+            if directory == path.strip("/") and is_plain_name(name):
+                is_dir = info["type"] == "directory"
+                found.append(Entry(name, is_dir, 0 if is_dir else int(info["size"]), _time(info)))
+        return sorted(found, key=lambda entry: entry.name)
 
     def _size(self, name: str) -> int:
-        info = self._fs.info(self._path(name))
-        if info["type"] != "file":
+        with self._in_existing_bucket():
+            info = self._fs.info(self._path(name))
+        if info["type"] == "directory":
             raise FileNotFoundError
         return int(info["size"])
 
-    def size(self, name: str) -> int:
-        return self._call("read", name, lambda: self._size(name), FileNotFoundError)
+    def _check_size(self, name: str, size: int) -> None:
+        if (stored := self._size(name)) != size:
+            raise RefusedError(f"the store kept {stored:,} bytes of {size:,}")
 
-    def read(self, name: str, limit: int) -> bytes:
-        return self._call(
-            "read", name, lambda: self._fs.cat_file(self._path(name), 0, limit), FileNotFoundError
-        )
+    def _start(self, name: str, limit: int) -> bytes:
+        size = self._size(name)
+        if size > limit:
+            return self._fs.cat_file(self._path(name), start=0, end=limit)[:limit]
+        # With no range, so that a longer file committed since is not cut to the old size.
+        return self._fs.cat_file(self._path(name))[:limit]
 
     def _fill(self, name: str, offset: int, view: memoryview) -> None:
-        data = self._fs.cat_file(self._path(name), offset, offset + len(view))
+        end = offset + len(view)
+        try:
+            data = self._fs.cat_file(self._path(name), start=offset, end=end)
+        except Exception:
+            if self._size(name) < end:  # Each driver has its own error for this.
+                raise EOFError from None
+            raise
         if len(data) < len(view):
             raise EOFError
+        if len(data) > len(view):
+            raise RefusedError("the driver sent more than the range that was asked for")
         view[:] = data
 
-    def write(self, name: str, chunks: Iterable[bytes | memoryview], size: int) -> None:
-        data = b"".join(bytes(view) for view in slices(chunks, size, RANGE_BYTES))
-        self.commit(name, data, overwrite=False)
-
-    def commit(self, name: str, data: bytes, *, overwrite: bool) -> None:
-        mode = "overwrite" if overwrite else "create"
-        with _LOCK:
-            self._call(
-                "write",
-                name,
-                lambda: self._fs.pipe_file(self._path(name), data, mode=mode),
-                FileExistsError,
-            )
-
-    def remove(self, name: str) -> None:
+    def _exists(self, name: str) -> bool:
+        """Unlike fsspec's `exists`, this does not take every error for a no."""
         with suppress(FileNotFoundError):
-            self._call(
-                "remove", name, lambda: self._fs.rm_file(self._path(name)), FileNotFoundError
-            )
+            self._size(name)
+            return True
+        return False
+
+    def _prepare(self, name: str, overwrite: bool) -> None:
+        if self._exists(name) and not overwrite:
+            raise FileExistsError
+        if self._has_directories:
+            try:
+                self._fs.makedirs(self._path(), exist_ok=True)
+            except FileExistsError:
+                raise RefusedError("a file has the name of its directory") from None
+
+    def _put(self, name: str, data: bytes, overwrite: bool) -> None:
+        # Checked again: a blocking driver now holds the lock, and may ignore the mode.
+        if not (overwrite or self._has_buckets) and self._exists(name):
+            raise FileExistsError
+        try:
+            self._fs.pipe_file(self._path(name), data, mode="overwrite" if overwrite else "create")
+        except Exception as error:
+            # After a lost reply, the driver's second attempt conflicts with its first.
+            if not self._exists(name):
+                if isinstance(error, FileExistsError):
+                    raise RefusedError("a file is in its way") from None
+                raise
+            if self._start(name, len(data) + 1) != data:
+                if overwrite:
+                    raise
+                raise FileExistsError from None
+
+    def _rename(self, temporary: str, name: str, overwrite: bool) -> None:
+        if not overwrite and self._exists(name):
+            raise FileExistsError
+        if self._fs.isdir(self._path(name)):  # The file would land inside it.
+            raise RefusedError("a directory has that name")
+        self._fs.mv(self._path(temporary), self._path(name))
+
+    def _remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._size(name)
+            self._fs.rm_file(self._path(name))
+
+    def _clean_up(self, name: str) -> None:
+        with suppress(StorageError):
+            self._call("remove", name, lambda: self._remove(name), patience=CLEANUP_SECONDS)
+
+
+def _time(info: dict[str, Any]) -> float | None:
+    for key in _TIME_KEYS:
+        if isinstance(value := info.get(key), datetime):
+            return value.timestamp()
+        if isinstance(value, int | float):
+            return float(value)
+    return None

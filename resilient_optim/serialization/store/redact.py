@@ -9,16 +9,18 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 HIDDEN = "***"
-# Up to the last "@" of the authority. A password may hold an unescaped slash, as AWS keys do.
-_USERINFO = re.compile(r"(?<=://)([^/@:\s]*:(?!\d+/|/)[^@\s]*@(?:[^/\s]*@)?|[^/\s]*@)")
-_QUERY = re.compile(r"\?(\S+?)(?=::[a-z]\w+:|['\"]?(?:\s|$))")
+# "user:password@", where the password may hold an unescaped slash, as AWS keys do; or "token@".
+USERINFO = re.compile(r"(?<=://)([^/@:\[]*:(?![:/]|\d+/)[^@]*@(?:[^/?]*@)?|[^/?]*@)")
+_QUERY = re.compile(r"\?(.+?)(?=::[a-z]\w+:|$)", re.DOTALL)
+_URL_IN_TEXT = re.compile(r"[\w/:.-]*(?:://|\?(?=\S+=))[^\s'\"]*")
+_SIGNED = re.compile(r"(?:Credential|Signature)=[^\s,]+|\bA[KS]IA[A-Z0-9]{16}\b")
 _SECRET_NAME = re.compile(r"key|secret|token|passw|credential|connection_string|sas|auth", re.I)
 _SHORTEST_SECRET = 4
 
 
 def public_url(url: str) -> str:
     """`url` without user, password or query."""
-    return _QUERY.sub("", _USERINFO.sub("", url))
+    return _QUERY.sub("", USERINFO.sub("", url))
 
 
 class Redactor:
@@ -29,27 +31,27 @@ class Redactor:
 
     def __call__(self, text: str) -> str:
         environment = [value for name, value in os.environ.items() if _SECRET_NAME.search(name)]
-        secrets = self._secrets.union(_strings(environment))
         forms = {
             form
-            for secret in secrets
-            if len(secret) >= _SHORTEST_SECRET
-            for form in (
-                secret,
-                secret.strip() or secret,
-                unquote(secret),
-                quote(secret, safe="", errors="replace"),
-                repr(secret)[1:-1],
-            )
+            for secret in self._secrets.union(_strings(environment))
+            for form in _spellings(secret)
+            if len(form) >= _SHORTEST_SECRET
         }
         for form in sorted(forms, key=len, reverse=True):
             text = text.replace(form, HIDDEN)
-        return public_url(text)
+        return _URL_IN_TEXT.sub(lambda url: public_url(url[0]), _SIGNED.sub(HIDDEN, text))
+
+
+def _spellings(secret: str) -> tuple[str, ...]:
+    escaped = quote(secret, safe="", errors="replace")
+    return secret, secret.strip(), unquote(secret), escaped, repr(secret)[1:-1]
 
 
 def _url_secrets(url: str) -> Iterator[str]:
-    for userinfo in _USERINFO.findall(url):
+    for userinfo in USERINFO.findall(url):
         yield from userinfo[:-1].split(":", 1)
+        # A parser that stops at an unescaped slash quotes the piece before it as a bad port.
+        yield from re.split(r"[:/?#@]", userinfo)
     for query in _QUERY.findall(url):
         yield query
         yield from (field.split("=", 1)[-1] for field in query.split("&"))
@@ -61,8 +63,8 @@ def _strings(value: Any) -> Iterator[str]:
     elif isinstance(value, str):
         yield value
         yield from _url_secrets(value)
-        if ";" in value:  # An Azure connection string.
-            yield from (field.partition("=")[2] for field in value.split(";"))
+        if "=" in value:  # An Azure connection string or shared access signature.
+            yield from (field.partition("=")[2] for field in re.split("[;&]", value))
         if value.startswith(("Bearer ", "Basic ")):
             yield value.partition(" ")[2]
     elif isinstance(value, Mapping | list | tuple):

@@ -5,17 +5,26 @@ from __future__ import annotations
 import copy
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from .base import Store, byte_view, checked_name
 from .connection import Connection, Result
 
 Self = TypeVar("Self", bound="RemoteStore")
-RANGE_BYTES = 8 << 20
+MIB = 1 << 20
+RANGE_BYTES = 8 * MIB
+SMALLEST_PART = 8 * MIB
+MOST_PARTS = 10_000
+
+
+def part_size(size: int) -> int:
+    """The whole number of MiB that sends a file in no more parts than S3 allows."""
+    return max(SMALLEST_PART, -(-size // (MOST_PARTS * MIB)) * MIB)
 
 
 class RemoteStore(Store):
-    """The directory `root/parts`. `suffix` is the rest of a chained URL."""
+    """The directory `root/parts`. `suffix` is the rest of a chained URL. None holds a secret."""
 
     concurrency = 8
 
@@ -31,37 +40,47 @@ class RemoteStore(Store):
     def parent(self: Self) -> Self:
         return copy.copy(self)._locate(self._parts[:-1])
 
+    def size(self, name: str) -> int:
+        return self._call("read", name, lambda: self._size(name), FileNotFoundError)
+
+    def read(self, name: str, limit: int) -> bytes:
+        if limit == 0:  # Servers disagree on what an empty range means.
+            self.size(name)
+            return b""
+        return self._call("read", name, lambda: self._start(name, limit), FileNotFoundError)
+
     def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
         view = byte_view(buffer)
-        if not view:  # Servers disagree on what an empty range means.
+        if not view:
             self.size(name)
         for start in range(0, len(view), RANGE_BYTES):
-            piece = view[start : start + RANGE_BYTES]
-            self._call(
-                "read",
-                name,
-                lambda: self._fill(name, offset + start, piece),  # noqa: B023
-                FileNotFoundError,
-                EOFError,
-            )
+            fill = partial(self._fill, name, offset + start, view[start : start + RANGE_BYTES])
+            self._call("read", name, fill, FileNotFoundError, EOFError)
 
     def remove_if_empty(self) -> None:
         pass
 
+    # These three make a single attempt, and may raise the driver's own errors.
+
     @abstractmethod
-    def _fill(self, name: str, offset: int, view: memoryview) -> None:
-        """One attempt at a range that is neither empty nor longer than `RANGE_BYTES`."""
+    def _size(self, name: str) -> int: ...
+
+    @abstractmethod
+    def _start(self, name: str, limit: int) -> bytes: ...
+
+    @abstractmethod
+    def _fill(self, name: str, offset: int, view: memoryview) -> None: ...
 
     def _locate(self: Self, parts: tuple[str, ...]) -> Self:
         self._parts = parts
-        self.url = self._url_of()
-        self.name = parts[-1] if parts else self._root.rstrip("/").rpartition("/")[2]
+        self.url = self._address() + self._suffix
+        self.name = parts[-1] if parts else self._root.rpartition("/")[2]
         return self
 
-    def _url_of(self, *names: str) -> str:
+    def _address(self, *names: str) -> str:
         path = "/".join((*self._parts, *names))
         slash = "/" if path and not self._root.endswith("/") else ""
-        return f"{self._root}{slash}{path}{self._suffix}"
+        return f"{self._root}{slash}{path}"
 
     def _call(
         self,
@@ -69,7 +88,7 @@ class RemoteStore(Store):
         name: str | None,
         operation: Callable[[], Result],
         *expected: type[Exception],
-        retry: bool = True,
+        patience: float | None = None,
     ) -> Result:
-        url = self.url if name is None else self._url_of(checked_name(name))
-        return self._connection.call(action, url, operation, *expected, retry=retry)
+        url = self.url if name is None else self._address(checked_name(name)) + self._suffix
+        return self._connection.call(action, url, operation, *expected, patience=patience)
