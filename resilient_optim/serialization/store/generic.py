@@ -134,10 +134,12 @@ class FsspecStore(RemoteStore):
         path, listing = self._path(), []
         with suppress(FileNotFoundError), self._in_existing_bucket():
             listing = self._fs.ls(path, detail=True)
-        found = []
+        found, path = [], path.strip("/")
         for info in listing:
             directory, _, name = info["name"].strip("/").rpartition("/")
-            if directory == path.strip("/") and is_plain_name(name):
+            # A file is listed as itself, and a directory sometimes with its own marker.
+            outside = path and directory == path.rpartition("/")[0]
+            if not outside and is_plain_name(name):
                 is_dir = info["type"] == "directory"
                 found.append(Entry(name, is_dir, 0 if is_dir else int(info["size"]), _time(info)))
         return sorted(found, key=lambda entry: entry.name)

@@ -163,6 +163,7 @@ class HttpStore(RemoteStore):
 
     def _fill(self, name: str, offset: int, view: memoryview) -> None:
         download = self._connection.download((*self._parts, name))
+        count: int | None = None
         while view:  # A server may send less than the range that was asked for.
             # Other readers wait until the first has learnt how the server behaves.
             with download.lock:

@@ -244,9 +244,9 @@ def _removed_on_failure(path: str) -> Iterator[None]:
 def _reporting(action: str, path: str, *expected: type[OSError]) -> Iterator[None]:
     try:
         yield
-    except (StorageError, *expected):
-        raise
     except OSError as error:
+        if isinstance(error, (StorageError, *expected)):
+            raise
         reason = error.strerror or str(error)
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             reason = f"the disk is full ({reason}). Free some space, or save elsewhere"

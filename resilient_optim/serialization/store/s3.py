@@ -78,8 +78,8 @@ class S3Store(RemoteStore):
         return sorted(found)
 
     def abort_uploads(self, older_than: float) -> list[PendingUpload]:
-        cutoff = time.time() - older_than
-        stale = [upload for upload in self.pending_uploads() if upload.active <= cutoff]
+        pending = self.pending_uploads()
+        stale = [upload for upload in pending if time.time() - upload.active >= older_than]
         for upload in stale:
             abort = partial(self._abort, Key=self._key(upload.path), UploadId=upload.upload_id)
             self._call("abort an upload in", None, abort)
@@ -218,7 +218,7 @@ class S3Store(RemoteStore):
             latest = max([latest, *(part["LastModified"] for part in page.get("Parts", ()))])
             with suppress(KeyError, ValueError):
                 skew = time.time() - parsedate_to_datetime(_headers(page)["date"]).timestamp()
-        return min(latest.timestamp() + skew, time.time() - 1e-3)
+        return min(latest.timestamp() + skew, time.time())
 
 
 def _headers(response: dict[str, Any]) -> dict[str, str]:
