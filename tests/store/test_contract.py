@@ -121,6 +121,8 @@ def test_only_an_overwriting_commit_replaces_a_file(store):
 
 
 def test_one_racing_writer_wins(store):
+    if store.url.startswith("gs://"):
+        pytest.skip("gcp-storage-emulator ignores ifGenerationMatch")
     for turn in range(4):
         directory = store.child(f"step-{turn}")
         winners = race([directory] * 6, "m", [noise(5000, seed) for seed in range(6)])

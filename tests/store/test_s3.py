@@ -148,7 +148,7 @@ threading.Thread(target=lambda: (threading.main_thread().join(), write("late")))
 
 def test_uploads_run_at_once_within_one_budget(monkeypatch):
     monkeypatch.setattr(parts, "BUDGET_BYTES", 500)
-    held, peaks, received = set(), [], {}
+    held, peaks, sent, received = set(), [], [], {}
 
     def upload(name):
         def chunks():
@@ -160,7 +160,8 @@ def test_uploads_run_at_once_within_one_budget(monkeypatch):
         def send(number, part):
             time.sleep(0.01)
             held.remove((name, number))
-            return part[0]
+            sent.append(part)
+            return part.reader().read(1)[0]
 
         received[name] = parts.send_parts(chunks(), 2000, 100, send)
 
@@ -171,6 +172,7 @@ def test_uploads_run_at_once_within_one_budget(monkeypatch):
         thread.join()
     assert received == {name: list(range(1, 21)) for name in "abc"}
     assert 1 < max(peaks) <= 5
+    assert all(part.memory.closed for part in sent)
 
 
 @pytest.mark.parametrize("size", [1, 80_000 * MIB, 80_000 * MIB + 1, 5 << 40])

@@ -64,7 +64,8 @@ class FsspecStore(RemoteStore):
 
     def remove_if_empty(self) -> None:
         def remove() -> None:
-            if self._has_directories and self._parts and not self._entries():
+            is_dir = self._has_directories and self._parts and self._fs.isdir(self._path())
+            if is_dir and not self._entries():
                 with suppress(FileNotFoundError, NotADirectoryError):
                     self._fs.rmdir(self._path())
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import mmap
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -18,6 +19,43 @@ Receipt = TypeVar("Receipt")
 BUDGET_BYTES = 96 * MIB
 """For the parts of all the uploads of a process together."""
 PARTS_AT_ONCE = 8
+
+
+class Part:
+    """Bytes in pages of their own, which go back to the system as soon as they are sent.
+
+    Parts held as `bytes` linger in botocore's reference cycles and in the allocator's arenas,
+    at several times the budget.
+    """
+
+    def __init__(self, length: int) -> None:
+        self.length = length
+        self.memory = mmap.mmap(-1, length or 1, access=mmap.ACCESS_COPY)
+
+    def reader(self) -> io.RawIOBase:
+        """One for each attempt, since an abandoned attempt may still be reading."""
+        return _Reader(self)
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, part: Part) -> None:
+        self._part, self._position = part, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._part.length)[whence]
+        return self._position
+
+    def read(self, size: int = -1) -> bytes:
+        end = self._part.length if size < 0 else min(self._part.length, self._position + size)
+        data = self._part.memory[self._position : end]
+        self._position += len(data)
+        return data
 
 
 class _Budget:
@@ -42,7 +80,7 @@ def send_parts(
     chunks: Iterable[bytes | memoryview],
     size: int,
     part_size: int,
-    send: Callable[[int, bytes], Receipt],
+    send: Callable[[int, Part], Receipt],
 ) -> list[Receipt]:
     """Call `send(number, part)` for parts 1, 2, ... None is still running when this ends."""
     budget = _BUDGETS.setdefault(os.getpid(), _Budget())
@@ -51,12 +89,13 @@ def send_parts(
     futures: list[Future[Receipt]] = []
     failures: list[BaseException] = []
 
-    def finish(length: int, future: Future[Receipt]) -> None:
+    def finish(part: Part, future: Future[Receipt]) -> None:
         if not future.cancelled() and (error := future.exception()):
             failures.append(error)
             for queued in futures:
                 queued.cancel()
-        budget.give_back(length)
+        part.memory.close()
+        budget.give_back(part.length)
 
     with LastingExecutor(PARTS_AT_ONCE, thread_name_prefix="roptim-upload") as pool:
         try:
@@ -65,11 +104,12 @@ def send_parts(
                 try:
                     if failures:
                         raise failures[0]
-                    futures.append(pool.submit(send, number, next(parts)))
+                    part = next(parts)
+                    futures.append(pool.submit(send, number, part))
                 except BaseException:
                     budget.give_back(length)
                     raise
-                futures[-1].add_done_callback(partial(finish, length))
+                futures[-1].add_done_callback(partial(finish, part))
         except BaseException:
             for future in futures:
                 future.cancel()
@@ -79,19 +119,14 @@ def send_parts(
     return [future.result() for future in futures]
 
 
-def _join(views: Iterator[memoryview], lengths: list[int]) -> Iterator[bytes]:
+def _join(views: Iterator[memoryview], lengths: list[int]) -> Iterator[Part]:
     rest = memoryview(b"")
-
-    def take(length: int, last: bool) -> bytes:
-        nonlocal rest
-        part = io.BytesIO()
-        while missing := length - part.tell():
-            rest = rest or next(views)
-            part.write(rest[:missing])
-            rest = rest[missing:]
-        if last:
-            next(views, None)  # Lets the source finish, and fail, before anything is published.
-        return part.getvalue()
-
     for number, length in enumerate(lengths, 1):
-        yield take(length, last=number == len(lengths))
+        part = Part(length)
+        while missing := length - part.memory.tell():
+            rest = rest or next(views)
+            part.memory.write(rest[:missing])
+            rest = rest[missing:]
+        if number == len(lengths):
+            next(views, None)  # Lets the source finish, and fail, before anything is published.
+        yield part

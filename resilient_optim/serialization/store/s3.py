@@ -13,7 +13,7 @@ from typing import Any
 from ...schema.errors import StorageError
 from .base import Entry, PendingUpload, is_plain_name
 from .connection import CLEANUP_SECONDS, RefusedError
-from .parts import send_parts
+from .parts import Part, send_parts
 from .remote import RemoteStore, part_size
 from .s3_client import ReplyError, S3Connection
 
@@ -156,8 +156,8 @@ class S3Store(RemoteStore):
         if self._is_ours(name, mark):
             self._request("delete_object", Key=self._key(name))
 
-    def _put(self, name: str, data: bytes, mark: str, exclusive: bool = False) -> None:
-        fields = {"Body": data, "size": len(data)} | ({"IfNoneMatch": "*"} if exclusive else {})
+    def _put(self, name: str, data: bytes | Part, mark: str, exclusive: bool = False) -> None:
+        fields = {"body": data} | ({"IfNoneMatch": "*"} if exclusive else {})
 
         def put() -> None:
             try:
@@ -184,8 +184,8 @@ class S3Store(RemoteStore):
         upload = {"Key": key, "UploadId": begun["UploadId"]}
         receipt_keys = ("ETag", f"Checksum{begun.get('ChecksumAlgorithm')}")
 
-        def send(number: int, part: bytes) -> dict[str, Any]:
-            fields = upload | {"PartNumber": number, "Body": part, "size": len(part)}
+        def send(number: int, part: Part) -> dict[str, Any]:
+            fields = upload | {"PartNumber": number, "body": part}
             reply = self._call("write", name, lambda: self._request("upload_part", **fields))
             return {"PartNumber": number} | {k: reply[k] for k in receipt_keys if k in reply}
 

@@ -9,6 +9,7 @@ from fsspec.asyn import sync
 
 from .connection import TRANSIENT_STATUSES, Connection, RefusedError
 from .http import is_dropped_transfer
+from .parts import Part
 
 # A server that stops reading a body trips no socket timeout, so each attempt has a deadline.
 ATTEMPT_SECONDS = 60.0
@@ -39,9 +40,15 @@ class ReplyError(Exception):
 
 
 class S3Connection(Connection):
-    def request(self, method: str, *, size: int = 0, **parameters: Any) -> dict[str, Any]:
-        """One attempt, which may carry `size` bytes. Only `NoSuchKey` is a `FileNotFoundError`."""
-        driver = self.driver
+    def request(
+        self, method: str, *, body: bytes | Part | None = None, **parameters: Any
+    ) -> dict[str, Any]:
+        """One attempt. Only `NoSuchKey` is a `FileNotFoundError`."""
+        driver, size = self.driver, 0
+        if isinstance(body, Part):
+            parameters["Body"], size = body.reader(), body.length
+        elif body is not None:
+            parameters["Body"], size = body, len(body)
         if "Metadata" in parameters:
             parameters["Metadata"] |= driver.s3_additional_kwargs.get("Metadata", {})
         try:
