@@ -6,6 +6,9 @@ with run_minio() as server:  # in a script
     ro.save(server.new_bucket() + "/run", ..., storage_options=server.storage_options)
 """
 
+# Scripts import this file, but like all tests it needs no annotations.
+# mypy: allow-untyped-defs, allow-incomplete-defs
+
 import os
 import secrets
 import shutil
