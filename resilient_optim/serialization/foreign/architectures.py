@@ -1,0 +1,177 @@
+"""The order and ties of a Transformers model's parameters, which its weights file does not keep."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from .roster import Roster, informed, of_module, some
+
+Config = dict[str, Any]
+
+_HEADS = {
+    "CAUSAL_LM": "AutoModelForCausalLM",
+    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
+    "MASKED_LM": "AutoModelForMaskedLM",
+    "SEQ_CLS": "AutoModelForSequenceClassification",
+    "TOKEN_CLS": "AutoModelForTokenClassification",
+    "QUESTION_ANS": "AutoModelForQuestionAnswering",
+    "IMAGE_CLS": "AutoModelForImageClassification",
+    "FEATURE_EXTRACTION": "AutoModel",
+}
+"""By PEFT's `task_type`, where it has one."""
+_FETCHING = ("attn_implementation", "experts_implementation", "auto_map", "quantization_config")
+"""Settings that can name code to download, and that do not bear on the order."""
+
+_LLAMA_LIKE = ("llama", "mistral", "qwen2", "qwen3")
+_LLAMA_LAYER = (
+    *(f"self_attn.{name}" for name in ("q_proj", "k_proj", "v_proj", "o_proj", "q_norm", "k_norm")),
+    *("mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"),
+    *("input_layernorm", "post_attention_layernorm"),
+)
+
+
+def with_config(saved: Roster, config: Config, source: str) -> Roster:
+    """Saved weights under the names of the live model that `config` describes, in its order."""
+    best: tuple[int, Any, Roster] | None = None
+    try:
+        for model in _models(config):
+            skeleton = _skeleton(model, source)
+            if not saved.weights:
+                return replace(skeleton, notes=[f"Took the model to be a {type(model).__name__}."])
+            renamed = _with_live_names(saved, model, skeleton.aligned(saved))
+            skeleton = skeleton.aligned(renamed)
+            misses = len(set(renamed.weights) - set(skeleton.all_names()))
+            if best is None or misses < best[0]:
+                best = misses, renamed, skeleton
+            if not misses:
+                break
+    except _UnknownError as error:
+        return _from_table(saved, config, source, str(error))
+    assert best is not None
+    return informed(best[1], best[2])
+
+
+def base_model(config: Config, task: str | None, source: str) -> Roster:
+    """The model under a PEFT adapter."""
+    try:
+        return _skeleton(next(_models(config, task)), source)
+    except _UnknownError as error:
+        return _from_table(Roster(source, {}), config, source, str(error))
+
+
+class _UnknownError(Exception):
+    """The architecture cannot be built."""
+
+
+def _models(config: Config, task: str | None = None) -> Iterator[Any]:
+    """The model on the meta device: one for each head, if the config does not say which."""
+    try:
+        import transformers
+    except ImportError:
+        raise _UnknownError("transformers is not installed") from None
+    kind = config.get("model_type")
+    if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
+        raise _UnknownError(f"transformers has no model type {kind!r}, and remote code is not run")
+    named = [] if task in _HEADS else config.get("architectures") or []
+    heads = [_HEADS[task]] if task in _HEADS else [*named[:1], *_HEADS.values()]
+    failure: Exception | None = None
+    built = False
+    for head in heads:
+        try:
+            with _contained():
+                settings = transformers.CONFIG_MAPPING[kind].from_dict(_without_fetching(config))
+                factory = getattr(transformers, head)
+                if head in _HEADS.values():
+                    model = factory.from_config(settings, trust_remote_code=False)
+                elif issubclass(factory, transformers.PreTrainedModel):
+                    model = factory(settings)
+                else:
+                    continue
+        except Exception as error:  # Each architecture has its own ways of refusing a config.
+            failure = failure or error
+            continue
+        built = True
+        yield model
+        if head in named:
+            return
+    if not built:
+        raise _UnknownError(f"transformers cannot build it ({str(failure).splitlines()[0][:120]})")
+
+
+def _without_fetching(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {k: _without_fetching(v) for k, v in config.items() if k.lstrip("_") not in _FETCHING}
+
+
+@contextmanager
+def _contained() -> Iterator[None]:
+    """No memory, no network, no output, and the caller's random numbers stay as they were."""
+    from huggingface_hub import constants
+    from transformers.utils import logging
+
+    offline, verbosity = constants.HF_HUB_OFFLINE, logging.get_verbosity()
+    constants.HF_HUB_OFFLINE = True
+    logging.set_verbosity(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.device("meta"):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        constants.HF_HUB_OFFLINE = offline
+        logging.set_verbosity(verbosity)
+
+
+def _skeleton(model: Any, source: str) -> Roster:
+    return of_module(model, f"the {type(model).__name__} of {source}")
+
+
+def _with_live_names(saved: Roster, model: Any, skeleton: Roster) -> Roster:
+    """Undo what `save_pretrained` does to keep to the layout of older releases."""
+    if set(saved.weights) <= set(skeleton.all_names()):
+        return saved
+    live = model.state_dict()
+    try:
+        from transformers.core_model_loading import revert_weight_conversion
+
+        with _contained():
+            written = revert_weight_conversion(model, dict(live))
+    except Exception:  # This is no public function of theirs: do without if it has changed.
+        return saved
+    names = {id(tensor): name for name, tensor in live.items()}
+    renames = {key: names[id(tensor)] for key, tensor in written.items() if id(tensor) in names}
+    pieces = [key for key in written if key not in renames and key in saved.weights]
+    result = saved.renamed(renames)
+    if pieces:
+        for key in pieces:
+            del result.weights[key]
+        fused = [name for name in live if name not in renames.values() and name in skeleton.weights]
+        result.weights |= {name: skeleton.weights[name] for name in fused}
+        result.notes = [
+            *result.notes,
+            f"The values of {some(fused)} are left behind, as save_pretrained stored them in "
+            "another layout. Load them with from_pretrained.",
+        ]
+    return result
+
+
+def _from_table(saved: Roster, config: Config, source: str, reason: str) -> Roster:
+    """Without transformers, the order is known for the commonest layout only."""
+    layers = config.get("num_hidden_layers")
+    if config.get("model_type") not in _LLAMA_LIKE or not isinstance(layers, int):
+        return replace(saved, doubts=[*saved.doubts, f"{source} is of no help: {reason}."])
+    inner = (f"layers.{i}.{name}" for i in range(min(layers, 10_000)) for name in _LLAMA_LAYER)
+    modules = [*(f"model.{name}" for name in ("embed_tokens", *inner, "norm")), "lm_head"]
+    order = [f"{module}.weight" for module in modules]
+    known = {name: saved.weights.get(name) for name in order}
+    skeleton = Roster(source, {n: w for n, w in known.items() if w}, [order], set())
+    if config.get("tie_word_embeddings") and order[0] in skeleton.weights:
+        skeleton.weights[order[0]] = replace(skeleton.weights[order[0]], aliases=(order[-1],))
+        skeleton.weights.pop(order[-1], None)
+    return informed(saved, skeleton)

@@ -1,0 +1,209 @@
+"""Reads the data in a pickle without importing or calling anything that it names.
+
+A name in `_BUILDERS` stands for a function of ours that builds plain data. Any other class
+becomes an inert `Opaque`, since training dictionaries often carry settings as objects. A call of
+any other function is code, and the file is refused.
+"""
+
+from __future__ import annotations
+
+import pickle
+import sys
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+
+from ...containers.refs import dtype_name
+from ...schema.slots import Shape
+from .files import File
+from .refs import Blob, Stored
+
+
+class Opaque:
+    """Stands for an object of the class `kind`, and keeps what it would have been built from."""
+
+    kind: ClassVar[str]
+    args: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Opaque:
+        self = super().__new__(cls)
+        self.args, self.entries = args, {}
+        return self
+
+    entries: dict[Any, Any]
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.entries[key] = value
+
+    def extend(self, members: Any) -> None:
+        """The members of a list of an unknown class are of no use."""
+
+
+@dataclass
+class Subclass:
+    """A tensor subclass that wraps other tensors, such as torchao's quantised state."""
+
+    kind: str
+    shape: Shape
+    dtype: str
+    attributes: dict[str, Any]
+
+
+class Storage(NamedTuple):
+    blob: Blob
+    dtype: str
+
+
+class _Builder:
+    """Keeps a pickle from setting attributes on the function."""
+
+    __slots__ = ("_function",)
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    def __call__(self, *args: Any) -> Any:
+        return self._function(*args)
+
+    def __setstate__(self, state: Any) -> None:
+        raise ValueError("a function is used as an object")
+
+
+def _tensor(storage: Storage, offset: int, shape: Any, stride: Any, *rest: Any) -> Stored:
+    dtype = next((dtype_name(x) for x in rest if isinstance(x, torch.dtype)), storage.dtype)
+    if any(isinstance(x, dict) and (x.get("conj") or x.get("neg")) for x in rest):
+        raise ValueError("a tensor is a conjugated or negated view")
+    return Stored(storage.blob, dtype, shape, stride, offset)
+
+
+def _wrapper(kind: type[Opaque], dtype: torch.dtype, shape: Any, *rest: Any) -> Subclass:
+    return Subclass(kind.kind, tuple(shape), dtype_name(dtype), {})
+
+
+def _from_type(build: Callable[..., Any], kind: Any, args: Any, state: Any) -> Any:
+    tensor = build(*args)
+    if isinstance(tensor, Subclass):
+        tensor.attributes = dict(state[0] if isinstance(state, tuple) else state)
+    return tensor
+
+
+def _numpy_scalar(dtype: Opaque, data: bytes) -> Any:
+    code = dtype.args[0]
+    if code not in ("b1", "f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"):
+        return dtype
+    return np.frombuffer(data, (">" if dtype.state[1] == ">" else "<") + code).item()
+
+
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    "collections.OrderedDict": OrderedDict,
+    "collections.Counter": Counter,
+    "collections.defaultdict": lambda *factory: {},
+    "collections.deque": lambda members=(), maxlen=None: list(members),
+    "builtins.set": set,
+    "builtins.frozenset": frozenset,
+    "builtins.complex": complex,
+    "builtins.bytes": lambda: b"",
+    "_codecs.encode": lambda text, encoding: str.encode(text, "latin-1"),
+    "copyreg._reconstructor": lambda kind, base, state: kind(),
+    "numpy.core.multiarray.scalar": _numpy_scalar,
+    "torch.Size": tuple,
+    "torch.device": lambda *parts: ":".join(map(str, parts)),
+    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor_v2": _tensor,
+    "torch._utils._rebuild_tensor_v3": _tensor,
+    "torch._utils._rebuild_parameter": lambda tensor, *rest: tensor,
+    "torch._utils._rebuild_parameter_with_state": lambda tensor, *rest: tensor,
+    "torch._utils._rebuild_wrapper_subclass": _wrapper,
+    "torch._tensor._rebuild_from_type_v2": _from_type,
+}
+_STORAGE_DTYPES = {
+    **{"Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16"},
+    **{"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"},
+    **{"Bool": "bool", "ComplexFloat": "complex64", "ComplexDouble": "complex128"},
+    **{"QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32", "Untyped": "uint8"},
+}
+_HARMLESS = (
+    *("argparse.", "collections.", "datetime.", "decimal.", "fractions.", "pathlib.", "uuid."),
+    *("types.SimpleNamespace", "functools.partial", "random.Random", "re._compile"),
+    *("builtins.range", "builtins.xrange", "builtins.slice", "builtins.bytearray"),
+    *("numpy.dtype", "numpy.core.multiarray._reconstruct", "numpy.core.numeric._frombuffer"),
+    *("numpy.random.", "torch._utils._rebuild_", "torch.serialization._get_layout"),
+)
+"""Calls that only build data for which we have no use."""
+_RENAMED = {"__builtin__": "builtins", "copy_reg": "copyreg"}
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, stream: IO[bytes], file: File, blob: Callable[[str, int], Blob]) -> None:
+        super().__init__(stream, encoding="utf-8")
+        self._file, self._blob = file, blob
+
+    def find_class(self, module: str, name: str) -> Any:
+        module = _RENAMED.get(module, module).replace("numpy._core", "numpy.core")
+        kind = f"{module}.{name}"
+        if kind in _BUILDERS:
+            return _Builder(_BUILDERS[kind])
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return vars(torch)[name]
+        members: dict[str, Any] = {"kind": kind}
+        is_class = name.rpartition(".")[2].lstrip("_")[:1].isupper()
+        standard = module != "__main__" and module.partition(".")[0] in sys.stdlib_module_names
+        if (standard or not is_class) and not kind.startswith(_HARMLESS):
+            members["__init__"] = lambda *args: self._refuse(kind)
+        return type("Opaque", (Opaque,), members)
+
+    def _refuse(self, kind: str) -> None:
+        raise self._file.unsupported(
+            f"is a pickle with code: it calls {kind[:100]}, which was not run. If you trust it, "
+            "load it yourself and torch.save only the state_dicts."
+        )
+
+    def persistent_load(self, pid: Any) -> Any:
+        if pid[0] != "storage":
+            return pid[1]  # The legacy format keeps the source of a module's class here.
+        _, kind, key, _, count, *view = pid
+        if any(view):
+            raise ValueError("a storage is a view of another")
+        dtype = _STORAGE_DTYPES[kind.kind.rpartition(".")[2].removesuffix("Storage")]
+        return Storage(self._blob(key, count * getattr(torch, dtype).itemsize), dtype)
+
+
+def _no_blob(key: str, size: int) -> Blob:
+    raise ValueError("it refers to tensor data that it does not hold")
+
+
+def unpickle(stream: IO[bytes], file: File, blob: Callable[[str, int], Blob] = _no_blob) -> Any:
+    """`blob(key, size)` finds the bytes of a storage."""
+    with file.parsing("pickled data"):
+        try:
+            return _Unpickler(stream, file, blob).load()
+        except (EOFError, pickle.UnpicklingError) as error:
+            if isinstance(error, EOFError) or "truncated" in str(error):
+                raise file.cut_short() from None
+            raise
+
+
+def objects(value: Any) -> Iterator[str]:
+    """The classes of everything in `value` that is not plain data."""
+    pending, seen = [value], set()
+    while pending:
+        item = pending.pop()
+        if id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, Opaque | Subclass) or (isinstance(item, type) and Opaque in item.mro()):
+            yield item.kind  # type: ignore[union-attr]
+        elif isinstance(item, _Builder | Storage):
+            yield "function" if isinstance(item, _Builder) else "torch.Storage"
+        elif isinstance(item, dict):
+            pending += [*item, *item.values()]
+        elif isinstance(item, list | tuple | set | frozenset):
+            pending += item

@@ -1,0 +1,157 @@
+"""Tensors that stay in their file until they are read."""
+
+from __future__ import annotations
+
+import math
+import struct
+import threading
+import zipfile
+import zlib
+from collections.abc import Hashable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...containers.refs import Held, dtype_name, own, torch_dtype
+from ...schema.slots import Shape
+from ...schema.snapshot import TensorRef
+from .files import File
+
+
+class Blob:
+    """A run of bytes that one or more tensors view."""
+
+    def __init__(self, file: File, size: int, start: int = 0) -> None:
+        self.file, self.size, self.start = file, size, start
+
+    def read(self, offset: int, size: int) -> Tensor:
+        return self.file.read(self.start + offset, size)
+
+
+class Member(Blob):
+    """A member of a zip archive. Its CRC is checked once it has been read from end to end."""
+
+    def __init__(self, file: File, info: zipfile.ZipInfo) -> None:
+        super().__init__(file, info.file_size)
+        self._info = info
+        self._lock = threading.Lock()
+        self._checked = self._crc = 0
+
+    @cached_property
+    def _data(self) -> File:
+        signature, name, extra = struct.unpack(
+            "<4s22xHH", self.file.bytes(self._info.header_offset, 30)
+        )
+        if signature != b"PK\x03\x04":
+            raise self._damaged()
+        return self.file.window(self._info.header_offset + 30 + name + extra, self.size)
+
+    def read(self, offset: int, size: int) -> Tensor:
+        if self._info.compress_type != zipfile.ZIP_STORED:  # Someone has packed it anew.
+            with self.file.parsing("zip"), zipfile.ZipFile(self.file.stream()) as archive:
+                whole = bytearray(archive.read(self._info.filename))
+            return torch.frombuffer(whole, dtype=torch.uint8)[offset : offset + size].clone()
+        data = self._data.read(offset, size)
+        if self._info.CRC:  # Zero if torch was told to compute none.
+            self._check(offset, data)
+        return data
+
+    def _check(self, offset: int, data: Tensor) -> None:
+        with self._lock:
+            if offset == 0:
+                self._checked = self._crc = 0
+            # Reads of whole blocks of codes overlap a little.
+            if offset <= self._checked < offset + len(data):
+                self._crc = zlib.crc32(data.numpy().data[self._checked - offset :], self._crc)
+                self._checked = offset + len(data)
+            if self._checked == self.size and self._crc != self._info.CRC:
+                raise self._damaged()
+
+    def _damaged(self) -> Exception:
+        return self.file.corrupt(
+            f"is damaged: its record {self._info.filename!r} fails its CRC check. Get it again."
+        )
+
+
+class Stored(TensorRef):
+    """A strided view of a blob. Offset and strides count elements."""
+
+    def __init__(
+        self, blob: Blob, dtype: str, shape: Any, stride: Any = None, offset: int = 0
+    ) -> None:
+        self.blob, self.dtype, self.shape, self.offset = blob, dtype, tuple(shape), offset
+        dense = [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+        self.stride = tuple(dense if stride is None else stride)
+        self._width = torch_dtype(dtype).itemsize
+        if not all(type(n) is int and n >= 0 for n in (*self.shape, *self.stride, offset)):
+            raise ValueError("a tensor has a negative or fractional size")
+        extent = self._extent(self.shape)
+        if extent and (offset + extent) * self._width > blob.size:
+            raise ValueError("a tensor is larger than its data")
+
+    def __setstate__(self, state: Any) -> None:
+        raise ValueError("a tensor is altered after it was built")
+
+    def _extent(self, shape: Shape) -> int:
+        steps = zip(shape, self.stride, strict=True)
+        return 1 + sum((size - 1) * step for size, step in steps) if all(shape) else 0
+
+    def read(self, rows: range | None = None) -> Tensor:
+        shape, offset = self.shape, self.offset
+        if rows is not None:
+            shape, offset = (len(rows), *shape[1:]), offset + rows.start * self.stride[0]
+        dtype = torch_dtype(self.dtype)
+        if not all(shape):
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        data = self.blob.read(offset * self._width, self._extent(shape) * self._width)
+        return data.view(dtype).as_strided(shape, self.stride).contiguous()
+
+    def flat(self) -> TensorRef:
+        """The elements in row-major order, to be read by range."""
+        count = math.prod(self.shape)
+        if self.stride == Stored(self.blob, self.dtype, self.shape).stride:
+            return Stored(self.blob, self.dtype, (count,), offset=self.offset)
+        return Held(self.read().reshape(count))
+
+
+def flat(ref: TensorRef) -> TensorRef:
+    return ref.flat() if isinstance(ref, Stored) else Held(ref.read().reshape(-1))
+
+
+def identity(ref: TensorRef) -> Hashable:
+    """Equal for two names of one tensor."""
+    if isinstance(ref, Stored) and all(ref.shape):
+        return ref.blob, ref.offset, ref.shape, ref.stride, ref.dtype
+    return id(ref)
+
+
+def stand_in(ref: TensorRef) -> Tensor:
+    """A tensor of the same shape and dtype that takes no memory."""
+    return torch.empty((), dtype=torch_dtype(ref.dtype), device="cpu").expand(ref.shape)
+
+
+def loaded(value: Any) -> Any:
+    """Plain data with its tensors read."""
+    if isinstance(value, TensorRef):
+        return own(value)
+    if isinstance(value, dict):
+        return type(value)({key: loaded(member) for key, member in value.items()})
+    if type(value) in (list, tuple):
+        return type(value)(map(loaded, value))
+    return value
+
+
+def referred(value: Any) -> Any:
+    """The reverse: a `state_dict` in memory as if it had come from a file."""
+    if isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):
+        from .pickles import Subclass
+
+        kind = f"{type(value).__module__}.{type(value).__name__}"
+        return Subclass(kind, tuple(value.shape), dtype_name(value.dtype), referred(vars(value)))
+    if isinstance(value, Tensor) and not value.is_sparse:
+        return Held(value)
+    if isinstance(value, dict):
+        return {key: referred(member) for key, member in value.items()}
+    return value

@@ -1,0 +1,147 @@
+"""Finds and reads the weights and the config of a model."""
+
+from __future__ import annotations
+
+import json
+import os
+from contextlib import suppress
+from typing import Any
+
+from ...schema.errors import ResilientOptimError, UnsupportedFormatError
+from ...schema.snapshot import Weight
+from . import adapters, architectures, archives, dcp
+from .files import File, Folder, locate, nothing_at
+from .ordering import Order
+from .roster import Roster, is_state_dict, joined, of_tensors
+
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_FILES = (
+    *("adapter_model.safetensors", "adapter_model.bin"),
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model_fsdp.bin"),
+    *("diffusion_pytorch_model.safetensors", "model.pt", "model.pth", "weights.pt", "weights.pth"),
+)
+_MODEL_KEYS = (
+    *("state_dict", "model", "model_state_dict", "model_state", "model_dict", "module"),
+    *("net", "network", "weights"),
+)
+
+
+def read_weights(url: Any, storage_options: dict[str, Any] | None = None) -> dict[str, Weight]:
+    """The weights in a file, or in a Transformers or PEFT folder. No values are read yet.
+
+    Names are those of the live model, and in its order, as far as the files tell.
+    """
+    roster = of_location(url, storage_options)
+    if not roster.weights:
+        raise UnsupportedFormatError(" ".join([f"{roster.source} has no weights.", *roster.doubts]))
+    return in_order(roster)
+
+
+def in_order(roster: Roster) -> dict[str, Weight]:
+    return {name: roster.weights[name] for name in Order(roster.orders).sort(roster.weights)[0]}
+
+
+def of_location(url: Any, storage_options: dict[str, Any] | None) -> Roster:
+    """A weights file, a model's folder, a config, or a JSON list of names."""
+    place = locate(url, storage_options)
+    if isinstance(place, Folder):
+        roster = in_folder(place) or Roster(place.url, {})
+        if not roster.weights and not place.find(CONFIG):
+            if not place.listing:
+                raise nothing_at(place)
+            raise UnsupportedFormatError(f"{place.url} holds neither weights nor a {CONFIG}.")
+        return completed(roster, [place])
+    if place.name.endswith(".json") and not place.name.endswith(".index.json"):
+        content = place.json()
+        if isinstance(content, dict):
+            return architectures.with_config(Roster(place.url, {}), content, place.url)
+        return Roster(place.url, {}, listed=content)
+    return completed(of_file(place), [Folder(place.store)])
+
+
+def in_folder(folder: Folder) -> Roster | None:
+    """The weights that a folder holds under one of the usual names."""
+    file = folder.find(*_FILES, dcp.METADATA)
+    if file is None:
+        return None
+    stem, _, suffix = file.name.partition(".")
+    rosters = {stem: of_file(file)}
+    while file := folder.find(f"{stem}_{len(rosters)}.{suffix}"):  # Accelerate's further models
+        rosters[f"{stem}_{len(rosters)}"] = of_file(file)
+    return joined(rosters)
+
+
+def of_file(file: File) -> Roster:
+    if file.name.endswith(".index.json"):
+        tensors: dict[str, Any] = {}
+        with file.parsing("JSON"):
+            for name in sorted(set(file.json()["weight_map"].values())):
+                tensors |= archives.load(Folder(file.store).require(name, file))
+        return of_tensors(tensors, file.url, ordered=False)
+    content = dcp.load(file) if file.name == dcp.METADATA else archives.load(file)
+    roster = in_tree(content, file.url)
+    if roster is None:
+        raise file.unsupported("holds no weights: expected a state_dict of tensors.")
+    if isinstance(content, archives.Safetensors):
+        with suppress(KeyError, ValueError, TypeError):
+            roster.listed = json.loads(content.metadata["groups"])
+    return roster
+
+
+def model_keys(tree: dict[Any, Any]) -> list[str]:
+    """Where a training dictionary keeps its model, or each of its models."""
+    keys = [key for key, value in tree.items() if isinstance(key, str) and is_state_dict(value)]
+    usual = [key for key in _MODEL_KEYS if key in keys]
+    return usual[:1] or [k for k in keys if not any(w in k.lower() for w in ("ema", "rng", "rand"))]
+
+
+def in_tree(tree: Any, source: str) -> Roster | None:
+    if not isinstance(tree, dict):
+        return None
+    if keys := model_keys(tree):
+        return joined({key: of_tensors(tree[key], f"{key!r} in {source}") for key in keys})
+    return of_tensors(tree, source) if is_state_dict(tree) else None
+
+
+def completed(roster: Roster, folders: list[Folder]) -> Roster:
+    """Add what the nearest config tells: the live names, their order, ties and buffers."""
+    if roster.parts:
+        return roster
+    config = next(filter(None, (folder.find(CONFIG) for folder in folders)), None)
+    adapter_file = folders[0].find(ADAPTER_CONFIG)
+    if adapter_file and any("base_model" in n or "prompt_" in n for n in roster.weights):
+        adapter = _settings(adapter_file)
+        with adapter_file.parsing("adapter settings"):
+            roster = adapters.with_live_names(roster, adapter)
+        config = config or _base_config(adapter.get("base_model_name_or_path"))
+        if config is None:
+            roster.doubts.append("The config of the adapter's base model was not found.")
+            return roster
+        task = str(adapter.get("task_type"))
+        base = architectures.base_model(_settings(config), task, config.url)
+        return adapters.over_base(roster, base)
+    if config is None or "model_type" not in (settings := _settings(config)):
+        return roster
+    return architectures.with_config(roster, settings, config.url)
+
+
+def _settings(file: File) -> dict[str, Any]:
+    content = file.json()
+    return content if isinstance(content, dict) else {}
+
+
+def _base_config(name: Any) -> File | None:
+    """In a folder on this machine, or in the Hugging Face cache. Nothing is downloaded."""
+    if not isinstance(name, str):
+        return None
+    path = os.path.join(name, CONFIG)
+    if not os.path.isfile(path):
+        with suppress(ImportError, ValueError):
+            from huggingface_hub import try_to_load_from_cache
+
+            path = str(try_to_load_from_cache(name, CONFIG))
+    with suppress(ResilientOptimError):
+        if os.path.isfile(path) and isinstance(file := locate(os.path.abspath(path), None), File):
+            return file
+    return None
