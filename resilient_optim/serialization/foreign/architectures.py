@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -78,30 +79,35 @@ def _models(config: Config, task: str | None = None) -> Iterator[Any]:
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         raise _UnknownError(f"transformers has no model type {kind!r}, and remote code is not run")
-    named = [] if task in _HEADS else config.get("architectures") or []
-    heads = [_HEADS[task]] if task in _HEADS else [*named[:1], *_HEADS.values()]
-    failure: Exception | None = None
-    built = False
-    for head in heads:
+    named = config.get("architectures")
+    heads = [*(named[:1] if isinstance(named, list) else ()), *_HEADS.values()]
+    failures = []
+    for head in [_HEADS[task], *heads] if task in _HEADS else heads:
         try:
-            with _contained():
-                settings = transformers.CONFIG_MAPPING[kind].from_dict(_without_fetching(config))
-                factory = getattr(transformers, head)
-                if head in _HEADS.values():
-                    model = factory.from_config(settings, trust_remote_code=False)
-                elif issubclass(factory, transformers.PreTrainedModel):
-                    model = factory(settings)
-                else:
-                    continue
+            model = _build(transformers, head, config)
         except Exception as error:  # Each architecture has its own ways of refusing a config.
-            failure = failure or error
+            failures.append(error)
             continue
-        built = True
         yield model
-        if head in named:
+        if head not in _HEADS.values():
             return
-    if not built:
-        raise _UnknownError(f"transformers cannot build it ({str(failure).splitlines()[0][:120]})")
+    if len(failures) >= len(heads):
+        raise _UnknownError(f"transformers cannot build it ({failures[0]!r:.120})")
+
+
+def _build(transformers: Any, head: str, config: Config) -> Any:
+    with _contained():
+        settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(
+            _without_fetching(config)
+        )
+        # Found outside the meta device, as finding it imports modules that make tensors.
+        kind = getattr(transformers, head)
+        if head in _HEADS.values():
+            kind = kind._model_mapping[type(settings)]
+        if not issubclass(kind, transformers.PreTrainedModel):
+            raise TypeError(f"{head} is not a model")
+        with torch.device("meta"):
+            return kind(settings)
 
 
 def _without_fetching(config: Any) -> Any:
@@ -112,20 +118,19 @@ def _without_fetching(config: Any) -> Any:
 
 @contextmanager
 def _contained() -> Iterator[None]:
-    """No memory, no network, no output, and the caller's random numbers stay as they were."""
+    """No network, no output, and the caller's random numbers stay as they were."""
     from huggingface_hub import constants
-    from transformers.utils import logging
 
-    offline, verbosity = constants.HF_HUB_OFFLINE, logging.get_verbosity()
+    offline, muted = constants.HF_HUB_OFFLINE, logging.root.manager.disable
     constants.HF_HUB_OFFLINE = True
-    logging.set_verbosity(logging.CRITICAL)
+    logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]), torch.device("meta"):
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
             warnings.simplefilter("ignore")
             yield
     finally:
         constants.HF_HUB_OFFLINE = offline
-        logging.set_verbosity(verbosity)
+        logging.disable(muted)
 
 
 def _skeleton(model: Any, source: str) -> Roster:

@@ -7,7 +7,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from ...schema.errors import ResilientOptimError, UnsupportedFormatError
+from ...schema.errors import ResilientOptimError, StorageError, UnsupportedFormatError
 from ...schema.snapshot import Weight
 from . import adapters, architectures, archives, dcp
 from .files import File, Folder, locate, nothing_at
@@ -15,7 +15,7 @@ from .ordering import Order
 from .roster import Roster, is_state_dict, joined, of_tensors
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
-_FILES = (
+FILES = (
     *("adapter_model.safetensors", "adapter_model.bin"),
     *("model.safetensors", "model.safetensors.index.json"),
     *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model_fsdp.bin"),
@@ -51,18 +51,18 @@ def of_location(url: Any, storage_options: dict[str, Any] | None) -> Roster:
             if not place.listing:
                 raise nothing_at(place)
             raise UnsupportedFormatError(f"{place.url} holds neither weights nor a {CONFIG}.")
-        return completed(roster, [place])
+        return completed(roster, place)
     if place.name.endswith(".json") and not place.name.endswith(".index.json"):
         content = place.json()
         if isinstance(content, dict):
             return architectures.with_config(Roster(place.url, {}), content, place.url)
         return Roster(place.url, {}, listed=content)
-    return completed(of_file(place), [Folder(place.store)])
+    return completed(of_file(place), Folder(place.store))
 
 
 def in_folder(folder: Folder) -> Roster | None:
     """The weights that a folder holds under one of the usual names."""
-    file = folder.find(*_FILES, dcp.METADATA)
+    file = folder.find(*FILES, dcp.METADATA)
     if file is None:
         return None
     stem, _, suffix = file.name.partition(".")
@@ -104,12 +104,12 @@ def in_tree(tree: Any, source: str) -> Roster | None:
     return of_tensors(tree, source) if is_state_dict(tree) else None
 
 
-def completed(roster: Roster, folders: list[Folder]) -> Roster:
+def completed(roster: Roster, folder: Folder) -> Roster:
     """Add what the nearest config tells: the live names, their order, ties and buffers."""
     if roster.parts:
         return roster
-    config = next(filter(None, (folder.find(CONFIG) for folder in folders)), None)
-    adapter_file = folders[0].find(ADAPTER_CONFIG)
+    config = folder.find(CONFIG)
+    adapter_file = folder.find(ADAPTER_CONFIG)
     if adapter_file and any("base_model" in n or "prompt_" in n for n in roster.weights):
         adapter = _settings(adapter_file)
         with adapter_file.parsing("adapter settings"):
@@ -121,6 +121,9 @@ def completed(roster: Roster, folders: list[Folder]) -> Roster:
         task = str(adapter.get("task_type"))
         base = architectures.base_model(_settings(config), task, config.url)
         return adapters.over_base(roster, base)
+    if config is None and roster.weights:  # Only weights can show that this one belongs here.
+        with suppress(StorageError):
+            config = folder.parent().find(CONFIG)
     if config is None or "model_type" not in (settings := _settings(config)):
         return roster
     return architectures.with_config(roster, settings, config.url)

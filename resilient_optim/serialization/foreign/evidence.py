@@ -1,0 +1,113 @@
+"""Gathers what the files, the given model and the live optimizers say, and names the state."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from ...schema.snapshot import Snapshot, Weight
+from ...schema.text import printable
+from . import adapters, naming, weights
+from .naming import Evidence, UnsettledError
+from .ordering import Order
+from .roster import Roster, informed, of_module
+from .saved import Saved, SavedGroup
+
+_ADVICE = (
+    "Pass model= the live module, frozen as it was in training; or give --model the model's folder "
+    "with its config.json, or a JSON file that lists the names of each group in the saved order."
+)
+
+
+def given_roster(
+    model: Any, live: Snapshot | None, storage_options: dict[str, Any] | None
+) -> Roster | None:
+    if isinstance(model, nn.Module):
+        return of_module(model, "the live model")
+    if model is not None:
+        return weights.of_location(model, storage_options)
+    if live is None or not live.weights:
+        return None
+    known = {name: replace(weight, parts={}) for name, weight in live.weights.items()}
+    return Roster("the live model", known, [[n for n, w in known.items() if not w.buffer]])
+
+
+def combined(own: Roster | None, given: Roster | None) -> Roster | None:
+    """The files' own roster, with its gaps filled from the given model."""
+    if own is None or given is None:
+        return own
+    if adapters.is_adapted(own) and not adapters.is_adapted(given):
+        own = adapters.over_base(own, given)
+    else:
+        own = informed(own, given.aligned(own))
+    return own if given.listed is None else replace(own, listed=given.listed, source=given.source)
+
+
+def give_names(
+    optimizers: dict[str, Saved],
+    own: Roster | None,
+    given: Roster | None,
+    live: Snapshot | None,
+    trainer: bool,
+) -> str | None:
+    """Name every entry that can be named. Returns the explanation if some cannot."""
+    rosters = [roster for roster in (own, given, _of_optimizers(live)) if roster is not None]
+    lives = [o for o in live.optimizers.values() if o.named] if live else []
+
+    def settle(members: list[Saved]) -> None:
+        groups = [group for saved in members for group in saved.groups]
+        roster = _explaining(rosters, groups)
+        evidence = Evidence(roster, given and given.aligned(roster), lives, trainer)
+        answer, basis = naming.settle(groups, evidence)
+        for group, names in zip(groups, answer, strict=True):
+            for entry, name in zip(group.entries, names, strict=True):
+                entry.name = name
+        members[0].notes.append(f"The state has no names of its own. They are from {basis}.")
+
+    positional = [saved for saved in optimizers.values() if not saved.named]
+    failure = None
+    # Together, each optimizer rules out the parameters of the others.
+    for members in [positional] * (len(positional) > 1) + [[saved] for saved in positional]:
+        try:
+            if not members[0].named:
+                settle(members)
+        except UnsettledError as error:
+            failure = str(error) if len(members) == 1 else None
+    names = [entry.name for saved in positional if saved.named for entry in saved.entries]
+    if len(set(names)) < len(names):
+        failure = "Two of its optimizers fit the same parameters: pass the file of one."
+        for saved in positional:
+            saved.notes.pop()
+            for entry in saved.entries:
+                entry.name = None
+    if failure is None:
+        return None
+    doubts = [doubt for roster in rosters for doubt in roster.doubts]
+    headline = f"The state in {positional[0].source} has positions but no names."
+    return printable(" ".join([headline, failure, *dict.fromkeys(doubts), _ADVICE]))
+
+
+def _explaining(rosters: list[Roster], groups: list[SavedGroup]) -> Roster:
+    """The most trusted roster that has the shapes of the state."""
+    for roster in rosters:
+        if (roster.listed is not None and not roster.weights) or naming.could_hold(roster, groups):
+            return roster
+    if sources := [roster.source for roster in rosters if roster.weights]:
+        raise UnsettledError(f"Its shapes are not those of {' or '.join(sources)}.")
+    raise UnsettledError("No weights or config lie beside it.")
+
+
+def _of_optimizers(live: Snapshot | None) -> Roster | None:
+    """Without a model, live optimizers still know some parameters, and one group knows an order."""
+    named = [o for o in live.optimizers.values() if o.named] if live else []
+    known = {
+        name: Weight(state.shape, state.dtype, frozen=state.frozen)
+        for optimizer in named
+        for name, state in optimizer.params.items()
+        if state.shape is not None
+    }
+    groups = [group.params for optimizer in named for group in optimizer.groups]
+    orders = groups if len(groups) == 1 and Order([]).allows(groups[0]) else []
+    return Roster("the live optimizer", known, orders) if known else None

@@ -1,0 +1,218 @@
+"""Finds the optimizers, weights and schedulers in a file or folder, whoever wrote it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...schema.errors import ResilientOptimError, UnsupportedFormatError
+from ...schema.snapshot import SOLE, TensorRef
+from . import archives, dcp, weights
+from .files import File, Folder, nothing_at
+from .pickles import Opaque, objects
+from .roster import Roster, some
+from .saved import is_optimizer
+
+_OPTIMIZER = re.compile(r"optim(?:izer)?(?P<tail>[_-].*)?\.(?:pt|pth|bin)")
+_USUAL = ("optimizer.pt", "optimizer.bin", "optimizer.pth")
+_WHOLE = re.compile(r".*\.(?:ckpt|pt|pth|tar|bin)")
+_COMPANION = re.compile(
+    r"(?:\w*pytorch|adapter)_model|training_args|scheduler|scaler|rng_state|random_states"
+)
+_UNFINISHED = (".part", ".partial", ".crdownload", ".incomplete", ".download", ".tmp")
+_STEP_KEYS = ("global_step", "step", "steps", "iteration", "iter_num", "iter")
+_MODEL_ONLY = "holds only a model's weights, and no optimizer state."
+_MAX_DEPTH = 3
+
+
+@dataclass
+class Found:
+    source: str
+    optimizers: dict[str, tuple[dict[Any, Any], str]] = field(default_factory=dict)
+    roster: Roster | None = None
+    owns_weights: bool = True
+    """False if the weights lie beside the file, but may be of another step."""
+    schedulers: list[dict[str, Any]] = field(default_factory=list)
+    others: dict[str, Any] = field(default_factory=dict)
+    step: int | None = None
+    trainer: bool = False
+    notes: list[str] = field(default_factory=list)
+
+
+def find(place: File | Folder) -> Found:
+    return _in_folder(place, 0) if isinstance(place, Folder) else _in_files([place], place.url)
+
+
+def _in_folder(folder: Folder, depth: int) -> Found:
+    run = [name for name in folder.names(folders=True) if re.fullmatch(r"checkpoint[-_]\d+", name)]
+    files = _checkpoint_files(folder, only_optimizers=bool(run))
+    if files:
+        return _in_files(files, folder.url)
+    if run:
+        newest = max(run, key=lambda name: int(name[len("checkpoint-") :]))
+        found = _in_folder(folder.child(newest), depth)
+        found.notes.insert(0, f"Took {newest}, the newest in {folder.url}.")
+        return found
+    inner = [name for name in folder.names(folders=True) if depth == 0 and _holds_one(folder, name)]
+    if len(inner) == 1:
+        found = _in_folder(folder.child(inner[0]), depth + 1)
+        if found.roster is None:
+            _add_neighbours(found, folder, owned=True)
+        return found
+    if inner:
+        raise UnsupportedFormatError(
+            f"{folder.url} holds several checkpoints: {_some(inner)}. Pass one."
+        )
+    raise _no_optimizer(folder)
+
+
+def _some(names: list[str]) -> str:
+    return some(map(repr, names))
+
+
+def _holds_one(folder: Folder, name: str) -> bool:
+    names = folder.child(name).names()
+    return any(n == dcp.METADATA or _OPTIMIZER.fullmatch(n) or n.endswith(".ckpt") for n in names)
+
+
+def _checkpoint_files(folder: Folder, *, only_optimizers: bool) -> list[File]:
+    names = [name for name in folder.names() if _OPTIMIZER.fullmatch(name)]
+    if names:
+        return [file for name in names if (file := folder.find(name))]
+    if file := folder.find(*_USUAL, dcp.METADATA, "last.ckpt"):
+        return [file]
+    names = [n for n in folder.names() if _WHOLE.fullmatch(n) and not _COMPANION.match(n)]
+    if len(names) > 1 and not only_optimizers:
+        raise UnsupportedFormatError(f"{folder.url} holds several files: {_some(names)}. Pass one.")
+    return [] if only_optimizers else [file for name in names if (file := folder.find(name))]
+
+
+def _no_optimizer(folder: Folder) -> ResilientOptimError:
+    names = folder.names()
+    if unfinished := [name for name in names if name.endswith(_UNFINISHED)]:
+        cause = f"holds an unfinished download or save, {_some(unfinished)}. Get it again."
+    elif any(name.endswith(".distcp") for name in names):
+        cause = f"lacks {dcp.METADATA}: the save did not finish, or the copy skipped hidden files."
+    elif any(re.fullmatch(r"global_step\d+", name) for name in folder.listing):
+        cause = "is a DeepSpeed checkpoint, whose partitioned state is not supported."
+    elif folder.find(*weights.FILES):
+        cause = _MODEL_ONLY
+    elif folder.listing:
+        cause = f"holds no optimizer checkpoint, only {_some(sorted(folder.listing))}."
+    else:
+        return nothing_at(folder)
+    return UnsupportedFormatError(f"{folder.url} {cause}")
+
+
+def _in_files(files: list[File], source: str) -> Found:
+    found = Found(source)
+    for file in files:
+        tree = dcp.load(file) if file.name == dcp.METADATA else archives.load(file)
+        with file.parsing("optimizer state"):
+            held = dict(_optimizers(tree, (), 0))
+            if not held:
+                raise _why_none(tree, file)
+            for path, state_dict in held.items():
+                words = [file.name.rpartition(".")[0]] * (len(files) > 1) + list(map(str, path))
+                alone = len(files) == len(held) == 1
+                found.optimizers[SOLE if alone else ".".join(words)] = state_dict, file.url
+            if isinstance(tree, dict) and () not in held:
+                _add_contents(found, tree, file, {path[0] for path in held})
+    folder, name = Folder(files[0].store), files[0].name
+    if found.roster is None:
+        _add_neighbours(found, folder, owned=name in _USUAL)
+    elif name == dcp.METADATA:  # It saves tied weights as if they were two.
+        found.roster = weights.completed(found.roster, folder)
+    if name in _USUAL:
+        _add_companions(found, folder)
+    return found
+
+
+def _optimizers(node: Any, path: tuple[Any, ...], depth: int) -> Iterator[tuple[Any, Any]]:
+    if is_optimizer(node):
+        yield path, node
+    elif depth < _MAX_DEPTH and isinstance(node, dict | list | tuple):
+        for key, member in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _optimizers(member, (*path, key), depth + 1)
+
+
+def _why_none(tree: Any, file: File) -> ResilientOptimError:
+    for kind in objects(tree):
+        if "optim" in kind.lower() or isinstance(tree, Opaque):
+            return file.unsupported(
+                f"is a pickle with code: it holds a whole {kind}, which was not built. "
+                "Save the optimizer's state_dict() instead."
+            )
+    if isinstance(tree, dict) and any(key in tree for key in ("zero_stage", "ds_version")):
+        return file.unsupported("is from DeepSpeed, whose partitioned state is not supported.")
+    if weights.in_tree(tree, file.url):
+        return file.unsupported(_MODEL_ONLY)
+    return file.unsupported("holds no optimizer state: nothing in it has param_groups.")
+
+
+def _add_contents(found: Found, tree: dict[Any, Any], file: File, taken: set[Any]) -> None:
+    """The rest of a training dictionary."""
+    rest = {key: value for key, value in tree.items() if key not in taken}
+    if not (models := weights.model_keys(rest)) and len(taken) == 1:
+        # A distributed checkpoint often has it all under one key, such as "app".
+        inner = tree[next(iter(taken))]
+        if isinstance(inner, dict) and not is_optimizer(inner):
+            rest |= {k: v for k, v in inner.items() if not any(_optimizers(v, (), 1))}
+            models = weights.model_keys(rest)
+    if models:
+        found.roster = weights.in_tree(rest, file.url)
+    for key, value in rest.items():
+        members = value if isinstance(value, list | tuple) and value else [value]
+        if key in models:
+            continue
+        if kind := next(objects(value), None):
+            found.notes.append(f"{key!r} is left behind: it holds a pickled {kind}.")
+        elif all(isinstance(member, dict) and "last_epoch" in member for member in members):
+            found.schedulers += members
+        else:
+            found.others[str(key)] = value
+    for key in _STEP_KEYS:
+        step = rest.get(key)
+        step = step.read().item() if isinstance(step, TensorRef) and not step.shape else step
+        if found.step is None and type(step) is int and step >= 0:
+            found.step = step
+
+
+def _add_neighbours(found: Found, folder: Folder, *, owned: bool) -> None:
+    """Weights that cannot be read cost the names at most, unless they are the checkpoint's own."""
+    roster = None
+    try:
+        roster = weights.in_folder(folder)
+    except UnsupportedFormatError as error:
+        found.notes.append(f"The weights are left behind: {error}")
+    found.roster = weights.completed(roster or Roster(folder.url, {}), folder)
+    found.owns_weights = owned and roster is not None
+    if roster is not None and not owned:
+        found.notes.append(f"{roster.source} may be of another step, so it gave only names.")
+    if not (found.roster.weights or found.roster.doubts):
+        found.roster = None
+
+
+def _add_companions(found: Found, folder: Folder) -> None:
+    """What the Trainer and Accelerate write beside the optimizer."""
+    if file := folder.find("trainer_state.json"):
+        found.trainer = True
+        with suppress(KeyError, TypeError, ValueError):
+            found.step = int(file.json()["global_step"])
+    file = folder.find("scheduler.pt", "scheduler.bin")
+    while file:
+        state = archives.load(file)
+        if not isinstance(state, dict) or any(objects(state)):
+            found.notes.append(f"{file.name} is left behind: it is not plain data.")
+            break
+        found.schedulers.append(state)
+        file = folder.find(f"scheduler_{len(found.schedulers)}.bin")
+    if file := folder.find("scaler.pt"):
+        state = archives.load(file)
+        found.others |= {} if any(objects(state)) else {"scaler": state}
+    left = [n for n in folder.names() if re.match("rng_state|random_states|custom_checkpoint", n)]
+    if left:
+        found.notes.append(f"Left behind: {_some(left)}. Random generators are not restored.")

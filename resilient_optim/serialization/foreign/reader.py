@@ -1,0 +1,158 @@
+"""From a location, or a `state_dict` in memory, to a snapshot."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from ...containers.coding import decoded
+from ...containers.values import to_portable
+from ...migration.names import without_wrappers
+from ...schema.errors import CorruptCheckpointError, ResilientOptimError
+from ...schema.slots import STEP
+from ...schema.snapshot import SOLE, Extra, Group, OptimizerState, ParamState, Snapshot
+from ...schema.text import printable
+from . import dialects, evidence, layouts, weights
+from .files import locate
+from .layouts import Found
+from .refs import loaded, referred
+from .roster import Roster, alignment
+from .saved import Saved, is_optimizer, parse, portable_options, refusal, stored_sizes
+
+
+def read(
+    url: Any,
+    *,
+    storage_options: dict[str, Any] | None = None,
+    model: Any = None,
+    live: Snapshot | None = None,
+) -> Snapshot:
+    """Another tool's checkpoint, from a file or a folder. Large tensors are not read yet.
+
+    Args:
+        model: a live module, or the location of weights, a config or a list of names.
+        live: the optimizers that will load the state.
+
+    Both only help to name positional state. Where names cannot be settled, the optimizer is not
+    `named`, and `metadata["unnamed"]` says why and what to pass.
+    """
+    found = layouts.find(locate(url, storage_options))
+    return _snapshot(found, evidence.given_roster(model, live, storage_options), live)
+
+
+def from_state_dict(state_dict: Any, live: Snapshot | None = None) -> Snapshot:
+    """The same for what another tool's `optimizer.state_dict()` returned."""
+    source = "the state_dict"
+    if not is_optimizer(state_dict):
+        raise refusal(source, "is not an optimizer's: it has no param_groups.")
+    found = Found(source, {SOLE: (referred(state_dict), source)})
+    return _snapshot(found, evidence.given_roster(None, live, None), live)
+
+
+def _snapshot(found: Found, given: Roster | None, live: Snapshot | None) -> Snapshot:
+    optimizers = {}
+    for key, (state_dict, source) in found.optimizers.items():
+        with _well_formed(source):
+            optimizers[key] = parse(state_dict, source)
+            dialects.recognise(optimizers[key], live)
+    own = evidence.combined(found.roster, given)
+    unnamed = evidence.give_names(optimizers, own, given, live, found.trainer)
+    snapshot = Snapshot({}, source=found.source, notes=[*found.notes, *(own.notes if own else ())])
+    snapshot.metadata = {"stored": {}} | ({"unnamed": unnamed} if unnamed else {})
+    if own is not None and found.owns_weights:
+        snapshot.weights = weights.in_order(own)
+    for key, saved in _with_live_keys(optimizers, live).items():
+        with _well_formed(saved.source):
+            _add_optimizer(snapshot, key, saved, [roster for roster in (own, given) if roster])
+    _add_extras(snapshot, found)
+    snapshot.step = _last_step(snapshot) if found.step is None else found.step
+    snapshot.notes = list(dict.fromkeys(map(printable, snapshot.notes)))
+    return snapshot
+
+
+@contextmanager
+def _well_formed(source: str) -> Iterator[None]:
+    try:
+        yield
+    except ResilientOptimError:
+        raise
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError) as e:
+        message = f"{source} holds malformed optimizer state ({type(e).__name__}: {e})."
+        raise CorruptCheckpointError(printable(message)) from e
+
+
+def _with_live_keys(optimizers: dict[str, Saved], live: Snapshot | None) -> dict[str, Saved]:
+    """Our keys come from file names; those of the live optimizers with the same parameters win."""
+    if live is None or len(live.optimizers) < 2:
+        return optimizers
+    keyed = {}
+    for key, saved in optimizers.items():
+        names = [entry.name for entry in saved.entries if entry.name is not None]
+        sharing = [k for k, state in live.optimizers.items() if _shared(names, list(state.params))]
+        keyed[sharing[0] if len(sharing) == 1 else key] = saved
+    return keyed if len(keyed) == len(optimizers) else optimizers
+
+
+def _shared(names: list[str], others: list[str]) -> bool:
+    return not set(map(without_wrappers, names)).isdisjoint(map(without_wrappers, others))
+
+
+def _add_optimizer(snapshot: Snapshot, key: str, saved: Saved, rosters: list[Roster]) -> None:
+    named = saved.named
+    names = [
+        entry.name if named and entry.name else str(i) for i, entry in enumerate(saved.entries)
+    ]
+    if len(set(names)) < len(names):
+        raise ValueError("two parameters have one name")
+    known = {}
+    for roster in reversed(rosters) if named else ():
+        known |= roster.renamed(alignment(roster.all_names(), names)).weights
+    if named and (renames := alignment(list(snapshot.weights), names)):
+        # One was saved from a wrapper, such as DDP, and the other from the model inside it.
+        snapshot.weights = Roster("", snapshot.weights).renamed(renames).weights
+    shared = to_portable(saved.shared, "state")
+    state = OptimizerState(saved.name, saved.family, [], {}, named, shared)
+    stored = {}
+    upcoming = iter(names)
+    for group in saved.groups:
+        members = [next(upcoming) for _ in group.entries]
+        for name, entry in zip(members, group.entries, strict=True):
+            weight = known.get(name)
+            if entry.shape is None and weight is not None:
+                entry.shape = weight.shape
+            slots = saved.slots(entry, group.options)
+            state.params[name] = ParamState(
+                entry.shape, weight.dtype if weight else "float32", slots
+            )
+            if sizes := stored_sizes(entry):
+                stored[name] = sizes
+        state.groups.append(Group(members, portable_options(group)))
+    snapshot.optimizers[key] = state
+    snapshot.metadata["stored"][key] = stored
+    snapshot.notes += saved.notes
+
+
+def _add_extras(snapshot: Snapshot, found: Found) -> None:
+    def extra(kind: str, value: Any, stateful: bool, optimizer: str | None = None) -> Extra:
+        return Extra(kind, lambda: to_portable(loaded(value), kind), stateful, optimizer)
+
+    for key, value in found.others.items():
+        stateful = isinstance(value, dict) and any(w in key.lower() for w in ("scaler", "ema"))
+        snapshot.extras[key] = extra(type(value).__name__, value, stateful)
+    keys = list(snapshot.optimizers)
+    for index, state in enumerate(found.schedulers):
+        # Schedulers pair off with optimizers in order, where there are as many.
+        paired = keys[index] if len(keys) == len(found.schedulers) else None
+        name = f"scheduler_{index}" if index else "scheduler"
+        snapshot.extras[name] = extra("", state, True, keys[0] if len(keys) == 1 else paired)
+
+
+def _last_step(snapshot: Snapshot) -> int | None:
+    params = (param for state in snapshot.optimizers.values() for param in state.params.values())
+    counters = [param.slots[STEP] for param in params if STEP in param.slots]
+    # Each is a request of its own on a remote store.
+    with ThreadPoolExecutor(8) as pool, _well_formed(snapshot.source):
+        steps = pool.map(lambda counter: int(decoded(counter).read().max()), counters)
+        return max(steps, default=None)
