@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..containers.refs import dtype_name
 from ..containers.values import hold, to_portable
-from ..schema.slots import PLAIN, STEP, Fill, Role, Shape, Slot, Storage
+from ..schema.slots import FP32, PLAIN, STEP, Fill, ResolvedSlot, Role, Shape, Slot, Storage
 from ..schema.snapshot import SlotState
 
 Options = Mapping[str, Any]
@@ -158,7 +158,7 @@ def declare(family: str, shape: Shape, group: Options) -> dict[str, Slot]:
 def describe(
     family: str, shape: Shape, group: Options, state: Mapping[str, Any], where: str
 ) -> dict[str, SlotState]:
-    """Pair what one parameter's `state` holds with its declarations, leaving the values as they are.
+    """Pair what one parameter's `state` holds with its declarations. The values stay as they are.
 
     An entry that is undeclared, or not of the declared shape, gets a slot that promises nothing.
     """
@@ -185,3 +185,47 @@ def _undeclared(own: Shape, shape: Shape) -> Slot:
     if own == tuple(shape):
         return Slot(Role.OTHER, fill=Fill.RESET)
     return Slot(Role.OTHER, axes="opaque", shape=own, fill=Fill.RESET) if own else _SCALAR
+
+
+def shape_of(family: str, shape: Shape, group: Options, state: Mapping[str, Any]) -> Shape:
+    """The shape that state was made for: `shape`, unless the parameter was resized in place."""
+    found = list(shape)
+    for name, slot in declare(family, shape, group).items():
+        axes, value = slot.resolve(shape).axes, state.get(name)
+        if isinstance(value, Tensor) and axes != "opaque" and value.ndim == len(axes):
+            for axis, length in zip(axes, value.shape, strict=True):
+                if axis is not None:
+                    found[axis] = length
+    return tuple(found)
+
+
+def declare_like(
+    family: str,
+    shape: Shape,
+    dtype: str,
+    group: Options,
+    saved: Mapping[str, ResolvedSlot],
+    saved_dtype: str,
+) -> dict[str, ResolvedSlot]:
+    """The slots that a stock optimizer needs, staying as close to the `saved` ones as it allows.
+
+    These optimizers keep dense state in the dtype of the parameter, which their kernels rely on.
+    """
+    declared = {name: slot.resolve(shape) for name, slot in declare(family, shape, group).items()}
+    slots = {name: slot for name, slot in saved.items() if slot.role is Role.OTHER} | declared
+    for name, slot in slots.items():
+        held = saved[name].storage if name in saved else None
+        if held == PLAIN and slot.axes != ():
+            slots[name] = saved[name]  # sparse momentum, or a list
+            continue
+        if name not in declared:
+            follows = held == Storage("dense", saved_dtype) and slot.axes != ()
+            storage = Storage("dense", dtype) if follows else slot.storage
+        elif family == "transformers_adafactor":
+            storage = PLAIN if name == STEP else FP32
+        elif slot.axes == ():
+            storage = held if held and held.dtype.startswith("float") else FP32
+        else:
+            storage = Storage("dense", dtype)
+        slots[name] = replace(slot, storage=storage)
+    return slots

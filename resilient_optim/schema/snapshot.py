@@ -114,7 +114,8 @@ class Weight:
     """A parameter or buffer of the model, under its first name; `aliases` are its tied names.
 
     `parts` is `{"": tensor}`, the inner tensors of a quantised weight, or empty if the values
-    were not saved. `fingerprint` is empty if the values are unknown or identify nothing.
+    were not saved. `fingerprint` is empty until someone works it out. `live` gives the values of
+    a tensor that is in memory, dequantised if need be; it is never saved.
     """
 
     shape: Shape
@@ -124,6 +125,11 @@ class Weight:
     buffer: bool = False
     frozen: bool = False
     fingerprint: str = ""
+    live: TensorRef | None = None
+
+    @property
+    def values(self) -> TensorRef | None:
+        return self.live or self.parts.get("")
 
 
 @dataclass

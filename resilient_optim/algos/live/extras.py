@@ -1,0 +1,105 @@
+"""What is saved beside the optimizer and the weights: schedulers, generators, any plain data."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ...containers.values import from_portable, to_portable
+from ...schema.errors import MismatchError
+
+
+class Accessor(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def accessor(item: Any) -> Accessor | None:
+    """How to get and set an object's state; None for plain data."""
+    if hasattr(item, "state_dict") and hasattr(item, "load_state_dict"):
+        return Accessor(item.state_dict, item.load_state_dict)
+    if isinstance(item, torch.Generator | np.random.RandomState):
+        return Accessor(item.get_state, item.set_state)
+    if isinstance(item, random.Random):
+        return Accessor(item.getstate, item.setstate)
+    if isinstance(item, np.random.Generator):
+        bits = item.bit_generator
+        return Accessor(lambda: bits.state, lambda state: setattr(bits, "state", state))
+    return None
+
+
+def fill_in_place(item: Any, value: Any) -> bool:
+    """Put saved plain data into the caller's own object, if it is one that can change."""
+    if type(item) is type(value) and isinstance(item, dict | set):
+        item.clear()
+        item.update(value)
+    elif isinstance(item, list) and isinstance(value, list):
+        item[:] = value
+    elif isinstance(item, torch.Tensor | np.ndarray) and isinstance(
+        value, torch.Tensor | np.ndarray
+    ):
+        if item.shape != value.shape or item.dtype != value.dtype:
+            return False
+        with torch.no_grad():
+            item[...] = value
+    else:
+        return False
+    return True
+
+
+class Generators:
+    """The global generators: Python's, NumPy's, and torch's on the CPU and the given devices."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._devices = sorted({d for d in devices if d.type not in ("cpu", "meta")}, key=str)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "python": random.getstate(),
+            "numpy": np.random.get_state(legacy=False),
+            "torch": torch.get_rng_state(),
+            "devices": [
+                (d.type, torch.get_device_module(d).get_rng_state(d)) for d in self._devices
+            ],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        random.setstate(state["python"])
+        np.random.set_state(state["numpy"])
+        torch.set_rng_state(state["torch"])
+        for device, (kind, saved) in zip(self._devices, state["devices"], strict=False):
+            if device.type == kind:
+                torch.get_device_module(device).set_rng_state(saved, device)
+
+    def fits(self, state: dict[str, Any]) -> bool:
+        return [d.type for d in self._devices] == [kind for kind, _ in state["devices"]]
+
+
+@contextmanager
+def all_or_none() -> Iterator[Callable[[str, Accessor, Any], None]]:
+    """Yield `load(title, accessor, state)`. If the block fails, every load so far is undone."""
+    undo: list[tuple[Accessor, Any]] = []
+
+    def load(title: str, access: Accessor, state: Any) -> None:
+        undo.append((access, from_portable(to_portable(access.get(), title))))
+        try:
+            access.set(state)
+        except Exception as error:
+            raise MismatchError(
+                f"{title} does not accept its saved state.",
+                [f"{type(error).__name__}: {error}"],
+                "Nothing was changed. Build it as it was when saved, or leave it out.",
+            ) from error
+
+    try:
+        yield load
+    except BaseException:
+        for access, before in reversed(undo):
+            with suppress(Exception):  # one that refuses its own state must not stop the others
+                access.set(before)
+        raise

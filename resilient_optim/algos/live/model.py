@@ -1,0 +1,143 @@
+"""A live model's tensors, under names that no training wrapper changes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...containers.refs import Held, dtype_name
+from ...containers.values import hold
+from ...migration.names import strip_wrappers
+from ...schema.errors import InvalidArgumentError
+from ...schema.snapshot import TensorRef, Weight
+
+_REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+class _Dequantised(TensorRef):
+    borrowed = True
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._tensor, self.shape, self.dtype = tensor, tuple(tensor.shape), dtype_name(tensor.dtype)
+
+    def read(self, rows: range | None = None) -> Tensor:
+        with torch.no_grad():
+            return Held(self._tensor.dequantize()).read(rows)
+
+
+def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
+    """The plain tensors that hold the values: the tensor itself, or a quantised one's insides."""
+    if not hasattr(tensor, "__tensor_flatten__") or hasattr(tensor, "device_mesh"):
+        return {"": tensor}
+    return {
+        f"{name}.{part}".rstrip("."): inner
+        for name in tensor.__tensor_flatten__()[0]
+        for part, inner in inner_tensors(getattr(tensor, name)).items()
+    }
+
+
+def describe_weight(name: str, tensor: Tensor, *, values: bool, **more: Any) -> Weight:
+    if nn.parameter.is_lazy(tensor):
+        raise InvalidArgumentError(f"{name} is lazy and has no shape yet. Run one forward pass.")
+    inner = inner_tensors(tensor)
+    live: TensorRef | None = None
+    if not (tensor.is_meta or tensor.is_sparse or hasattr(tensor, "device_mesh")):
+        live = Held(tensor) if "" in inner else _Dequantised(tensor)
+    parts: dict[str, TensorRef] = {k: hold(part, name) for k, part in inner.items() if values}
+    return Weight(tuple(tensor.shape), dtype_name(tensor.dtype), parts, live=live, **more)
+
+
+def _modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    while isinstance(module, _REPLICATORS):
+        module = module.module
+    yield prefix, module
+    for name, child in module._modules.items():
+        if child is not None:
+            yield from _modules(child, f"{prefix}{name}.")
+
+
+class LiveModel:
+    def __init__(self, model: nn.Module) -> None:
+        if not isinstance(model, nn.Module):
+            raise InvalidArgumentError(
+                f"model must be a torch.nn.Module, not {type(model).__name__}. The order of the "
+                "arguments is: location, optimizer, model."
+            )
+        self.tensors: dict[str, Tensor] = {}
+        self.names: dict[int, list[str]] = {}
+        """Every name of a tensor, by its `id`."""
+        self.buffers: set[str] = set()
+        self.stateful: dict[str, nn.Module] = {}
+        """The modules that save more than their parameters and buffers."""
+        for prefix, module in _modules(model):
+            persistent = {
+                name: buffer
+                for name, buffer in module._buffers.items()
+                if name not in module._non_persistent_buffers_set
+            }
+            for leaf, tensor in (module._parameters | persistent).items():
+                if tensor is not None:
+                    name = strip_wrappers(prefix + leaf)
+                    names = self.names.setdefault(id(tensor), [])
+                    names.append(name)
+                    if len(names) == 1:
+                        self.tensors[name] = tensor
+                        self.buffers.update([name] * (leaf in persistent))
+            if _module_state(module):
+                self.stateful[strip_wrappers(prefix).rstrip(".")] = module
+
+    def weights(self, *, values: bool) -> dict[str, Weight]:
+        return {
+            name: describe_weight(
+                name,
+                tensor,
+                values=values,
+                aliases=tuple(self.names[id(tensor)][1:]),
+                buffer=name in self.buffers,
+                frozen=not tensor.requires_grad,
+            )
+            for name, tensor in self.tensors.items()
+        }
+
+    def module_states(self) -> dict[str, ModuleState]:
+        return {name: ModuleState(module) for name, module in self.stateful.items()}
+
+
+def _own_state(module: nn.Module) -> dict[str, Any]:
+    state: dict[str, Any] = {}
+    module._save_to_state_dict(state, "", keep_vars=True)
+    return state
+
+
+def _module_state(module: nn.Module) -> dict[str, Any]:
+    kind = type(module)
+    hooks = ("get_extra_state", "_save_to_state_dict")
+    if all(getattr(kind, hook) is getattr(nn.Module, hook) for hook in hooks):
+        return {}
+    tensors = module._parameters | module._buffers
+    covered = {n for n, t in tensors.items() if t is not None and "" not in inner_tensors(t)}
+    return {
+        key: value
+        for key, value in _own_state(module).items()
+        if key not in tensors and key.partition(".")[0] not in covered
+    }
+
+
+class ModuleState:
+    """What one module adds to its `state_dict` by itself, such as `get_extra_state()`."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+
+    def state_dict(self) -> dict[str, Any]:
+        return _module_state(self._module)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        errors: list[str] = []
+        whole = _own_state(self._module) | state
+        self._module._load_from_state_dict(whole, "", {}, False, [], [], errors)
+        if errors:
+            raise RuntimeError(errors[0])

@@ -1,0 +1,178 @@
+"""Follow an edit to a live model: regroup its parameters, then migrate as from a checkpoint."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...migration.fingerprint import is_distinctive
+from ...migration.indices import Comparison, find_maps, leading
+from ...migration.links import Link
+from ...migration.matching import match
+from ...migration.names import without_wrappers
+from ...migration.pairing import renamed
+from ...migration.plan import Planner, start_matching
+from ...migration.report import Report
+from ...migration.rules import Rules
+from ...schema.errors import MismatchError
+from ...schema.snapshot import Snapshot, Weight
+from ...schema.text import fold_names, split_indices
+from .model import LiveModel
+from .parking import parking_of
+from .restore import Restoration
+from .run import LiveRun, Optimizers
+
+Home = tuple[str, int]
+"""An optimizer's key, and the position of one of its groups."""
+
+
+def rebind(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) -> Report:
+    before, now = LiveRun(optimizer), LiveModel(model)
+    weights = now.weights(values=False)
+    saved, params = _remember(before, now, weights)
+    matching = start_matching(
+        saved, Snapshot({}, weights={n: w for n, w in weights.items() if not w.buffer})
+    )
+    for name, param in params.items():
+        if id(param) in now.names:
+            new = now.names[id(param)][0]
+            same = without_wrappers(new) == without_wrappers(name) or name in now.names[id(param)]
+            matching.links[new] = Link((name,), "name" if same else "same", confirmed=True)
+    matching.holds_weights = True
+    rules = migrate if isinstance(migrate, Rules) else Rules()
+    match(matching, rules)
+
+    notes: list[str] = []
+    homes = _homes(saved, matching.links, weights, notes)
+    with _regrouped(before, now, homes):
+        run = LiveRun(optimizer, model)
+        planner = Planner(saved, run.target(), matching, rules, "current")
+        plan = planner.run(
+            {key: key for key in run.optimizers}, weights=False, strict=migrate is False
+        )
+        plan.report.notes += notes
+        Restoration(run, saved, plan, "current", skip=set(), modules=False).apply()
+    for param in model.parameters():
+        if param.grad is not None and param.grad.shape != param.shape:
+            param.grad = None
+    return plan.report
+
+
+def _remember(
+    before: LiveRun, now: LiveModel, weights: dict[str, Weight]
+) -> tuple[Snapshot, dict[str, Tensor]]:
+    """The optimizers as a snapshot, and the parameters that its names stand for."""
+    saved = before.capture_optimizers()
+    saved.source = "The optimizer"
+    params: dict[str, Tensor] = {}
+    known = {id(p) for live in before.optimizers.values() for p, _ in live.members.values()}
+    newcomers = {
+        n: w for n, w in weights.items() if not w.buffer and id(now.tensors[n]) not in known
+    }
+    for key, live in before.optimizers.items():
+        names = {name: name for name in live.members}
+        if not live.named:
+            for name, (param, _) in live.members.items():
+                heir = now.names.get(id(param)) or _heir(saved.weights[name], newcomers)
+                names[name] = heir[0] if heir else f"parameter {name}"
+            saved.weights = {names.get(n, n): weight for n, weight in saved.weights.items()}
+        saved.optimizers[key] = replace(renamed(saved.optimizers[key], names), named=True)
+        params |= {names[name]: param for name, (param, _) in live.members.items()}
+        params |= {n: p.param for n, p in parking_of(live.optimizer).items() if p.param is not None}
+        for name, state in saved.optimizers[key].params.items():
+            if name in saved.weights and state.shape != saved.weights[name].shape:
+                # Resized in place: the old values are gone, and only the state tells the shape.
+                saved.weights[name] = Weight(state.shape or (), state.dtype, frozen=state.frozen)
+    return saved, params
+
+
+def _heir(old: Weight, newcomers: dict[str, Weight]) -> list[str]:
+    """The one new parameter that took over values from a replaced, nameless one."""
+    heirs = []
+    for name, new in newcomers.items():
+        if (
+            old.values
+            and new.values
+            and len(old.shape) == len(new.shape) > 0
+            and is_distinctive(old)
+        ):
+            guess = [leading(a, b) for a, b in zip(old.shape, new.shape, strict=True)]
+            if find_maps(Comparison(old.values, new.values), [guess]) is not None:
+                heirs.append(name)
+    if len(heirs) != 1:
+        return []
+    del newcomers[heirs[0]]
+    return heirs
+
+
+def _homes(
+    saved: Snapshot, links: dict[str, Link], weights: dict[str, Weight], notes: list[str]
+) -> dict[str, Home]:
+    """A group for each parameter: its source's, or else that of the parameters most like it."""
+    old = {
+        name: (key, index)
+        for key, optimizer in saved.optimizers.items()
+        for index, group in enumerate(optimizer.groups)
+        for name in group.params
+    }
+    homes = {name: old[link.source] for name, link in links.items() if link.source in old}
+
+    def likeness(name: str) -> list[object]:
+        rank = len(weights[name].shape)
+        return [split_indices(name)[0], (name.rpartition(".")[2], rank), rank, None]
+
+    examples: dict[object, str] = {}
+    for name in weights:
+        for trait in likeness(name) if name in homes else ():
+            examples.setdefault(trait, name)
+    joined: dict[Home, list[str]] = {}
+    for name, weight in weights.items():
+        if name not in homes and not (weight.buffer or weight.frozen):
+            alike = (examples[trait] for trait in likeness(name) if trait in examples)
+            homes[name] = homes.get(next(alike, ""), (next(iter(saved.optimizers)), 0))
+            joined.setdefault(homes[name], []).append(name)
+    for (key, index), names in joined.items():
+        listed = ", ".join(name for name, _, _ in fold_names((name, 0) for name in names))
+        notes.append(f"Added to group {index} of {key}: {listed}.")
+    return {name: homes[name] for name in weights if name in homes}
+
+
+@contextmanager
+def _regrouped(run: LiveRun, model: LiveModel, homes: dict[str, Home]) -> Iterator[None]:
+    """Refill the groups in place, where schedulers see them; put them back if the block fails."""
+    members: dict[Home, list[str]] = {}
+    for name, home in homes.items():
+        members.setdefault(home, []).append(name)
+    undo: list[tuple[dict[str, Any], dict[str, Any]]] = []
+    try:
+        for key, live in run.optimizers.items():
+            for index, group in enumerate(live.optimizer.param_groups):
+                undo.append((group, dict(group)))
+                names = members.get((key, index), [])
+                group["params"] = [model.tensors[name] for name in names]
+                if live.ours or "param_names" in group:
+                    group["param_names"] = names
+                if live.family == "muon" and (
+                    others := [n for n in names if model.tensors[n].ndim != 2]
+                ):
+                    raise MismatchError(
+                        f"Muon takes only matrices, and {others[0]} has no other optimizer.",
+                        advice="Nothing was changed. Pass all the model's optimizers, in a dict.",
+                    )
+            if live.ours:
+                live.optimizer.forget_names()
+        with torch.no_grad():
+            yield
+    except BaseException:
+        for group, options in undo:
+            group.clear()
+            group.update(options)
+        for live in run.optimizers.values():
+            if live.ours:
+                live.optimizer.forget_names()
+        raise

@@ -1,0 +1,238 @@
+"""Put a snapshot into a live run: plan, read everything, and only then change anything."""
+
+from __future__ import annotations
+
+from collections.abc import MutableMapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from ...containers.refs import Held, own
+from ...containers.values import from_portable, to_portable
+from ...migration.groups import Policy
+from ...migration.names import module_of
+from ...migration.plan import Plan, make_plan
+from ...migration.report import Report
+from ...migration.rules import Rules
+from ...schema.plain import simplify
+from ...schema.snapshot import SlotState, Snapshot, TensorRef
+from .extras import Accessor, accessor, all_or_none, fill_in_place
+from .model import inner_tensors
+from .optimizer import set_option
+from .run import LiveRun
+from .schedulers import Realignment, catch_up
+
+_READERS = 8
+
+
+def restore(
+    run: LiveRun,
+    saved: Snapshot,
+    *,
+    weights: bool = True,
+    migrate: bool | Rules = False,
+    hyperparameters: Policy = "saved",
+    announce: bool = False,
+) -> Report:
+    """With `announce`, changes to the state raise a warning too: for callers who see no report."""
+    has_weights = any(weight.parts for weight in saved.weights.values())
+    wanted = weights and run.model is not None
+    problems = _missing_extras(run, saved)
+    plan = make_plan(
+        saved,
+        run.target(weights=wanted and has_weights),
+        migrate=migrate,
+        hyperparameters=hyperparameters,
+        weights=wanted and has_weights,
+        problems=list(problems.values()),
+    )
+    report = plan.report
+    if wanted and not has_weights:
+        report.warnings.append(
+            f"{saved.source} holds no weights, so the model keeps its own. Pass weights=False if "
+            "they come from elsewhere."
+        )
+    elif has_weights and not wanted:
+        report.notes.append("The saved weights were not asked for.")
+    report.warnings += [f"{problem}, so it stays as it is." for problem in problems.values()]
+    for name, extra in saved.extras.items():
+        if extra.stateful and name not in run.extras:
+            report.notes.append(f"The saved extra {name!r} was not asked for.")
+    if announce and (changed := [f"{n} {a}" for a, n in report.counts().items() if a != "kept"]):
+        report.warnings.append(
+            f"Not all optimizer state was loaded as it was saved: {', '.join(changed)}. "
+            "load_state_dict returns the report."
+        )
+    Restoration(run, saved, plan, hyperparameters, skip=set(problems), modules=wanted).apply()
+    return report
+
+
+def _missing_extras(run: LiveRun, saved: Snapshot) -> dict[str, str]:
+    problems = {}
+    for name, item in run.extras.items():
+        extra, access = saved.extras.get(name), accessor(item)
+        if extra is None:
+            problems[name] = f"extras[{name!r}] was not saved"
+        elif extra.stateful != (access is not None) or (
+            access is not None
+            and extra.optimizer is not None
+            and extra.type != type(item).__name__
+            and not set(extra.load()) <= set(access.get())
+        ):
+            problems[name] = (
+                f"extras[{name!r}] was saved as {extra.type}, not {type(item).__name__}"
+            )
+    return problems
+
+
+def read_all(snapshot: Snapshot) -> None:
+    """Replace every reference by its tensor, verified and in memory."""
+
+    def read(parts: dict[str, TensorRef]) -> dict[str, TensorRef]:
+        return {name: Held(own(ref)) for name, ref in parts.items()}
+
+    holders: list[Any] = list(snapshot.weights.values())
+    for optimizer in snapshot.optimizers.values():
+        for state in optimizer.params.values():
+            for name, held in state.slots.items():
+                value = to_portable(from_portable(held.value), name)
+                state.slots[name] = SlotState(held.slot, held.parts, value)
+            holders += state.slots.values()
+    large = [h for h in holders if sum(ref.nbytes for ref in h.parts.values()) > 1 << 16]
+    pool = ThreadPoolExecutor(_READERS)
+    try:
+        jobs = {id(holder): pool.submit(read, holder.parts) for holder in large}
+        for holder in holders:
+            holder.parts = jobs[id(holder)].result() if id(holder) in jobs else read(holder.parts)
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class Restoration:
+    """Building one does all the reading. `apply` then either succeeds or undoes itself."""
+
+    def __init__(
+        self,
+        run: LiveRun,
+        saved: Snapshot,
+        plan: Plan,
+        policy: Policy,
+        *,
+        skip: set[str],
+        modules: bool,
+    ) -> None:
+        self.run, self.saved, self.plan, self.policy = run, saved, plan, policy
+        self.report = plan.report
+        read_all(plan.snapshot)
+        for plans in plan.groups.values():
+            for group in plans:
+                group.updates = from_portable(group.updates)
+        self.shared = {k: from_portable(o.shared) for k, o in plan.snapshot.optimizers.items()}
+        self.loads: list[tuple[str, Accessor, Any]] = []
+        self.schedulers: list[tuple[Any, str, bool]] = []
+        for name, extra in saved.extras.items():
+            if not extra.stateful:
+                self.report.extras[name] = from_portable(extra.load())
+            elif name in run.extras and name not in skip:
+                self._stage_extra(name, run.extras[name], from_portable(extra.load()))
+        self.plain = [
+            name for name in self.report.extras if name in run.extras and name not in skip
+        ]
+        if modules and "modules" in saved.runtime:
+            self._stage_modules(from_portable(saved.runtime["modules"].load()))
+        if "rng" in saved.runtime:
+            state = from_portable(saved.runtime["rng"].load())
+            self._stage("The random generators", run.generators, state)
+            if not run.generators.fits(state):
+                self.report.notes.append("The devices differ, so not all generators were restored.")
+        self._check_unscheduled()
+
+    def _stage(self, title: str, item: Any, state: Any) -> None:
+        access = accessor(item)
+        assert access is not None
+        self.loads.append((title, access, state))
+
+    def _stage_extra(self, name: str, item: Any, state: Any) -> None:
+        key = self.run.scheduled(item)
+        if key is not None and key in self.plan.paired:
+            sources = [group.source for group in self.plan.groups[key]]
+            count = len(self.saved.optimizers[self.plan.paired[key]].groups)
+            realignment = Realignment(name, sources, count, self.policy, self.report)
+            state = realignment.apply(state, item.state_dict())
+            self.schedulers.append((item, key, realignment.retuned))
+        self._stage(f"extras[{name!r}]", item, state)
+
+    def _stage_modules(self, states: dict[str, Any]) -> None:
+        assert self.run.model is not None
+        routes = self.plan.routes.items()
+        origins = {module_of(name): module_of(route.link.source) for name, route in routes}
+        used = set()
+        for name, module in self.run.model.module_states().items():
+            source = origins.get(name, name)
+            if source in states:
+                self._stage(f"The module {name!r}", module, states[source])
+                used.add(source)
+            else:
+                self.report.warnings.append(
+                    f"The extra state of the module {name!r} was not saved."
+                )
+        for name in states.keys() - used:
+            self.report.warnings.append(f"No module takes the extra state saved for {name!r}.")
+
+    def _check_unscheduled(self) -> None:
+        """A scheduler that is out of reach will overrule the rate that has just been decided."""
+        reached = {key for _, key, _ in self.schedulers}
+        for key, live in self.run.optimizers.items():
+            for group, plan in zip(live.optimizer.param_groups, self.plan.groups[key], strict=True):
+                base = plan.updates.get("initial_lr", plan.updates.get("lr"))
+                if key not in reached and None not in (base, group.get("initial_lr")):
+                    if float(base) != float(group["initial_lr"]) and self.saved.runtime:
+                        self.report.warnings.append(
+                            f"The saved base rate is {float(base):g}, but a scheduler that was not "
+                            f"loaded has {float(group['initial_lr']):g} and may put that back. Pass it "
+                            "in extras, or pass hyperparameters='current'."
+                        )
+                        break
+
+    def apply(self) -> None:
+        self.report.emit_warnings(stacklevel=5)  # first, in case warnings are errors
+        with all_or_none() as load:
+            for title, access, state in self.loads:
+                load(title, access, state)
+        with torch.no_grad():
+            tensors = {
+                n: p for live in self.run.optimizers.values() for n, (p, _) in live.members.items()
+            }
+            tensors |= self.run.model.tensors if self.run.model else {}
+            for name, weight in self.plan.snapshot.weights.items():
+                inner = inner_tensors(tensors[name])
+                while weight.parts:
+                    part, ref = weight.parts.popitem()
+                    inner[part].copy_(ref.read())
+            for key, live in self.run.optimizers.items():
+                live.install(
+                    self.plan.snapshot.optimizers[key], self.plan.groups[key], self.shared[key]
+                )
+        for scheduler, key, retuned in self.schedulers:
+            self._catch_up(scheduler, key, retuned)
+        for name in self.plain:
+            extras = self.run.extras
+            value = self.report.extras[name]
+            if not fill_in_place(extras[name], value) and isinstance(extras, MutableMapping):
+                extras[name] = value
+
+    def _catch_up(self, scheduler: Any, key: str, retuned: bool) -> None:
+        groups = self.run.optimizers[key].optimizer.param_groups
+        before = self.saved.optimizers[self.plan.paired[key]].groups
+        saved = [
+            None if p.source is None else simplify(before[p.source].options)
+            for p in self.plan.groups[key]
+        ]
+        stale = [options is None for options in saved]
+        for index, (group, options) in enumerate(zip(groups, saved, strict=True)):
+            if self.policy == "current" and options is not None and "initial_lr" in group:
+                stale[index] = retuned or float(group["initial_lr"]) != options.get("initial_lr")
+                if not stale[index]:
+                    set_option(group, "lr", options["lr"])
+        catch_up(scheduler, groups, saved, stale)

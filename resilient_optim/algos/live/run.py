@@ -1,0 +1,109 @@
+"""`LiveRun`: the optimizers, model and extras of a training run, seen as one thing to save."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ...containers.values import to_portable
+from ...migration.carry import step_of
+from ...migration.plan import Target
+from ...schema.errors import InvalidArgumentError
+from ...schema.snapshot import SOLE, Extra, OptimizerState, Snapshot, Weight
+from .extras import Generators, accessor
+from .model import LiveModel, describe_weight
+from .optimizer import LiveOptimizer, unwrap
+
+Optimizers = Optimizer | Mapping[str, Optimizer]
+
+
+def by_key(optimizer: Optimizers) -> dict[str, Optimizer]:
+    if not isinstance(optimizer, Mapping):
+        return {SOLE: optimizer}
+    if not optimizer or not all(isinstance(key, str) for key in optimizer):
+        raise InvalidArgumentError(
+            "A dict of optimizers needs at least one, and names as its keys."
+        )
+    return dict(optimizer)
+
+
+class LiveRun:
+    def __init__(
+        self,
+        optimizer: Optimizers,
+        model: nn.Module | None = None,
+        extras: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.model = None if model is None else LiveModel(model)
+        self.optimizers = {k: LiveOptimizer(k, o, self.model) for k, o in by_key(optimizer).items()}
+        self.extras = {} if extras is None else extras
+        if not isinstance(self.extras, Mapping) or not all(isinstance(k, str) for k in self.extras):
+            raise InvalidArgumentError("extras must be a dict by name: {'scheduler': scheduler}.")
+        members = (m for live in self.optimizers.values() for m in live.members.values())
+        self.generators = Generators(param.device for param, _ in members)
+
+    def scheduled(self, item: Any) -> str | None:
+        """The key of the optimizer that an extra schedules, if it is a scheduler."""
+        optimizer = unwrap(getattr(getattr(item, "scheduler", item), "optimizer", None))
+        return next((k for k, live in self.optimizers.items() if live.optimizer is optimizer), None)
+
+    def _weights(self, *, values: bool) -> dict[str, Weight]:
+        weights = self.model.weights(values=values) if self.model else {}
+        for live in self.optimizers.values():
+            for name, (param, _) in live.members.items():
+                if name not in weights:
+                    weights[name] = describe_weight(
+                        name,
+                        param,
+                        values=values and self.model is not None,
+                        frozen=live.is_frozen(param),
+                    )
+        return weights
+
+    def target(self, *, weights: bool = False) -> Target:
+        """The names, shapes and options to load into."""
+        outlines = {key: live.outline() for key, live in self.optimizers.items()}
+        return Target(
+            Snapshot(outlines, weights=self._weights(values=weights)),
+            declare={key: live.declare for key, live in self.optimizers.items()},
+            progress={key: live.progress for key, live in self.optimizers.items()},
+            has_model=self.model is not None,
+        )
+
+    def capture_optimizers(self, *, weights: bool = False) -> Snapshot:
+        states: dict[str, OptimizerState] = {
+            k: live.capture() for k, live in self.optimizers.items()
+        }
+        counts = [g.options.get("optim_steps") for state in states.values() for g in state.groups]
+        step = max((count for count in counts if count is not None), default=None)
+        return Snapshot(states, step, self._weights(values=weights))
+
+    def capture(self, *, step: int | None = None, weights: bool = True) -> Snapshot:
+        """Everything to save. Tensors are referred to, not copied; the run is left as it was."""
+        snapshot = self.capture_optimizers(weights=weights)
+        if step is not None:
+            snapshot.step = step
+        elif snapshot.step is None:
+            params = (p for state in snapshot.optimizers.values() for p in state.params.values())
+            snapshot.step = max(map(step_of, params), default=0)
+        generators = self.generators.state_dict()
+        try:
+            for name, item in self.extras.items():
+                snapshot.extras[name] = _extra(item, f"extras[{name!r}]", self.scheduled(item))
+        finally:
+            if self.extras:  # a data loader may draw a seed just to tell its state
+                self.generators.load_state_dict(generators)
+        snapshot.runtime["rng"] = _extra(self.generators, "The random generators")
+        if weights and self.model and self.model.stateful:
+            states = {name: m.state_dict() for name, m in self.model.module_states().items()}
+            snapshot.runtime["modules"] = _extra(states, "The state of the module ")
+        return snapshot
+
+
+def _extra(item: Any, where: str, optimizer: str | None = None) -> Extra:
+    access = accessor(item)
+    value = to_portable(access.get() if access else item, where)
+    return Extra(type(item).__name__, lambda: value, access is not None, optimizer)

@@ -1,0 +1,148 @@
+"""`State`: the typed view that an algorithm has of one parameter's entry in `optimizer.state`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import reduce
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..containers import Container, container_type
+from ..containers.coding import encode
+from ..containers.refs import dtype_name
+from ..kernels.noise import noise, step_seed
+from ..kernels.update import Outer
+from ..schema.slots import (
+    KEY,
+    STATE_FORMATS,
+    STEP,
+    ResolvedSlot,
+    Shape,
+    Storage,
+    birth_name,
+    birth_slot,
+    part_key,
+)
+
+
+def find_container(flat: Mapping[str, Any], name: str, slot: ResolvedSlot) -> Container | None:
+    """View a slot in a flat state, if its tensors are there and exactly as declared."""
+    kind = container_type(slot.storage)
+    parts = {}
+    for part, (shape, dtype) in kind.layout(slot.storage, slot.shape).items():
+        tensor = flat.get(part_key(name, part))
+        if not isinstance(tensor, Tensor) or (tensor.shape, dtype_name(tensor.dtype)) != (
+            shape,
+            dtype,
+        ):
+            return None
+        parts[part] = tensor
+    return kind(slot.storage, slot.shape, parts)
+
+
+def held_slots(
+    flat: Mapping[str, Any], declared: Mapping[str, ResolvedSlot], shape: Shape
+) -> dict[str, tuple[ResolvedSlot, Container]]:
+    """The declared slots and the births that a flat state holds, in whichever format it does."""
+    births = {birth_name(axis): birth_slot(axis, shape) for axis in range(len(shape))}
+    found = {}
+    for name, slot in {**declared, **births}.items():
+        options = [slot, *(slot.in_format(other, shape) for other in STATE_FORMATS)]
+        if isinstance(tensor := flat.get(name), Tensor):
+            options.append(replace(slot, storage=Storage("dense", dtype_name(tensor.dtype))))
+        for option in options:
+            if container := find_container(flat, name, option):
+                found[name] = option, container
+                break
+    return found
+
+
+def place(flat: dict[str, Any], name: str, container: Container) -> None:
+    """Put a container's parts into a flat state, instead of whatever the slot held."""
+    for key in [key for key in flat if key.partition("::")[0] == name]:
+        del flat[key]
+    flat.update({part_key(name, part): tensor for part, tensor in container.parts.items()})
+
+
+def settled(container: Container, slot: ResolvedSlot, device: torch.device) -> Container:
+    """The same values in the declared container, on the given device."""
+    if container.storage != slot.storage:
+        exact = container.storage.kind == "dense"
+        container = encode(slot.storage, container.parts[""] if exact else container.decode())
+    container.parts = {name: part.to(device) for name, part in container.parts.items()}
+    return container
+
+
+class State(Mapping[str, Container]):
+    """The containers of one parameter, by slot name."""
+
+    def __init__(
+        self,
+        flat: dict[str, Any],
+        param: Tensor,
+        slots: dict[str, ResolvedSlot],
+        containers: dict[str, Container],
+    ) -> None:
+        self.shape, self.device = param.shape, param.device
+        self.slots = slots
+        self._containers = containers
+        self.flat, self._tensors = flat, list(flat.values())
+        self._step = flat[STEP].numpy()  # shares its memory, and is far quicker to index
+        self._key = flat[KEY].numpy()
+        self._births = [containers.get(birth_name(axis)) for axis in range(param.ndim)]
+
+    def __getitem__(self, name: str) -> Container:
+        return self._containers[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._containers)
+
+    def __len__(self) -> int:
+        return len(self._containers)
+
+    def is_view_of(self, flat: dict[str, Any], param: Tensor) -> bool:
+        """False once anyone has replaced a tensor, or resized or moved the parameter."""
+        return (
+            flat is self.flat
+            and len(flat) == len(self._tensors)
+            and all(map(is_, flat.values(), self._tensors))
+            and param.shape == self.shape
+            and param.device == self.device
+        )
+
+    @property
+    def step(self) -> int:
+        """The number of this parameter's updates, the one under way included."""
+        return self._step.item()
+
+    def advance(self) -> None:
+        self._step[()] = self._step.item() + 1
+
+    @property
+    def seed(self) -> int:
+        return step_seed(self._key.item(), self._step.item())
+
+    def noise(self, lane: int, shape: Shape) -> Tensor:
+        """Bits for `Container.store`. Give each value that is rounded in a step its own lane."""
+        return noise(self.seed, lane, shape, self.device)
+
+    def bias_correction(self, decay: float, power: float = 1.0) -> float | Outer:
+        """`(1 - decay**t) ** -power`, where t counts from an element's birth."""
+        if not any(self._births):
+            return (1 - decay**self.step) ** -power
+
+        def factors(axis: int) -> Tensor:
+            births = self._births[axis]
+            born = births.parts[""].cpu() if births else torch.zeros(self.shape[axis])
+            return ((1 - decay ** (self.step - born.double()).clamp(min=1)) ** -power).float()
+
+        # The factor falls with age, so the largest among an element's indices is its own.
+        first, *others = [factors(axis).to(self.device) for axis in range(len(self.shape))]
+        if not others:
+            return Outer(first.new_zeros(1), first, "max")
+        columns = reduce(lambda a, b: torch.maximum(a[:, None], b[None, :]).flatten(), others)
+        return Outer(first, columns, "max")

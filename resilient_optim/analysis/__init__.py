@@ -1,0 +1,1 @@
+"""Summaries and comparisons of checkpoints, as data and as text."""

@@ -1,0 +1,56 @@
+"""`load` and `rebind`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from ..algos.live import rebinding
+from ..algos.live.restore import restore
+from ..algos.live.run import LiveRun, Optimizers
+from ..migration.groups import Policy
+from ..migration.report import Report
+from ..serialization.opening import Location, StorageOptions, open_snapshot
+from ..serialization.rules_file import Migrate, as_policy
+
+
+def load(
+    url: Location,
+    optimizer: Optimizers,
+    model: nn.Module | None = None,
+    *,
+    extras: Mapping[str, Any] | None = None,
+    weights: bool = True,
+    migrate: Migrate = False,
+    hyperparameters: Policy = "saved",
+    storage_options: StorageOptions = None,
+) -> Report:
+    """Load a checkpoint by parameter name. If this raises, nothing was changed.
+
+    Args:
+        url: a checkpoint, on disk or at any fsspec URL.
+        optimizer: any torch optimizer, or a dict of several.
+        model: supplies the names, and takes the weights and buffers.
+        extras: the objects to restore, by name. Plain data comes back in `report.extras`, and
+            replaces what this dict holds under its name.
+        weights: False leaves the model's tensors alone.
+        migrate: False accepts another order, other groups, wrappers and newly frozen parameters,
+            and raises `MismatchError` for anything else. True follows the edit; `Rules`, or the
+            path of a rules file, steer that.
+        hyperparameters: `"current"` keeps the values that the optimizer and scheduler have now.
+        storage_options: passed to fsspec.
+    """
+    policy, run = as_policy(migrate), LiveRun(optimizer, model, extras)
+    saved = open_snapshot(url, storage_options, model=model, live=run.target().snapshot)
+    return restore(run, saved, weights=weights, migrate=policy, hyperparameters=hyperparameters)
+
+
+def rebind(optimizer: Optimizers, model: nn.Module, migrate: Migrate = True) -> Report:
+    """Make the optimizer follow an edit to the live model. If this raises, nothing was changed.
+
+    Afterwards it trains every parameter of `model` that needs a gradient, so pass all of a model's
+    optimizers together. A new parameter joins the group of the ones most like it.
+    """
+    return rebinding.rebind(optimizer, model, as_policy(migrate))

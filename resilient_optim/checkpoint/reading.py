@@ -1,0 +1,88 @@
+"""`named_state` and `read_state`: optimizer state as plain fp32 tensors, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..algos.live.run import LiveRun, Optimizers
+from ..containers.coding import check_layout, decoded
+from ..schema.errors import NamingError
+from ..schema.plain import Tagged
+from ..schema.slots import PLAIN, Role
+from ..schema.snapshot import SlotState, Snapshot
+from ..serialization.opening import Location, StorageOptions, open_snapshot
+
+
+class Slots(Mapping[str, Tensor]):
+    """One parameter's state. Each look-up decodes a copy."""
+
+    def __init__(self, name: str, slots: Mapping[str, SlotState]) -> None:
+        self._name = name
+        self._slots = {key: held for key, held in slots.items() if _is_numeric(held)}
+
+    def __getitem__(self, key: str) -> Tensor:
+        check_layout(self._slots[key], f"{self._name}/{key}")
+        ref = decoded(self._slots[key])
+        values = ref.read()
+        return values.to(values.dtype if values.is_complex() else torch.float32, copy=ref.borrowed)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._slots
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._slots)
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+    def __repr__(self) -> str:
+        return f"Slots({', '.join(self._slots)})"
+
+
+def _is_numeric(held: SlotState) -> bool:
+    if held.slot.storage != PLAIN:
+        return held.slot.role is not Role.KEY
+    sparse = isinstance(held.value, Tagged) and held.value.kind == "sparse"
+    return sparse or isinstance(held.value, int | float)
+
+
+def _by_name(snapshot: Snapshot, advice: str) -> dict[str, Mapping[str, Tensor]]:
+    result: dict[str, Mapping[str, Tensor]] = {}
+    for key, optimizer in snapshot.optimizers.items():
+        if not optimizer.named:
+            raise NamingError(snapshot.metadata.get("unnamed") or advice)
+        for name, state in optimizer.params.items():
+            if state.slots:
+                result[f"{name} ({key})" if name in result else name] = Slots(name, state.slots)
+    return result
+
+
+def named_state(
+    optimizer: Optimizers, model: nn.Module | None = None
+) -> Mapping[str, Mapping[str, Tensor]]:
+    """`{parameter name: {slot: fp32 tensor}}`, decoded on look-up. `step` is among the slots.
+
+    A parameter that has no state yet is left out. A slot shows its values at the time of the
+    look-up, so copy what should outlast the next step: `dict(state[name])`.
+    """
+    snapshot = LiveRun(optimizer, model).capture_optimizers()
+    return _by_name(snapshot, "The optimizer does not know its parameters' names. Pass the model.")
+
+
+def read_state(
+    url: Location, *, model: Any = None, storage_options: StorageOptions = None
+) -> Mapping[str, Mapping[str, Tensor]]:
+    """As `named_state`, from a checkpoint. Only what is looked up is fetched.
+
+    `model` names state that was saved by position.
+    """
+    snapshot = open_snapshot(url, storage_options, model=model)
+    return _by_name(
+        snapshot,
+        f"{snapshot.source} was saved without parameter names. Load it into its optimizer, and "
+        "save it again with the model.",
+    )

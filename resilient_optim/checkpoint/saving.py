@@ -1,0 +1,73 @@
+"""`save`."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from ..algos.live.run import LiveRun, Optimizers
+from ..migration.precision import in_format
+from ..schema.errors import InvalidArgumentError, ResilientOptimWarning
+from ..schema.snapshot import Snapshot
+from ..serialization.document import flatten
+from ..serialization.opening import Location, StorageOptions
+from ..serialization.store import open_store
+from ..serialization.writer import write_checkpoint
+
+
+def save(
+    url: Location,
+    optimizer: Optimizers,
+    model: nn.Module | None = None,
+    *,
+    step: int | None = None,
+    extras: Mapping[str, Any] | None = None,
+    weights: bool = True,
+    state_format: str | None = None,
+    overwrite: bool = False,
+    storage_options: StorageOptions = None,
+) -> None:
+    """Write a checkpoint: all of it, or nothing.
+
+    Args:
+        url: a directory, on disk or at any fsspec URL.
+        optimizer: any torch optimizer, or a dict of several.
+        model: supplies the names, and the weights and buffers.
+        step: comes back as `report.step`. By default, the optimizer's own count.
+        extras: by name, objects with `state_dict` and `load_state_dict`, generators, or plain data.
+        weights: False leaves the model's values out.
+        state_format: `"fp32"`, `"bf16"` or `"8bit"`, to store the state in another precision than
+            the optimizer has. A narrower one gives up bit-exact resuming.
+        overwrite: replace a checkpoint that is there. It stays whole until the new one is.
+        storage_options: passed to fsspec.
+    """
+    store = open_store(url, storage_options)
+    snapshot = capture(LiveRun(optimizer, model, extras), step, weights, state_format)
+    write_checkpoint(store, flatten(snapshot), overwrite=overwrite)
+
+
+def checked_step(step: Any) -> int:
+    if (
+        isinstance(step, bool)
+        or not hasattr(step, "__index__")
+        or not 0 <= operator.index(step) < 1 << 62
+    ):
+        raise InvalidArgumentError(f"step must be a whole number, 0 or more, not {step!r}.")
+    return operator.index(step)
+
+
+def capture(run: LiveRun, step: int | None, weights: bool, state_format: str | None) -> Snapshot:
+    """The snapshot that a save writes. Its tensors are still the live ones."""
+    snapshot = run.capture(step=None if step is None else checked_step(step), weights=weights)
+    if not all(state.named for state in snapshot.optimizers.values()):
+        warnings.warn(
+            "The optimizer does not know its parameters' names, so its state is saved by position "
+            "and cannot follow an edit. Pass the model too.",
+            ResilientOptimWarning,
+            stacklevel=3,
+        )
+    return snapshot if state_format is None else in_format(snapshot, state_format)

@@ -1,0 +1,85 @@
+"""What every container offers, and the table of container kinds."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, TypeVar
+
+import torch
+from torch import Tensor
+
+from ..schema.errors import UnsupportedFormatError
+from ..schema.slots import Shape, Storage
+from .refs import torch_dtype
+
+Layout = dict[str, tuple[Shape, str]]
+"""The shape and dtype of each part."""
+
+_KINDS: dict[str, type[Container]] = {}
+C = TypeVar("C", bound="Container")
+
+
+class Container(ABC):
+    """A typed view over the plain tensors (`parts`) that hold one slot's values."""
+
+    kind: ClassVar[str]
+    rowwise: ClassVar[bool] = False
+    """Every part's first axis is the values' first axis, and rows are encoded independently."""
+
+    def __init_subclass__(cls) -> None:
+        if "kind" in vars(cls):
+            _KINDS[cls.kind] = cls
+
+    def __init__(self, storage: Storage, shape: Shape, parts: dict[str, Tensor]) -> None:
+        self.storage, self.shape, self.parts = storage, shape, parts
+
+    @classmethod
+    @abstractmethod
+    def layout(cls, storage: Storage, shape: Shape) -> Layout:
+        """The parts that values of this shape need."""
+
+    @abstractmethod
+    def decode(self) -> Tensor:
+        """The values in fp32 (fp64 if held so). May share memory with `parts`."""
+
+    @abstractmethod
+    def store(self, values: Tensor, noise: Tensor | None = None) -> None:
+        """Encode in place: stochastically given 16 bits of noise per element, else to nearest."""
+
+    @property
+    def codec(self) -> str:
+        return self.kind
+
+    @property
+    def rounds(self) -> bool:
+        return False
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+    @classmethod
+    def zeros(cls: type[C], storage: Storage, shape: Shape, device: torch.device | str) -> C:
+        """Zeroed parts decode to zeros, in every container."""
+        parts = {
+            name: torch.zeros(size, dtype=torch_dtype(dtype), device=device)
+            for name, (size, dtype) in cls.layout(storage, shape).items()
+        }
+        return cls(storage, shape, parts)
+
+    def rows(self: C, rows: range) -> C | None:
+        if not self.rowwise or not self.shape:
+            return None
+        parts = {name: part[rows.start : rows.stop] for name, part in self.parts.items()}
+        return type(self)(self.storage, (len(rows), *self.shape[1:]), parts)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.storage.label}, shape={tuple(self.shape)})"
+
+
+def container_type(storage: Storage) -> type[Container]:
+    if storage.kind not in _KINDS:
+        raise UnsupportedFormatError(
+            f"The container {storage.kind!r} is unknown to this release. Upgrade resilient_optim."
+        )
+    return _KINDS[storage.kind]

@@ -1,0 +1,173 @@
+"""`kernels.codecs` for the fused CPU kernels, bit for bit.
+
+Floats are compared as bit patterns. The 8-bit codes work on one block at a time, with a short path
+for the usual block and a careful one for a block with special values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..codecs import (
+    INFINITY,
+    MAGNITUDE,
+    NAN,
+    POSITIVE_NAN,
+    POSITIVE_STEPS,
+    SHIFT,
+    SIGNED_LEVELS,
+    SIGNED_NAN,
+)
+from .lanes import I8, I16, I32, Array, Lanes, Variable, branch, constant, loop
+
+WIDE = 32
+"""Lanes in the loops over codes: a whole register of bytes."""
+_SIGN = -(1 << 31)
+
+
+def load_bfloat16(codes: Lanes) -> Lanes:
+    return (codes.convert("zext", I32) << 16).as_float()
+
+
+def store_bfloat16(values: Lanes, noise: Lanes) -> Lanes:
+    size = values.bits() & MAGNITUDE
+    rounded = size.call("smin", 0x7F7F0000) + noise
+    rounded = (size < INFINITY).select(rounded, size.call("smin", NAN) + 0xFFFF)  # NaN stays NaN
+    return ((rounded | (values.bits() & _SIGN)) >> 16).convert("trunc", I16)
+
+
+def load_float16(codes: Lanes) -> Lanes:
+    # By arithmetic: LLVM's own conversion calls a library that some machines lack.
+    wide = codes.convert("sext", I32)
+    size = wide & 0x7FFF
+    normal = (size << 13) + (112 << 23)
+    normal = (size >= 0x7C00).select(normal | INFINITY, normal)
+    small = (size.to_float() * 2.0**-24).bits()
+    return ((size < 0x400).select(small, normal) | (wide & _SIGN)).as_float()
+
+
+def store_float16(values: Lanes, noise: Lanes) -> Lanes:
+    size = values.bits() & MAGNITUDE
+    normal = ((size.call("smin", 0x477FE000) + (noise >> 3)) >> 13) - (112 << 10)
+    fixed = (size.call("smin", 113 << 23).as_float() * 2.0**40).to_int()
+    code = (size < (113 << 23)).select((fixed + noise) >> 16, normal)
+    code = (size > INFINITY).select(0x7E00, (size == INFINITY).select(0x7C00, code))
+    return (code | ((values.bits() >> 16) & 0x8000)).convert("trunc", I16)
+
+
+class Block(NamedTuple):
+    """One block of an 8-bit slot. Its arrays reach to `length`, a multiple of `WIDE`."""
+
+    codes: Array
+    scales: Array
+    values: Array
+    """Float32 bit patterns."""
+    length: Lanes
+
+
+Noise = Callable[[Lanes], Lanes]
+"""From an index in the block to the 16 bits for each of the `WIDE` elements there."""
+
+
+def _extremes(length: Lanes, load: Callable[[Lanes], Lanes]) -> tuple[Lanes, Lanes]:
+    """The least and the greatest, as unsigned numbers, of what `load` gives over a block."""
+    first = load(constant(length.builder, length.element, 0))
+    least, greatest = Variable(first), Variable(first)
+    with loop(length, first.count) as i:
+        lanes = load(i)
+        least.set(least.get().call("umin", lanes))
+        greatest.set(greatest.get().call("umax", lanes))
+    return least.get().reduce("umin"), greatest.get().reduce("umax")
+
+
+def _bytes(codes: Lanes) -> Lanes:
+    return codes.call("smax", 0).call("smin", 255).convert("trunc", I8)
+
+
+def decode_signed(block: Block) -> None:
+    base = block.scales.load() - (SIGNED_LEVELS << SHIFT)
+    least, _ = _extremes(block.length, lambda i: block.codes.load(i, WIDE) ^ SIGNED_NAN)
+
+    def decode(careful: bool) -> None:
+        with loop(block.length, WIDE // 2) as i:
+            codes = block.codes.load(i, WIDE // 2).convert("sext", I32)
+            fields = (codes << SHIFT) & (_SIGN | SIGNED_LEVELS << SHIFT)
+            bits = (fields == 0).select(0, fields + base)
+            block.values.store(i, (fields == _SIGN).select(NAN, bits) if careful else bits)
+
+    branch(least == 0, decode)
+
+
+def encode_signed(block: Block, noise: Noise) -> None:
+    def sizes(i: Lanes, finite: bool = False) -> Lanes:
+        size = block.values.load(i, WIDE) & MAGNITUDE
+        return (size < INFINITY).select(size, 0) if finite else size
+
+    _, largest = _extremes(block.length, sizes)
+
+    def encode(careful: bool) -> None:
+        top = _extremes(block.length, lambda i: sizes(i, True))[1] if careful else largest
+        lowest = (SIGNED_LEVELS - ((top - 1) >> SHIFT)).call("smax", 1)
+        origin = ((SIGNED_LEVELS + 1) << SHIFT) - 1 - top
+        with loop(block.length, WIDE) as i:
+            size = sizes(i)
+            level = (size + origin - (noise(i) << (SHIFT - 16))) >> SHIFT
+            if careful:
+                level = ((level >= lowest) & (size != 0) & (size < INFINITY)).select(level, 0)
+            codes = _bytes(level)
+            signs = block.values.load(i, WIDE).call("smax", -128).call("smin", 127)
+            codes = (codes == 0).select(codes, codes | (signs.convert("trunc", I8) & 128))
+            block.codes.store(i, (size < INFINITY).select(codes, SIGNED_NAN) if careful else codes)
+        block.scales.store(0, top)
+
+    branch((largest >= INFINITY) | (largest <= (SIGNED_LEVELS + 1) << SHIFT), encode)
+
+
+def decode_positive(block: Block) -> None:
+    top, bottom = block.scales.load(0), block.scales.load(1)
+    stride = (top - bottom) // POSITIVE_STEPS
+    # Adding one turns the codes for NaN and zero into 0 and 1.
+    least, _ = _extremes(block.length, lambda i: block.codes.load(i, WIDE) + 1)
+
+    def decode(careful: bool) -> None:
+        with loop(block.length, WIDE // 2) as i:
+            codes = block.codes.load(i, WIDE // 2).convert("zext", I32)
+            bits = codes * stride + (bottom - stride)
+            if careful:
+                bits = (codes == POSITIVE_NAN).select(NAN, (codes == 0).select(0, bits))
+            block.values.store(i, bits)
+
+    branch(least.convert("zext", I32) <= 1, decode)
+
+
+def encode_positive(block: Block, noise: Noise) -> None:
+    def cleaned(i: Lanes) -> tuple[Lanes, Lanes]:
+        bits = (block.values.load(i, WIDE).as_float() + 0.0).bits()  # clears the sign of -0
+        valid = (bits >= 0) & (bits < INFINITY)
+        return valid.select(bits, 0), valid
+
+    smallest, largest = _extremes(block.length, lambda i: block.values.load(i, WIDE))
+
+    def encode(careful: bool) -> None:
+        least, top = smallest, largest
+        if careful:
+            top = _extremes(block.length, lambda i: cleaned(i)[0])[1]
+            # Taking one away wraps zero round to the far end.
+            least = _extremes(block.length, lambda i: cleaned(i)[0] - 1)[0] + 1
+        stride = ((top - least) // POSITIVE_STEPS).call("smin", 1 << SHIFT)
+        inverse = (stride == 0).select(0.0, 1.0 / stride.to_float())
+        with loop(block.length, WIDE) as i:
+            bits, valid = cleaned(i) if careful else (block.values.load(i, WIDE), None)
+            dither = ((noise(i) << 7) | 0x3F800040).as_float()  # in (1, 2)
+            depth = (top - bits).to_float() * inverse + dither
+            if careful:
+                depth = (depth < 255.0).select(depth, 255.0)
+            codes = POSITIVE_NAN - _bytes(depth.to_int()).call("umin", POSITIVE_STEPS + 1)
+            if valid is not None:
+                codes = valid.select((bits == 0).select(0, codes), POSITIVE_NAN)
+            block.codes.store(i, codes)
+        block.scales.store(0, top)
+        block.scales.store(1, top - stride * POSITIVE_STEPS)
+
+    branch((smallest == 0) | (largest < 0) | (largest >= INFINITY), encode)

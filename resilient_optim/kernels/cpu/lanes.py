@@ -1,0 +1,196 @@
+"""Explicit vectors for LLVM, with Python's operators.
+
+Kernels spell their vectors out because Numba widens integers to 64 bits and LLVM vectorises the
+block reductions only now and then: left to them, the 8-bit step is less than half as fast. LLVM
+maps these vectors onto whatever the processor has. No fast-math flag is ever set.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+F32, F64 = ir.FloatType(), ir.DoubleType()
+_BYTES = {I8: 1, I16: 2, I32: 4, I64: 8, F32: 4, F64: 8}
+_SUFFIXES = {I8: "i8", I16: "i16", I32: "i32", I64: "i64", F32: "f32", F64: "f64"}
+
+
+def _arithmetic(integer: str, real: str = "") -> tuple[Callable[..., Lanes], Callable[..., Lanes]]:
+    def forward(a: Lanes, b: Any) -> Lanes:
+        a, b = a.matched(b)
+        return a.new(getattr(a.builder, real if a.is_float else integer)(a.value, b.value))
+
+    return forward, lambda a, b: forward(*reversed(a.matched(b)))
+
+
+def _comparison(op: str) -> Callable[..., Any]:
+    def compare(a: Lanes, b: Any) -> Lanes:
+        a, b = a.matched(b)
+        real = a.builder.fcmp_unordered if op == "!=" else a.builder.fcmp_ordered
+        return a.new((real if a.is_float else a.builder.icmp_signed)(op, a.value, b.value))
+
+    return compare
+
+
+class Lanes:
+    """A vector, or a scalar that is spread out where it meets one. Integers are signed."""
+
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.value = builder, value
+        vector = isinstance(value.type, ir.VectorType)
+        self.count: int = value.type.count if vector else 0
+        self.element = value.type.element if vector else value.type
+        self.is_float = self.element in (F32, F64)
+
+    def new(self, value: Any) -> Lanes:
+        return Lanes(self.builder, value)
+
+    def _type(self, element: Any) -> Any:
+        return ir.VectorType(element, self.count) if self.count else element
+
+    def spread(self, count: int) -> Lanes:
+        if self.count or not count:
+            return self
+        blank = ir.VectorType(self.element, count)(ir.Undefined)
+        first = self.builder.insert_element(blank, self.value, I32(0))
+        return self.new(self.builder.shuffle_vector(first, blank, ir.VectorType(I32, count)(None)))
+
+    def matched(self, other: Any) -> tuple[Lanes, Lanes]:
+        if not isinstance(other, Lanes):
+            other = self.new(self.element(float(other) if self.is_float else other))
+        return self.spread(other.count), other.spread(self.count)
+
+    __add__, __radd__ = _arithmetic("add", "fadd")
+    __sub__, __rsub__ = _arithmetic("sub", "fsub")
+    __mul__, __rmul__ = _arithmetic("mul", "fmul")
+    __truediv__, __rtruediv__ = _arithmetic("", "fdiv")
+    __floordiv__ = _arithmetic("sdiv")[0]
+    __and__, __rand__ = _arithmetic("and_")
+    __or__, __ror__ = _arithmetic("or_")
+    __xor__ = _arithmetic("xor")[0]
+    __lshift__ = _arithmetic("shl")[0]
+    __rshift__ = _arithmetic("ashr")[0]
+    shift_unsigned = _arithmetic("lshr")[0]
+    __lt__, __le__, __gt__, __ge__ = map(_comparison, ("<", "<=", ">", ">="))
+    __eq__: Any = _comparison("==")
+    __ne__: Any = _comparison("!=")
+
+    def __neg__(self) -> Lanes:
+        return self.new(self.builder.fneg(self.value)) if self.is_float else 0 - self
+
+    def _suffix(self) -> str:
+        return (f"v{self.count}" if self.count else "") + _SUFFIXES[self.element]
+
+    def call(self, intrinsic: str, *others: Any) -> Lanes:
+        """An elementwise LLVM intrinsic, such as "sqrt" or "smax"."""
+        args = self.matched(*others) if others else (self,)
+        name = f"llvm.{intrinsic}.{args[0]._suffix()}"
+        return self.new(_call(self.builder, name, args[0].value.type, [a.value for a in args]))
+
+    def reduce(self, how: str) -> Lanes:
+        name = f"llvm.vector.reduce.{how}.{self._suffix()}"
+        return self.new(_call(self.builder, name, self.element, [self.value]))
+
+    def select(self, yes: Any, no: Any) -> Lanes:
+        """`yes` where this condition holds, else `no`. One of them may be a Python number."""
+        yes, no = yes.matched(no) if isinstance(yes, Lanes) else reversed(no.matched(yes))
+        choices = yes.spread(self.count).value, no.spread(self.count).value
+        return self.new(self.builder.select(self.value, *choices))
+
+    def convert(self, instruction: str, element: Any) -> Lanes:
+        return self.new(getattr(self.builder, instruction)(self.value, self._type(element)))
+
+    def bits(self) -> Lanes:
+        return self.convert("bitcast", I32)
+
+    def as_float(self) -> Lanes:
+        return self.convert("bitcast", F32)
+
+    def to_float(self) -> Lanes:
+        return self.convert("sitofp", F32)
+
+    def to_int(self) -> Lanes:
+        return self.convert("fptosi", I32)
+
+
+def _call(builder: Any, name: str, result: Any, args: list[Any]) -> Any:
+    kind = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), args)
+
+
+class Array:
+    """Elements of one type in memory."""
+
+    def __init__(self, builder: Any, pointer: Any, element: Any) -> None:
+        cast = builder.inttoptr if pointer.type == I64 else builder.bitcast
+        self.builder, self.element, self.itemsize = builder, element, _BYTES[element]
+        self.pointer = cast(pointer, element.as_pointer())
+
+    @classmethod
+    def on_stack(cls, builder: Any, element: Any, length: int) -> Array:
+        with builder.goto_entry_block():
+            memory = builder.alloca(element, length)
+            memory.align = 64
+        return cls(builder, memory, element)
+
+    def at(self, index: Lanes | int) -> Array:
+        offset = index.value if isinstance(index, Lanes) else I64(index)
+        return Array(self.builder, self.builder.gep(self.pointer, [offset]), self.element)
+
+    def load(self, index: Lanes | int = 0, count: int = 0) -> Lanes:
+        kind = ir.VectorType(self.element, count) if count else self.element
+        pointer = self.builder.bitcast(self.at(index).pointer, kind.as_pointer())
+        return Lanes(self.builder, self.builder.load(pointer, align=self.itemsize))
+
+    def store(self, index: Lanes | int, lanes: Lanes) -> None:
+        pointer = self.builder.bitcast(self.at(index).pointer, lanes.value.type.as_pointer())
+        self.builder.store(lanes.value, pointer, align=self.itemsize)
+
+    def copy_from(self, source: Array, count: Lanes) -> None:
+        cgutils.raw_memcpy(self.builder, self.pointer, source.pointer, count.value, self.itemsize)
+
+    def prefetch(self, index: Lanes) -> None:
+        """A hint, which may point past the end."""
+        address = self.builder.bitcast(self.at(index).pointer, I8.as_pointer())
+        _call(self.builder, "llvm.prefetch.p0", ir.VoidType(), [address, I32(0), I32(3), I32(1)])
+
+
+class Variable:
+    """A value that changes from one iteration or branch to the next."""
+
+    def __init__(self, first: Lanes) -> None:
+        self._builder = first.builder
+        self._memory = cgutils.alloca_once(first.builder, first.value.type)
+        self.set(first)
+
+    def get(self) -> Lanes:
+        return Lanes(self._builder, self._builder.load(self._memory))
+
+    def set(self, lanes: Lanes) -> None:
+        self._builder.store(lanes.value, self._memory)
+
+
+def constant(builder: Any, element: Any, value: float | list[int], count: int = 0) -> Lanes:
+    if isinstance(value, list):
+        return Lanes(builder, ir.VectorType(element, len(value))(value))
+    return Lanes(builder, element(value)).spread(count)
+
+
+@contextmanager
+def loop(stop: Lanes, step: int = 1, start: Lanes | None = None) -> Iterator[Lanes]:
+    first = I64(0) if start is None else start.value
+    with cgutils.for_range_slice(stop.builder, first, stop.value, I64(step)) as (index, _):
+        yield stop.new(index)
+
+
+def branch(condition: Lanes, body: Callable[[bool], None]) -> None:
+    """Write `body(True)` for where the condition holds, and `body(False)` for where not."""
+    with condition.builder.if_else(condition.value) as arms:
+        for arm, holds in zip(arms, (True, False), strict=True):
+            with arm:
+                body(holds)

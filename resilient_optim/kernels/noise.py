@@ -1,0 +1,52 @@
+"""Random bits for stochastic rounding, as a hash of (key, step, lane, element index).
+
+With no generator there is no generator state to save, and the bits depend neither on the number of
+threads nor on how a tensor is cut. Each rounded value of a rule has a lane; two lanes share one
+32-bit word.
+
+Rounding is unbiased because the seed is uniform and new at every step, by SplitMix64's finaliser
+(Steele, Lea and Flood, 2014), and each element's word is a bijection of it. The work per element
+only has to keep neighbours apart, so one multiplication does.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+INDEX_STRIDE = 0x9E3779B9
+WORD_STRIDE = 0x632BE5AB
+MULTIPLIER = 0x7FEB352D
+NEAREST = 1 << 15
+"""The noise that turns stochastic rounding into rounding to nearest."""
+_MASK = (1 << 64) - 1
+
+
+def step_seed(key: int, step: int) -> int:
+    """A 32-bit seed for one update of one parameter."""
+    x = (key + step * 0x9E3779B97F4A7C15) & _MASK
+    x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+    x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _MASK
+    return (x ^ (x >> 31)) & 0xFFFFFFFF
+
+
+def _int32(value: int) -> int:
+    return (value + (1 << 31)) % (1 << 32) - (1 << 31)
+
+
+def noise(
+    seed: int, lane: int, shape: tuple[int, ...], device: torch.device, offset: int = 0
+) -> Tensor:
+    """16 random bits, as int32, for each element from the global index `offset` on."""
+    indices = torch.arange(math.prod(shape), dtype=torch.int32, device=device)
+    return noise_at(seed + offset * INDEX_STRIDE, lane, indices).view(shape)
+
+
+def noise_at(seed: int, lane: int, indices: Tensor) -> Tensor:
+    """The same bits as `noise` gives the elements at these global indices."""
+    x = indices.to(torch.int32) * _int32(INDEX_STRIDE) + _int32(seed + lane // 2 * WORD_STRIDE)
+    x ^= (x >> 16) & 0xFFFF  # shifts of int32 are arithmetic, hence the masks
+    x *= MULTIPLIER
+    return (x if lane % 2 else x >> 16) & 0xFFFF

@@ -1,0 +1,107 @@
+"""One application of an elementwise rule to one parameter: what every backend is given."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, Literal, NamedTuple, Protocol
+
+from torch import Tensor
+
+from ..schema.errors import InvalidArgumentError
+from .ops import Value, maximum, minimum
+
+Rule = Callable[..., tuple[Value, ...]]
+"""`rule(weight, grad, <slots by name>, <operands by name>) -> (weight, <the same slots>)`.
+
+A slot that a group does not keep has the default None and is returned as None.
+"""
+
+
+class Encoded(Protocol):
+    """Stored values that can be decoded and written back. Containers are such."""
+
+    parts: dict[str, Tensor]
+    """The tensors, in the order in which a fused kernel takes them."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def codec(self) -> str:
+        """Tells a fused backend how to read `parts`. One that it lacks means the torch path."""
+
+    @property
+    def rounds(self) -> bool:
+        """Whether `store` uses its noise."""
+
+    def rows(self, rows: range) -> Encoded | None:
+        """A view of a range of the first axis, if the encoding allows one."""
+
+    def decode(self) -> Tensor:
+        """The values in fp32 (fp64 if held so). May share memory with `parts`."""
+
+    def store(self, values: Tensor, noise: Tensor | None = None) -> None:
+        """Encode in place: stochastically given 16 bits of noise per element, else to nearest."""
+
+
+class Outer(NamedTuple):
+    """An operand `combine(rows[i], columns[j])`, the parameter being seen as a matrix.
+
+    The rows are the first axis and the columns all the others; a vector is a single row.
+    """
+
+    rows: Tensor
+    columns: Tensor
+    combine: Literal["max", "min", "mul"]
+
+
+COMBINE: dict[str, Callable[[Value, Value], Value]] = {
+    "max": maximum,
+    "min": minimum,
+    "mul": lambda a, b: a * b,
+}
+
+Operand = float | bool | Outer | Tensor | None
+"""A bool or None chooses a variant of the rule. A tensor has the parameter's shape."""
+
+
+class Update(NamedTuple):
+    rule: Rule
+    weight: Encoded
+    grad: Tensor
+    states: Mapping[str, Encoded]
+    """In the order in which the rule returns them."""
+    operands: Mapping[str, Operand]
+    seed: int
+    offset: int = 0
+    """The global index of the first element, where this is a part of a larger tensor."""
+
+
+@cache
+def arguments(rule: Rule) -> tuple[str, ...]:
+    """The names that a rule takes after the weight and the gradient."""
+    return tuple(inspect.signature(rule).parameters)[2:]
+
+
+def apply_rule(
+    rule: Rule, weight: Value, grad: Value, states: Mapping[str, Value], operands: Mapping[str, Any]
+) -> list[Value]:
+    """The new states and, last, the new weight. A value's position is its lane of noise."""
+    result = rule(weight, grad, **states, **operands)
+    weight, *rest = result if isinstance(result, tuple) else (result,)
+    rest = [value for value in rest if value is not None]
+    if len(rest) != len(states):
+        raise InvalidArgumentError(
+            f"{rule.__name__} must return the weight and then {list(states)}, "
+            f"but returned {len(rest) + 1} values."
+        )
+    return [*rest, weight]
+
+
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+    columns = 1
+    for length in shape[1:] if len(shape) > 1 else shape:
+        columns *= length
+    return (shape[0] if len(shape) > 1 else 1), columns

@@ -1,0 +1,305 @@
+"""Carry one parameter's slots along a route, by what their declarations say."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from ..containers import container_type
+from ..containers.coding import decoded, encode, encoded, recoded
+from ..containers.refs import Computed, Held, row_chunks
+from ..schema.slots import (
+    FP32,
+    PLAIN,
+    STEP,
+    Fill,
+    ResolvedSlot,
+    Role,
+    Shape,
+    birth_name,
+    birth_slot,
+)
+from ..schema.snapshot import ParamState, SlotState, TensorRef
+from .gather import Source, gather
+from .indices import NEW, IndexMap, simplified
+from .routes import Piece, Route, transposed
+
+_FILLS = {
+    Fill.NEWBORN: "get a step count of their own",
+    Fill.MEAN: "take the mean {}",
+    Fill.LARGEST: "take the largest {}",
+    Fill.WEIGHTS: "take their weights as {}",
+}
+
+
+@dataclass
+class Carried:
+    slots: dict[str, SlotState] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)
+    converted: bool = False
+    lost: list[str] = field(default_factory=list)
+    """Slots that were reset or dropped, in words."""
+
+
+def step_of(state: ParamState) -> int:
+    return int(decoded(state.slots[STEP]).read().item()) if STEP in state.slots else 0
+
+
+def redeclare(state: ParamState, shape: Shape) -> dict[str, ResolvedSlot]:
+    """The saved declarations, stretched to a new shape: for state that no live optimizer claims."""
+    declared = {}
+    old = shape if state.shape is None else state.shape
+    for name, held in state.slots.items():
+        slot = held.slot
+        if slot.role is Role.BIRTH:
+            continue
+        if old != shape and slot.axes != "opaque" and len(old) == len(shape):
+            own = tuple(
+                length if axis is None else _regrouped(length, old[axis], shape[axis])
+                for axis, length in zip(slot.axes, slot.shape, strict=True)
+            )
+            slot = replace(slot, shape=own)
+            if slot.storage.kind == "auto8bit":
+                slot = slot.in_format("8bit", shape)
+        declared[name] = slot
+    return declared
+
+
+def _regrouped(length: int, old: int, new: int) -> int:
+    """Keep the size of a run (a head) if it still divides the axis, else the number of runs."""
+    run = old // length if length else 1
+    return new // run if run and new % run == 0 else length
+
+
+def initial_state(slot: ResolvedSlot, weight: TensorRef | None) -> SlotState:
+    if slot.storage == PLAIN:
+        return SlotState(slot, value=int(slot.init) if slot.role is Role.COUNTER else slot.init)
+    if slot.role is Role.WEIGHTS and weight is not None:
+        return encoded(slot, weight)
+
+    def constant(rows: range | None) -> Tensor:
+        return torch.full(slot.shape if rows is None else (len(rows), *slot.shape[1:]), slot.init)
+
+    return encoded(slot, Computed(slot.shape, "float32", constant))
+
+
+def carry(
+    route: Route,
+    sources: Sequence[ParamState],
+    declared: Mapping[str, ResolvedSlot],
+    shape: Shape,
+    weight: TensorRef | None,
+) -> Carried:
+    """The slots in `declared`, from `sources` (one per piece). `weight` is the new tensor."""
+    result = Carried()
+    newborn = any(slot.fill is Fill.NEWBORN for slot in declared.values())
+    if not newborn and any(birth_name(a) in s.slots for s in sources for a in range(len(shape))):
+        sources = [without_births(source) for source in sources]
+        result.converted = True
+        result.remarks.append("young entries rescaled to the tensor's step count")
+
+    missing = {}
+    for name, slot in declared.items():
+        if slot.role is Role.KEY and (route.link.copy or name not in sources[0].slots):
+            continue  # the optimizer makes a key of its own
+        state = _carry_slot(name, slot, route, sources, shape, weight, result)
+        if state is None:
+            missing[name] = slot
+        else:
+            result.slots[name] = state
+    for name, held in sources[0].slots.items():
+        if name not in declared and held.slot.role not in (Role.BIRTH, Role.KEY):
+            result.lost.append(f"{name} dropped")
+
+    if any(
+        slot.role is Role.OTHER and slot.axes != () and not slot.pinned for slot in missing.values()
+    ):
+        return Carried(lost=["all state reset, as nothing is known of " + ", ".join(missing)])
+    if any(slot.bias_corrected and slot.role is not Role.MAXIMUM for slot in missing.values()):
+        # An empty average under an old step count would make the next steps far too large.
+        again = [n for n, slot in declared.items() if slot.bias_corrected or n == STEP]
+        missing |= {name: declared[name] for name in again}
+        newborn = False
+    for name, slot in missing.items():
+        result.slots[name] = initial_state(slot, weight)
+        result.lost.append(f"{name} reset")
+    if newborn:
+        result.slots |= _births(route, sources, shape)
+    if any(route.added(axis) is not None for axis in range(len(shape))):
+        carried = {n: s for n, s in declared.items() if n not in missing and s.axes != ()}
+        fills = {_FILLS[s.fill].format(n): None for n, s in carried.items() if s.fill in _FILLS}
+        result.remarks.append("new entries " + (" and ".join(fills) or "start as in a new run"))
+    return result
+
+
+def _carry_slot(
+    name: str,
+    slot: ResolvedSlot,
+    route: Route,
+    sources: Sequence[ParamState],
+    shape: Shape,
+    weight: TensorRef | None,
+    result: Carried,
+) -> SlotState | None:
+    held = sources[0].slots.get(name)
+    if route.is_identity or slot.axes == ():
+        if name == STEP and len(sources) > 1:
+            held = max(sources, key=step_of).slots.get(name)
+        if held is not None and held.slot.shape == slot.shape:
+            _note_conversion(held.slot, slot, result)
+            return replace(recoded(held, slot.storage), slot=slot)
+    grows = any(route.added(axis) is not None for axis in range(len(shape)))
+    if slot.axes in ("opaque", ()) or slot.storage == PLAIN or (slot.fill is Fill.RESET and grows):
+        return None
+    found = [_source(name, slot, p, s, shape) for p, s in zip(route.pieces, sources, strict=True)]
+    pieces = [piece for piece in found if piece is not None]
+    if len(pieces) < len(found) or (grows and slot.fill is Fill.WEIGHTS and weight is None):
+        return None
+    _note_conversion(pieces[0][0].slot, slot, result)
+
+    fill: TensorRef | float = slot.init
+    if grows and slot.fill is Fill.WEIGHTS and weight is not None:
+        fill = weight
+    elif grows and slot.fill in (Fill.MEAN, Fill.LARGEST):
+        fill = _statistic([values for _, (values, _) in pieces], slot.fill)
+    if not isinstance(fill, TensorRef) and (rows := _by_rows(slot, route, pieces, fill)):
+        return rows
+    dtype = slot.storage.dtype if slot.storage.kind == "dense" else "float32"
+    how = "max" if slot.role is Role.MAXIMUM else "mean"
+    return encoded(slot, gather(slot.shape, dtype, [source for _, source in pieces], fill, how))
+
+
+def _note_conversion(old: ResolvedSlot, new: ResolvedSlot, result: Carried) -> None:
+    if old.storage != new.storage and new.role is not Role.COUNTER:
+        result.converted = True
+        remark = f"{old.storage.label} to {new.storage.label}"
+        result.remarks += [remark] * (remark not in result.remarks)
+
+
+def _source(
+    name: str, slot: ResolvedSlot, piece: Piece, state: ParamState, shape: Shape
+) -> tuple[SlotState, Source] | None:
+    """The saved slot that follows the same axes, with the piece's maps turned into its own."""
+    assert slot.axes != "opaque"
+    if state.shape is None:
+        return None
+    old_shape = state.shape[::-1] if piece.transposed else state.shape
+
+    def axes_of(held: ResolvedSlot) -> list[int | None]:
+        axes = [] if held.axes == "opaque" else held.axes
+        return [1 - a if piece.transposed and a is not None else a for a in axes]
+
+    # After a transpose, the statistics of the rows are those that were kept for the columns.
+    twins = [
+        s for s in state.slots.values() if (s.slot.role, s.slot.power) == (slot.role, slot.power)
+    ]
+    for held in [*filter(None, [state.slots.get(name)]), *(twins if piece.transposed else ())]:
+        axes = axes_of(held.slot)
+        if held.slot.storage == PLAIN or list(slot.axes) not in (axes, axes[::-1]):
+            continue
+        values = decoded(held) if axes == list(slot.axes) else transposed(decoded(held))
+        maps: list[IndexMap] = []
+        for axis, old, new in zip(slot.axes, values.shape, slot.shape, strict=True):
+            if axis is not None:
+                maps.append(_per_run(piece.maps[axis], old_shape[axis], shape[axis], old, new))
+            elif old == new:
+                maps.append(None)
+            else:
+                return None
+        return held, (values, maps)
+    return None
+
+
+def _per_run(indices: IndexMap, before: int, after: int, old: int, new: int) -> IndexMap:
+    """An axis map for a slot with one entry per run: a run follows its first surviving index."""
+    if (old, new) == (before, after) or 0 in (old, new, before, after):
+        return indices
+    indices = torch.arange(after) if indices is None else indices
+    runs = indices[: after // new * new].view(new, -1)
+    first = runs.gather(1, (runs >= 0).int().argmax(1, keepdim=True)).flatten()
+    return simplified(torch.where(first >= 0, first * old // before, NEW), old)
+
+
+def _statistic(refs: list[TensorRef], fill: Fill) -> float:
+    total, count, largest = 0.0, 0, 0.0
+    for ref in refs:
+        for rows in row_chunks(ref.shape):
+            values = ref.read(rows).float()
+            values = values[values.isfinite()]
+            if len(values):
+                total, count = total + float(values.sum()), count + len(values)
+                largest = max(largest, float(values.max()))
+    return largest if fill is Fill.LARGEST else total / max(count, 1)
+
+
+def _by_rows(
+    slot: ResolvedSlot, route: Route, pieces: list[tuple[SlotState, Source]], fill: float
+) -> SlotState | None:
+    """Move whole rows of codes and scales, if that is all the route asks for."""
+    kind = container_type(slot.storage)
+    if not kind.rowwise or slot.storage.kind == "dense" or route.pieces[0].transposed:
+        return None
+    for held, (_, maps) in pieces:
+        if held.slot.storage != slot.storage or any(m is not None for m in maps[1:]):
+            return None
+    blank = encode(slot.storage, torch.full((1, *slot.shape[1:]), fill)).parts
+    parts = {}
+    for part, (size, dtype) in kind.layout(slot.storage, slot.shape).items():
+        others = [None] * (len(size) - 1)
+        sources = [(held.parts[part], [maps[0], *others]) for held, (_, maps) in pieces]
+        parts[part] = gather(size, dtype, sources, Held(blank[part].expand(size)))
+    return SlotState(slot, parts)
+
+
+def _births(route: Route, sources: Sequence[ParamState], shape: Shape) -> dict[str, SlotState]:
+    """New indices are born now. A fused part that had fewer steps was born that much later."""
+    steps = [step_of(source) for source in sources]
+    births = {}
+    for axis, length in enumerate(shape):
+        born = torch.full((length,), max(steps), dtype=torch.int64)
+        for piece, source, step in zip(route.pieces, sources, steps, strict=True):
+            held = source.slots.get(birth_name(1 - axis if piece.transposed else axis))
+            indices = piece.maps[axis]
+            delay = max(steps) - step if indices is not None else 0
+            indices = torch.arange(length) if indices is None else indices
+            old = decoded(held).read().cpu().long()[indices.clamp(min=0)] if held else 0
+            born = torch.where(indices >= 0, born.clamp(max=old + delay), born)
+        if born.any():
+            births[birth_name(axis)] = SlotState(birth_slot(axis, shape), {"": Held(born)})
+    return births
+
+
+def without_births(state: ParamState) -> ParamState:
+    """The same bias-corrected moments under one step count, for an optimizer that has only one."""
+    shape, step = state.shape or (), step_of(state)
+    births = {a: state.slots[n] for a in range(len(shape)) if (n := birth_name(a)) in state.slots}
+    if not births:
+        return state
+    born = [
+        decoded(held).read().cpu().view([-1 if a == axis else 1 for a in range(len(shape))])
+        for axis, held in births.items()
+    ]
+
+    def rescaled(held: SlotState) -> SlotState:
+        slot, values = held.slot, decoded(held)
+        if not (slot.bias_corrected and slot.decay and slot.is_elementwise(shape)):
+            return held
+        decay = slot.decay
+        # An entry with no step yet has no estimate at all: the largest is the safe one.
+        unborn = _statistic([values], Fill.LARGEST) if slot.power == 2 else 0.0
+
+        def compute(rows: range | None) -> Tensor:
+            latest = reduce(torch.maximum, born).expand(shape)
+            age = step - (latest if rows is None else latest[rows.start : rows.stop])
+            factor = (1 - decay**step) / (1 - decay ** age.clamp(min=1).double())
+            return torch.where(age > 0, values.read(rows).cpu().float() * factor.float(), unborn)
+
+        storage = slot.storage if slot.storage.kind == "dense" else FP32
+        return encoded(replace(slot, storage=storage), Computed(shape, "float32", compute))
+
+    kept = {n: rescaled(s) for n, s in state.slots.items() if s.slot.role is not Role.BIRTH}
+    return replace(state, slots=kept)

@@ -1,0 +1,74 @@
+"""A short hash by which a weight is recognised under another name."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+import torch
+import xxhash
+from torch import Tensor
+
+from ..containers.refs import row_chunks
+from ..schema.snapshot import TensorRef, Weight
+
+SAMPLE = 1024
+CONSTANT = "="
+"""Starts the fingerprint of a tensor whose values are all equal, which identifies nothing."""
+
+
+@lru_cache(maxsize=256)
+def sample_indices(size: int) -> Tensor:
+    """Up to `SAMPLE` flat indices, one from each stretch, jittered so as to meet every column."""
+    if size <= SAMPLE:
+        return torch.arange(size, device="cpu")
+    k = torch.arange(SAMPLE, device="cpu")
+    return k * size // SAMPLE + (k * k * 2654435761) % (size // SAMPLE)
+
+
+def sample(ref: TensorRef) -> Tensor:
+    indices = sample_indices(math.prod(ref.shape))
+    samples = []
+    for rows in [None] if ref.borrowed else row_chunks(ref.shape):
+        values = ref.read(rows)
+        start = 0 if rows is None else rows.start * math.prod(ref.shape[1:])
+        here = indices if rows is None else indices[indices >= start] - start
+        here = (here if rows is None else here[here < values.numel()]).to(values.device)
+        if values.is_contiguous():
+            samples.append(values.view(-1)[here])
+        else:
+            samples.append(values[torch.unravel_index(here, values.shape)])
+    return torch.cat(samples).cpu()
+
+
+def fingerprint(values: Tensor) -> str:
+    """Hash a sample as it is and as bf16 and fp16 would hold it, so that a cast hides nothing."""
+    values = torch.view_as_real(values) if values.is_complex() else values
+    values = values.float()
+    if len(values) == 0:
+        return CONSTANT
+    forms = (values, values.bfloat16().float(), values.half().float())
+    hashes = ":".join(xxhash.xxh3_64_hexdigest(form.numpy().tobytes()) for form in forms)
+    return CONSTANT + hashes if bool((values == values[0]).all()) else hashes
+
+
+def fingerprint_of(weight: Weight) -> str:
+    """The stored fingerprint, worked out first if need be. Empty if the values are unknown."""
+    if not weight.fingerprint and weight.values is not None:
+        weight.fingerprint = fingerprint(sample(weight.values))
+    return weight.fingerprint
+
+
+def forms(weight: Weight) -> list[str]:
+    """The hashes under which a weight may turn up; the first is of the values as they are."""
+    text = fingerprint_of(weight)
+    return text.removeprefix(CONSTANT).split(":") if text else []
+
+
+def is_distinctive(weight: Weight) -> bool:
+    return fingerprint_of(weight)[:1] not in ("", CONSTANT)
+
+
+def holds(live: Weight, saved: Weight) -> bool:
+    """Whether `live` has the values of `saved`, perhaps cast to a narrower type."""
+    return live.shape == saved.shape and any(form in forms(saved) for form in forms(live)[:1])

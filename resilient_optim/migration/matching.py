@@ -1,0 +1,224 @@
+"""Decide which saved tensor each tensor of the model continues.
+
+Evidence counts in this order: rules, a weight's own fingerprint, the fingerprints of the weights
+around it, and only then its name, which an inserted layer may have taken over.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from .directed import check_displaced, follow_rules, spellings
+from .fingerprint import forms, holds, is_distinctive
+from .links import Basis, Link, Matching
+from .names import stack_position, without_adapter_name, without_wrappers
+from .rules import Rules
+
+
+def match(matching: Matching, rules: Rules) -> None:
+    """Complete `matching.links`."""
+    follow_rules(matching, rules)
+    namesakes = _namesakes(matching)
+    _recognise(matching, namesakes)
+    _follow_modules(matching, namesakes)
+    _follow_stacks(matching, namesakes)
+    taken = matching.taken() - {link.source for link in matching.links.values() if link.copy}
+    untied = {link.source for link in matching.links.values() if link.basis in ("name", "same")}
+    for name, link in namesakes.items():
+        free = link.source not in taken or (link.basis == "untied" and link.source in untied)
+        if name not in matching.links and name not in matching.ambiguous and free:
+            matching.links[name] = link
+    _mark_copies(matching)
+    _mark_unverified(matching)
+    check_displaced(matching)
+
+
+def _namesakes(matching: Matching) -> dict[str, Link]:
+    """Matches by name alone: exact or tied, then without wrappers, then without adapter names."""
+    saved = {
+        text: name
+        for text, name in spellings(matching.saved).items()
+        if name not in matching.reserved
+    }
+    found: dict[str, Link] = {}
+    passes: list[tuple[Callable[[str], str], Basis]] = [
+        (str, "name"),
+        (without_wrappers, "name"),
+        (without_adapter_name, "adapter"),
+    ]
+    for normalise, basis in passes:
+        taken = {link.source for link in found.values()}
+        offered = _unique((normalise(t), name) for t, name in saved.items() if name not in taken)
+        waiting = [(n, w) for n, w in matching.live.items() if n not in found]
+        wanted = _unique((normalise(t), n) for n, w in waiting for t in (n, *w.aliases))
+        for name, weight in waiting:
+            keys = [normalise(text) for text in (name, *weight.aliases)]
+            sources = [offered[key] for key in keys if key in offered and key in wanted]
+            if len(set(sources)) > 1:  # newly tied: prefer the one whose values it has
+                sources.sort(key=lambda source: not holds(weight, matching.saved[source]))
+            if sources:
+                # PEFT's files leave the adapter's name out; putting it back renames nothing.
+                restored = (
+                    without_wrappers(sources[0]) == normalise(sources[0]) and ".lora_" in name
+                )
+                found[name] = Link((sources[0],), "name" if restored else basis)
+    heirs = defaultdict(list)
+    for name, link in found.items():
+        heirs[link.source].append(name)
+    for source, names in heirs.items():
+        names.sort(key=lambda name: without_wrappers(name) != without_wrappers(source))
+        for name in names[1:]:
+            found[name].basis = "untied"
+    return found
+
+
+def _unique(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    table = defaultdict(set)
+    for key, value in pairs:
+        table[key].add(value)
+    return {key: values.pop() for key, values in table.items() if len(values) == 1}
+
+
+def _recognise(matching: Matching, namesakes: dict[str, Link]) -> None:
+    """Link each weight whose values were saved under exactly one name."""
+    index = defaultdict(list)
+    for name, weight in matching.saved.items():
+        if name not in matching.reserved and is_distinctive(weight):
+            for form in set(forms(weight)):
+                index[weight.shape, form].append(name)
+    found = {}
+    for name, weight in matching.live.items():
+        if index and name not in matching.links and is_distinctive(weight):
+            sources = index.get((weight.shape, forms(weight)[0]), ())
+            if len(sources) == 1:
+                found[name] = sources[0]
+    matching.holds_weights |= not matching.trained.isdisjoint(found.values())
+    unedited = len(namesakes) == len(matching.live) == len(matching.saved)
+    if unedited and not matching.holds_weights:
+        # A model that is built anew from the same seed, with its layers declared in another
+        # order, repeats the values of untrained weights under other names. That is no move.
+        return
+    for name, source in found.items():
+        namesake = namesakes.get(name)
+        basis = namesake.basis if namesake and namesake.source == source else "weights"
+        matching.links[name] = Link((source,), basis, confirmed=True)
+
+
+def _follow_modules(matching: Matching, namesakes: dict[str, Link]) -> None:
+    """Send a tensor with no evidence of its own wherever the rest of its module went."""
+    origins: dict[str, set[str]] = defaultdict(set)
+    for name, link in matching.links.items():
+        if link.basis == "rule":
+            continue  # a rule moves what it names, and no more
+        new, old = without_wrappers(name).split("."), without_wrappers(link.source).split(".")
+        while len(new) > 1 and len(old) > 1 and new.pop() == old.pop():
+            origins[".".join(new)].add(".".join(old))
+    saved = _unique((without_wrappers(name), name) for name in matching.saved)
+    taken = matching.taken()
+    for name in matching.live.keys() - matching.links.keys():
+        bare = module = without_wrappers(name)
+        while module and module not in origins:
+            module = module.rpartition(".")[0]
+        if not module:
+            continue
+        rest = bare[len(module) :]
+        within_layer = stack_position(rest) is None
+        sources = {saved.get(origin + rest, "") for origin in origins[module]} - {""}
+        sources -= matching.reserved
+        namesake = namesakes.get(name)
+        if module in origins[module] and not (within_layer and stack_position(module)):
+            continue  # only an outer module is known to have stayed, which says little
+        if len(sources) > 1:
+            matching.ambiguous.add(name)
+        elif sources and (within_layer or not sources & taken):
+            (source,) = sources
+            basis = namesake.basis if namesake and namesake.source == source else "neighbours"
+            matching.links[name] = Link((source,), basis, confirmed=within_layer)
+
+
+def _follow_stacks(matching: Matching, namesakes: dict[str, Link]) -> None:
+    """In a numbered stack whose layers moved, a name no longer says where a tensor was."""
+    shifts: dict[str, dict[int, int]] = defaultdict(dict)
+    for name, link in matching.links.items():
+        new, old = stack_position(name), stack_position(link.source)
+        if new and old and link.confirmed and link.basis != "rule":
+            shifts[new[0]][new[1]] = old[1] - new[1]
+    moved = {stack: sorted(known.items()) for stack, known in shifts.items() if any(known.values())}
+    if not moved:
+        return
+    taken = matching.taken() | matching.reserved
+    saved = _unique((without_wrappers(name), name) for name in matching.saved)
+    unclaimed = {form for n, w in matching.saved.items() if n not in taken for form in forms(w)}
+    for name, weight in matching.live.items():
+        position = stack_position(name)
+        if name in matching.links or position is None or position[0] not in moved:
+            continue
+        stack, index, rest = position
+        at = bisect_left(moved[stack], (index,))
+        around = {shift for _, shift in moved[stack][max(at - 1, 0) : at + 1]}
+        options = {saved.get(without_wrappers(f"{stack}{index + s}{rest}"), "") for s in around}
+        options = options - taken - {""}
+        same = {source for source in options if holds(weight, matching.saved[source])}
+        settled = options if len(around) == 1 else set()
+        if settled and (
+            same or around == {0} or weight.shape != matching.saved[min(options)].shape
+        ):
+            (source,) = settled
+            basis: Basis = "name" if around == {0} else "neighbours"
+            matching.links[name] = Link((source,), basis, confirmed=bool(same))
+            taken.add(source)
+        elif options or unclaimed.intersection(forms(weight)[:1]):
+            matching.ambiguous.add(name)
+        else:
+            namesakes.pop(name, None)
+
+
+def _mark_copies(matching: Matching) -> None:
+    """Of several heirs, the one that kept the name, or else the first, is the original."""
+    seen: set[str] = set()
+    order = {name: position for position, name in enumerate(matching.live)}
+    links = sorted(matching.links.items(), key=lambda i: (i[1].basis != "name", order[i[0]]))
+    for _, link in links:
+        if not link.copy:
+            link.copy = link.source in seen
+            seen.add(link.source)
+
+
+def _lengths(names: Iterable[str]) -> dict[str, set[int]]:
+    stacks = defaultdict(set)
+    for name in names:
+        if position := stack_position(without_wrappers(name)):
+            stacks[position[0]].add(position[1])
+    return stacks
+
+
+def _mark_unverified(matching: Matching) -> None:
+    before, after = _lengths(matching.saved), _lengths(matching.live)
+    ruled = [name for name, link in matching.links.items() if link.basis == "rule"]
+    explained = _lengths([*ruled, *matching.dropped])
+    doubts = {}
+    for name, link in matching.links.items():
+        new = stack_position(without_wrappers(name))
+        old = stack_position(without_wrappers(link.source))
+        if new and old and not link.confirmed and new[0] not in explained:
+            lengths = len(before[old[0]]), len(after[new[0]])
+            if lengths[0] != lengths[1] and not holds(
+                matching.live[name], matching.saved[link.source]
+            ):
+                matching.unverified.add(name)
+                doubts[new[0]] = lengths
+    for stack, (was, now) in doubts.items():
+        matching.warnings.append(
+            f"The stack {stack}N went from {was} to {now} layers, and the weights do not show "
+            "which layer is which, so they were matched by name. That is right for a change at "
+            "the end. An insertion or deletion in the middle needs a rule, such as "
+            f"Rules(rename={{'{stack}1': '{stack}2'}})."
+        )
+    if unsettled := sorted(matching.ambiguous - matching.links.keys()):
+        matching.warnings.append(
+            f"It is ambiguous which saved tensor {unsettled[0]} continues"
+            f"{f' (and {len(unsettled) - 1} more)' if unsettled[1:] else ''}, so it starts afresh. "
+            "Rules(rename=...) settles it."
+        )

@@ -1,0 +1,96 @@
+"""Before any name is matched: which optimizer is which, and names for a side that has none."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ..schema.errors import MismatchError, NamingError
+from ..schema.snapshot import Group, OptimizerState, Snapshot, Weight
+from .names import without_wrappers
+
+
+def tensors_of(snapshot: Snapshot, others: Mapping[str, Weight] | None = None) -> dict[str, Weight]:
+    """The model's tensors, and any parameter that only an optimizer knows of."""
+    tensors = dict(snapshot.weights)
+    for optimizer in snapshot.optimizers.values():
+        for name, state in optimizer.params.items():
+            if name not in tensors:
+                shape = state.shape
+                if shape is None:  # another tool's file, which then has no say in it
+                    shape = others[name].shape if others and name in others else ()
+                tensors[name] = Weight(shape, state.dtype, frozen=state.frozen)
+    return tensors
+
+
+def pair_optimizers(saved: Snapshot, live: Snapshot) -> dict[str, str]:
+    """For each live optimizer, the saved one of its key; for a lone one, the one that fits."""
+    paired = {key: key for key in live.optimizers if key in saved.optimizers}
+    if not saved.optimizers:
+        raise MismatchError(
+            f"{saved.source} holds no optimizer state.",
+            advice="Nothing was changed. Choose a checkpoint that does.",
+        )
+    if paired or len(live.optimizers) != 1:
+        return paired
+    ((key, optimizer),) = live.optimizers.items()
+    names = set(map(without_wrappers, optimizer.params))
+    fitting = [
+        other
+        for other, state in saved.optimizers.items()
+        if len(saved.optimizers) == 1 or not names.isdisjoint(map(without_wrappers, state.params))
+    ]
+    if len(fitting) != 1:
+        raise MismatchError(
+            f"{saved.source} holds the optimizers {', '.join(map(repr, saved.optimizers))}.",
+            advice="Nothing was changed. Pass a dict of optimizers with those keys.",
+        )
+    return {key: fitting[0]}
+
+
+def renamed(optimizer: OptimizerState, names: Mapping[str, str]) -> OptimizerState:
+    return replace(
+        optimizer,
+        groups=[
+            Group([names[n] for n in group.params], group.options) for group in optimizer.groups
+        ],
+        params={names.get(name, name): state for name, state in optimizer.params.items()},
+    )
+
+
+def align_positions(saved: Snapshot, live: Snapshot, paired: Mapping[str, str]) -> Snapshot:
+    """Where a side has no names, match by position, but only if every shape agrees."""
+    for key, saved_key in paired.items():
+        theirs, ours = saved.optimizers[saved_key], live.optimizers[key]
+        if theirs.named and ours.named:
+            continue
+        if "unnamed" in saved.metadata and not theirs.named:
+            raise NamingError(str(saved.metadata["unnamed"]))
+        old, new = ([name for g in side.groups for name in g.params] for side in (theirs, ours))
+        problems = [f"{len(old)} parameters were saved, and the optimizer has {len(new)}"]
+        if len(old) == len(new):
+            shapes = [
+                (theirs.params[a].shape, ours.params[b].shape)
+                for a, b in zip(old, new, strict=True)
+            ]
+            problems = [
+                f"position {i}  saved {was}, optimizer has {now}"
+                for i, (was, now) in enumerate(shapes)
+                if was not in (None, now)
+            ]
+        if problems:
+            lacking = "The optimizer" if theirs.named else saved.source
+            raise MismatchError(
+                f"{lacking} has no parameter names, and the shapes do not agree by position.",
+                problems,
+                "Nothing was changed. Build the optimizer from the model or its "
+                "named_parameters(), or pass the model when saving and loading.",
+            )
+        names = dict(zip(old, new, strict=True))
+        saved = replace(
+            saved,
+            optimizers=saved.optimizers | {saved_key: renamed(theirs, names)},
+            weights={names.get(name, name): weight for name, weight in saved.weights.items()},
+            notes=[*saved.notes, "One side has no parameter names: matched by position."],
+        )
+    return saved

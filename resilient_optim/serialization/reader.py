@@ -1,0 +1,182 @@
+"""Open a checkpoint from its manifest alone, and verify every byte as it is read."""
+
+from __future__ import annotations
+
+import math
+import re
+import threading
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ..schema.errors import CorruptCheckpointError
+from ..schema.records import MALFORMED, count, expect, shape_from_json
+from ..schema.snapshot import DTYPES, Snapshot, TensorRef
+from .document import unflatten
+from .manifest import MANIFEST, MAX_BYTES, checksum, unseal
+from .shards import CHECKSUM_BLOCK, SMALL, bytes_of
+from .store import Store
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+SHARED = "shared"
+"""The directory, beside a checkpoint's own, of files that several checkpoints refer to."""
+_FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,200}\.safetensors")
+_MAX_HEADER = 100_000_008
+_WINDOW = 1 << 20
+
+
+class File:
+    """One shard. Its size and header are checked before the first read."""
+
+    def __init__(self, store: Store, record: dict[str, Any]) -> None:
+        self.name = expect(record["name"], str)
+        if not _FILE_NAME.fullmatch(self.name):
+            raise ValueError(f"{self.name!r:.80} is not a plain file name")
+        self.shared = expect(record.get("shared", False), bool)
+        self.size = count(record["size"])
+        self.header_size = count(record["header_size"], min(self.size, _MAX_HEADER))
+        self._header_checksum = expect(record["header_checksum"], str)
+        self._home = store
+        self._checked, self._lock = False, threading.Lock()
+        self._window = lru_cache(maxsize=8)(self._read_window)
+
+    @cached_property
+    def store(self) -> Store:
+        return self._home.parent().child(SHARED) if self.shared else self._home
+
+    def corrupt(self, problem: str) -> CorruptCheckpointError:
+        return CorruptCheckpointError(
+            f"{self.name} in {self.store.url} {problem}. Use another checkpoint or copy."
+        )
+
+    def check(self) -> None:
+        with self._lock:
+            if self._checked:
+                return
+            try:
+                size = self.store.size(self.name)
+            except FileNotFoundError:
+                raise self.corrupt("is missing") from None
+            if size != self.size:
+                how = "is truncated" if size < self.size else "has grown"
+                raise self.corrupt(f"{how}: it has {size:,} bytes, not {self.size:,}")
+            header = memoryview(bytearray(self.header_size))
+            self._read(0, header)
+            if checksum(header) != self._header_checksum:
+                raise self.corrupt("has a damaged header, which fails its checksum")
+            self._checked = True
+
+    def _read(self, offset: int, buffer: memoryview) -> None:
+        try:
+            self.store.read_into(self.name, offset, buffer)
+        except (FileNotFoundError, EOFError):
+            raise self.corrupt("was removed or cut short while it was being read") from None
+
+    def _read_window(self, number: int) -> memoryview:
+        start = number * _WINDOW
+        window = memoryview(bytearray(min(_WINDOW + SMALL, self.size - start)))
+        self._read(start, window)
+        return window
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        if len(buffer) > SMALL:
+            self._read(offset, buffer)
+        else:  # small tensors lie together, and a request for each would take long
+            number, start = divmod(offset, _WINDOW)
+            buffer[:] = self._window(number)[start : start + len(buffer)]
+
+
+class Piece(NamedTuple):
+    """A run of a tensor's rows that lies in one file. `start` and `size` are in bytes."""
+
+    file: File
+    offset: int
+    start: int
+    size: int
+    checksums: str
+
+
+class StoredTensor(TensorRef):
+    def __init__(self, key: str, record: dict[str, Any], checkpoint: Checkpoint) -> None:
+        self.key, self._record, self._checkpoint = key, record, checkpoint
+        self.shape, self.dtype = shape_from_json(record["shape"]), record["dtype"]
+        self._row_bytes = math.prod(self.shape[1:]) * DTYPES[self.dtype][1]
+
+    @cached_property
+    def pieces(self) -> list[Piece]:
+        """Checked only when they are needed, which keeps inspecting quick."""
+        pieces, done = [], 0
+        try:
+            for record in self._record["pieces"]:
+                file = self._checkpoint.files[count(record["file"])]
+                start, stop = (count(row) * self._row_bytes for row in record["rows"])
+                piece = Piece(
+                    file, count(record["offset"]), start, stop - start, record["checksums"]
+                )
+                inside = file.header_size <= piece.offset <= file.size - piece.size
+                if start != done or stop < start or not inside:
+                    raise ValueError(f"a piece of {self.key!r} is out of place")
+                if len(expect(piece.checksums, str)) != 16 * -(-piece.size // CHECKSUM_BLOCK):
+                    raise ValueError(f"{self.key!r} lacks checksums")
+                pieces.append(piece)
+                done = stop
+            if done != self.nbytes:
+                raise ValueError(f"the pieces of {self.key!r} do not add up")
+        except MALFORMED as error:
+            raise self._checkpoint.malformed(error) from None
+        return pieces
+
+    def read(self, rows: range | None = None) -> Tensor:
+        import torch
+
+        start, stop, shape = 0, self.nbytes, self.shape
+        if rows is not None:
+            start, stop = rows.start * self._row_bytes, rows.stop * self._row_bytes
+            shape = (len(rows), *shape[1:])
+        pieces = [p for p in self.pieces if p.start < stop and start < p.start + p.size]
+        for piece in pieces:
+            piece.file.check()  # before allocating: the manifest's sizes are only claims so far
+        tensor = torch.empty(shape, dtype=getattr(torch, self.dtype), device="cpu")
+        buffer = bytes_of(tensor)
+        for piece in pieces:
+            low, high = max(start, piece.start), min(stop, piece.start + piece.size)
+            self._read_piece(piece, low - piece.start, buffer[low - start : high - start])
+        return tensor
+
+    def _read_piece(self, piece: Piece, start: int, buffer: memoryview) -> None:
+        stop = start + len(buffer)
+        for number in range(start // CHECKSUM_BLOCK, -(-stop // CHECKSUM_BLOCK)):
+            low, high = number * CHECKSUM_BLOCK, min((number + 1) * CHECKSUM_BLOCK, piece.size)
+            wanted = buffer[max(low - start, 0) : high - start]
+            block = wanted if len(wanted) == high - low else memoryview(bytearray(high - low))
+            piece.file.read_into(piece.offset + low, block)
+            if checksum(block) != piece.checksums[16 * number : 16 * number + 16]:
+                raise piece.file.corrupt(f"is damaged: {self.key!r} fails its checksum")
+            if block is not wanted:
+                wanted[:] = block[max(start - low, 0) :][: len(wanted)]
+
+
+class Checkpoint:
+    """A committed checkpoint. Opening it fetches the manifest and nothing else.
+
+    Raises `FileNotFoundError` if there is no manifest.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._where = f"{MANIFEST} in {store.url}"
+        self.document = unseal(store.read(MANIFEST, MAX_BYTES + 1), self._where)
+        try:
+            self.files = [File(store, record) for record in self.document["files"]]
+            records = self.document["tensors"].items()
+            self.tensors = {key: StoredTensor(key, record, self) for key, record in records}
+            self.snapshot: Snapshot = unflatten(self.document, self.tensors.__getitem__, store.url)
+        except MALFORMED as error:
+            raise self.malformed(error) from None
+
+    def malformed(self, error: Exception) -> CorruptCheckpointError:
+        return CorruptCheckpointError(
+            f"{self._where} is malformed ({type(error).__name__}: {error!s:.200}). "
+            "Use another checkpoint or copy."
+        )
