@@ -13,11 +13,26 @@ from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .algos.adam import Adam8bit, AdamW
+    from .algos.adam_mini import AdamMini
+    from .algos.automagic import Automagic
     from .algos.base import ResilientOptimizer
+    from .algos.dct_adamw import DCTAdamW
+    from .algos.lion import Lion
+    from .algos.madgrad import MADGRAD
+    from .algos.micro_adam import MicroAdam
+    from .algos.sm3 import SM3
+    from .algos.trion import Trion
+    from .analysis.diffing import diff
+    from .analysis.inspecting import inspect
+    from .checkpoint.converting import convert
     from .checkpoint.loading import load, rebind
+    from .checkpoint.maintenance import copy, prune, verify
+    from .checkpoint.manager import CheckpointManager
+    from .checkpoint.merging import merge
+    from .checkpoint.migrating import migrate
     from .checkpoint.reading import named_state, read_state
     from .checkpoint.saving import save
-    from .containers import Auto8bit, Dense
+    from .containers import Auto8bit, Dense, Factored, LowRank
     from .migration.report import Report
     from .migration.rules import Rules
     from .schema.errors import (
@@ -38,11 +53,26 @@ if TYPE_CHECKING:
 
 _MODULES = {
     "algos.adam": ("Adam8bit", "AdamW"),
+    "algos.adam_mini": ("AdamMini",),
+    "algos.automagic": ("Automagic",),
     "algos.base": ("ResilientOptimizer",),
+    "algos.dct_adamw": ("DCTAdamW",),
+    "algos.lion": ("Lion",),
+    "algos.madgrad": ("MADGRAD",),
+    "algos.micro_adam": ("MicroAdam",),
+    "algos.sm3": ("SM3",),
+    "algos.trion": ("Trion",),
+    "analysis.diffing": ("diff",),
+    "analysis.inspecting": ("inspect",),
+    "checkpoint.converting": ("convert",),
     "checkpoint.loading": ("load", "rebind"),
+    "checkpoint.maintenance": ("copy", "prune", "verify"),
+    "checkpoint.manager": ("CheckpointManager",),
+    "checkpoint.merging": ("merge",),
+    "checkpoint.migrating": ("migrate",),
     "checkpoint.reading": ("named_state", "read_state"),
     "checkpoint.saving": ("save",),
-    "containers": ("Auto8bit", "Dense"),
+    "containers": ("Auto8bit", "Dense", "Factored", "LowRank"),
     "migration.report": ("Report",),
     "migration.rules": ("Rules",),
     "schema.errors": (

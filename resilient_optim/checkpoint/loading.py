@@ -43,7 +43,8 @@ def load(
         storage_options: passed to fsspec.
     """
     policy, run = as_policy(migrate), LiveRun(optimizer, model, extras)
-    saved = open_snapshot(url, storage_options, model=model, live=run.target().snapshot)
+    live = run.target().snapshot
+    saved = open_snapshot(url, storage_options, model=model, live=live, repair=True)
     return restore(run, saved, weights=weights, migrate=policy, hyperparameters=hyperparameters)
 
 

@@ -8,9 +8,11 @@ from functools import cache
 from types import ModuleType
 
 import torch
+from torch import Tensor
 
 from ..schema.errors import InvalidArgumentError, ResilientOptimWarning
 from . import torch_backend
+from .reduction import Reduction
 from .update import Update
 
 BACKENDS = ("auto", "torch", "numba")
@@ -60,3 +62,8 @@ def run(updates: Iterable[Update], backend: str = "auto") -> None:
         torch_backend.run(update)
     if batch:
         batch.run()
+
+
+def reduce(reduction: Reduction, backend: str = "auto") -> tuple[Tensor | None, Tensor | None]:
+    """The row and column statistics, at once. They do not depend on the number of threads."""
+    return torch_backend.reduce(reduction)

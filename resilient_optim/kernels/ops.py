@@ -24,6 +24,11 @@ def sqrt(x: Value) -> Value:
     return x.sqrt() if isinstance(x, Tensor) else math.sqrt(x)
 
 
+def cbrt(x: Value) -> Value:
+    """The cube root of a value that is not negative."""
+    return Expr.of("cbrt", x) if _traced(x) else x ** (1 / 3)
+
+
 def where(condition: Value, yes: Value, no: Value) -> Value:
     if isinstance(condition, bool):
         return yes if condition else no

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from .noise import noise
-from .update import COMBINE, Operand, Outer, Update, apply_rule
+from .reduction import Reduction
+from .update import COMBINE, Operand, Outer, Update, apply_rule, matrix_shape
 
 # Temporaries are bounded by working on a few rows at a time: few enough for a CPU's cache, and
 # enough to pay for a launch on an accelerator.
@@ -70,3 +71,15 @@ def _cut(operand: Operand, rows: range) -> Operand:
     if isinstance(operand, Outer):
         return operand._replace(rows=operand.rows[rows.start : rows.stop])
     return operand[rows.start : rows.stop] if isinstance(operand, Tensor) else operand
+
+
+def reduce(reduction: Reduction) -> tuple[Tensor | None, Tensor | None]:
+    grad = reduction.grad
+    like = grad if grad.dtype == torch.float64 else grad.float()
+    operands = {name: _expand(operand, like) for name, operand in reduction.operands.items()}
+    values = reduction.expression(like, **operands).reshape(matrix_shape(grad.shape))
+    rows, columns = (
+        None if how is None else (values.sum(axis) if how == "sum" else values.amax(axis)).float()
+        for axis, how in ((1, reduction.rows), (0, reduction.columns))
+    )
+    return rows, columns

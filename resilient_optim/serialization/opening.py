@@ -45,10 +45,16 @@ def open_snapshot(
     *,
     model: Any = None,
     live: Snapshot | None = None,
+    repair: bool = False,
 ) -> Snapshot:
-    """The state at a location. `model` and `live` help to name state that was saved by position."""
+    """The state at a location, ours or another tool's.
+
+    `model` and `live` help to name state that was saved by position. `repair` mends the known
+    faults of other tools' state, for callers that will train on it.
+    """
     if checkpoint := open_checkpoint(url, storage_options):
         return checkpoint.snapshot
     from . import foreign
 
-    return foreign.read(url, storage_options=storage_options, model=model, live=live)
+    snapshot = foreign.read(url, storage_options=storage_options, model=model, live=live)
+    return foreign.repaired(snapshot) if repair else snapshot

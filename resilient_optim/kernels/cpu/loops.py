@@ -49,6 +49,7 @@ _OPERATIONS: dict[str, Callable[..., Lanes]] = {
     "where": Lanes.select,
     "abs": lambda x: x.call("fabs"),
     "sqrt": lambda x: x.call("sqrt"),
+    "cbrt": lambda x: x.call("pow", 1 / 3),
     "**": lambda x, y: x.call("pow", y),
 }
 
