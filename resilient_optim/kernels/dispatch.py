@@ -15,7 +15,7 @@ from . import torch_backend
 from .reduction import Reduction
 from .update import Update
 
-BACKENDS = ("auto", "torch", "numba")
+BACKENDS = ("auto", "torch", "numba", "triton")
 
 
 @cache
@@ -39,6 +39,8 @@ def _warn_once(reason: str) -> None:
 
 def check_backend(backend: str, device: torch.device) -> None:
     """Refuse a backend that was asked for by name and cannot serve this device."""
+    if backend == "triton":
+        raise InvalidArgumentError(f"backend='triton' cannot run on {device}. Use backend='auto'.")
     if backend != "numba":
         return
     if isinstance(problem := _numba_backend(), ImportError):
