@@ -156,7 +156,8 @@ def _with_live_names(saved: Roster, model: Any, skeleton: Roster) -> Roster:
     if pieces:
         for key in pieces:
             del result.weights[key]
-        fused = [name for name in live if name not in renames.values() and name in skeleton.weights]
+        whole = set(renames.values())
+        fused = [name for name in live if name not in whole and name in skeleton.weights]
         result.weights |= {name: skeleton.weights[name] for name in fused}
         result.notes = [
             *result.notes,

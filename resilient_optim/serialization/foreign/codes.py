@@ -47,7 +47,7 @@ class Coded(TensorRef):
 
 
 class Blockwise(Coded):
-    """Element i is `codebook[code[i]] * scale[i // block]`; without a codebook, codes are floats."""
+    """Element i is `codebook[code[i]] * scale[i // block]`. Float codes have no codebook."""
 
     def __init__(
         self,

@@ -10,7 +10,7 @@ from ...algos import stock
 from ...containers.refs import Held
 from ...schema.slots import STEP, Shape
 from ...schema.snapshot import Snapshot, TensorRef
-from . import originals
+from . import originals, ours
 from .codes import Coded
 from .saved import Entry, Saved, refusal
 
@@ -35,6 +35,8 @@ _NOT_ADAM = ("trust_clip", "always_adapt", "max_grad_norm", "delta", "wd_ratio",
 
 def recognise(saved: Saved, live: Snapshot | None) -> None:
     """Set the name and family, rename slots and options, and work out the parameters' shapes."""
+    if ours.recognise(saved):
+        return
     if "state1" in saved.slot_names:
         _bitsandbytes(saved)
     if not (originals.recognise(saved, live) or _stock(saved) or _adam_like(saved)):

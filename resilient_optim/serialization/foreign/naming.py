@@ -86,7 +86,7 @@ def settle(groups: list[SavedGroup], evidence: Evidence) -> tuple[Answer, str]:
     if len(answers) > 1:
         raise UnsettledError(f"{_difference(*answers[:2])}, for all that {roster.source} shows.")
     if not answers:
-        raise UnsettledError(f"No one order of the parameters of {roster.source} fits its shapes.")
+        raise UnsettledError(f"Its shapes do not single out an order of {roster.source}.")
     return answers[0], basis
 
 

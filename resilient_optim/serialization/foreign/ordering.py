@@ -8,9 +8,9 @@ at two answers, which is enough to know that there is no single one.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cache, cmp_to_key
-from itertools import combinations
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache, cmp_to_key, partial
+from itertools import combinations, pairwise
 
 from ...schema.slots import Shape
 
@@ -59,10 +59,8 @@ class Order:
         result: list[str] = []
 
         def walk(path: str, tree: Tree) -> bool:
-            words = sorted(tree, key=cmp_to_key(lambda a, b: self.compare(path, a, b)))
-            certain = all(
-                self.compare(path, a, b) < 0 for a, b in zip(words, words[1:], strict=False)
-            )
+            words = sorted(tree, key=cmp_to_key(partial(self.compare, path)))
+            certain = all(self.compare(path, a, b) < 0 for a, b in pairwise(words))
             for word in words:
                 if word == _LEAF:
                     result.append(path[1:])
@@ -74,7 +72,7 @@ class Order:
 
     def allows(self, names: Sequence[str]) -> bool:
         """Whether no two neighbours are known to be the other way round in the model."""
-        for first, second in zip(names, names[1:], strict=False):
+        for first, second in pairwise(names):
             path = ""
             for a, b in zip(first.split("."), second.split("."), strict=False):
                 if a != b:
@@ -139,41 +137,45 @@ def _tree(names: Iterable[str]) -> Tree:
 
 def deal(shapes: Mapping[str, Shape], runs: Sequence[Run]) -> list[list[list[str]]]:
     """Up to two ways to deal parameters, in their order, into the runs. Some may be left over."""
-    spare = len(shapes) - sum(map(len, runs))
-    left = Counter(shapes.values())
-    # By how far each run is filled: up to two histories, as linked lists of (earlier, name, run).
-    states: dict[tuple[int, ...], list[tuple | None]] = {(0,) * len(runs): [None]}
-    wanted = [_still_wanted(run) for run in runs]
-    work = 0
-    for done, (name, shape) in enumerate(shapes.items(), 1):
-        left[shape] -= 1
-        following: dict[tuple[int, ...], list[tuple | None]] = {}
-        for filled, histories in states.items():
-            moves = [(filled, histories)] if done - sum(filled) <= spare else []
-            for i, run in enumerate(runs):
-                if filled[i] < len(run) and run[filled[i]] in (None, shape):
-                    after = (*filled[:i], filled[i] + 1, *filled[i + 1 :])
-                    moves.append((after, [(history, name, i) for history in histories]))
-            for after, extended in moves:
-                if sum(w[n][shape] for w, n in zip(wanted, after, strict=True)) <= left[shape]:
-                    following[after] = [*following.get(after, ()), *extended][:2]
-            work += len(moves)
-            if work > _MAX_STATES + 2 * len(shapes):
+    names = list(shapes)
+    spare = len(names) - sum(map(len, runs))
+    surplus: Counter[Shape | None] = Counter(shapes.values())
+    surplus.subtract(shape for run in runs for shape in run)
+    dealt: list[list[str]] = [[] for _ in runs]
+
+    def moves(name: str, skipped: int) -> Iterator[int]:
+        """Put the parameter into each run that takes it, then into none, undoing each in turn."""
+        shape = shapes[name]
+        for run, held in zip(runs, dealt, strict=True):
+            if len(held) < len(run) and run[len(held)] in (None, shape):
+                used = int(run[len(held)] is None)
+                if surplus[shape] >= used:
+                    held.append(name)
+                    surplus[shape] -= used
+                    yield skipped
+                    surplus[shape] += used
+                    held.pop()
+        if skipped < spare and surplus[shape] > 0:
+            surplus[shape] -= 1
+            yield skipped + 1
+            surplus[shape] += 1
+
+    if spare < 0 or not names:
+        return [] if spare < 0 else [dealt]
+    answers: list[list[list[str]]] = []
+    dead: set[tuple[int, ...]] = set()
+    # Depth first, on a stack of our own: a model has more parameters than Python has frames.
+    stack: list[tuple[Iterator[int], tuple[int, ...], int]] = [(moves(names[0], 0), (0,), 0)]
+    while stack and len(answers) < 2:
+        choices, state, found = stack[-1]
+        skipped = next(choices, None)
+        if skipped is None:
+            stack.pop()
+            dead |= {state} if found == len(answers) else set()
+            if len(dead) * len(runs) > _MAX_STATES:
                 raise UndecidedError
-        states = following
-    return [_dealt(history, len(runs)) for history in states.get(tuple(map(len, runs)), ())]
-
-
-def _still_wanted(run: Run) -> list[Counter[Shape | None]]:
-    counts: list[Counter[Shape | None]] = [Counter()]
-    for shape in reversed(run):
-        counts.append(counts[-1] + Counter([shape]))
-    return counts[::-1]
-
-
-def _dealt(history: tuple | None, runs: int) -> list[list[str]]:
-    names: list[list[str]] = [[] for _ in range(runs)]
-    while history is not None:
-        history, name, run = history
-        names[run].append(name)
-    return [run[::-1] for run in names]
+        elif len(stack) == len(names):
+            answers.append([list(held) for held in dealt])
+        elif (state := (skipped, *map(len, dealt))) not in dead:
+            stack.append((moves(names[len(stack)], skipped), state, len(answers)))
+    return answers

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import pickle
 import sys
+from _compat_pickle import IMPORT_MAPPING
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -125,10 +126,22 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "torch._tensor._rebuild_from_type_v2": _from_type,
 }
 _STORAGE_DTYPES = {
-    **{"Float": "float32", "Double": "float64", "Half": "float16", "BFloat16": "bfloat16"},
-    **{"Long": "int64", "Int": "int32", "Short": "int16", "Char": "int8", "Byte": "uint8"},
-    **{"Bool": "bool", "ComplexFloat": "complex64", "ComplexDouble": "complex128"},
-    **{"QInt8": "int8", "QUInt8": "uint8", "QInt32": "int32", "Untyped": "uint8"},
+    "Float": "float32",
+    "Double": "float64",
+    "Half": "float16",
+    "BFloat16": "bfloat16",
+    "Long": "int64",
+    "Int": "int32",
+    "Short": "int16",
+    "Char": "int8",
+    "Byte": "uint8",
+    "Bool": "bool",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+    "QInt8": "int8",
+    "QUInt8": "uint8",
+    "QInt32": "int32",
+    "Untyped": "uint8",
 }
 _HARMLESS = (
     *("argparse.", "collections.", "datetime.", "decimal.", "fractions.", "pathlib.", "uuid."),
@@ -138,7 +151,6 @@ _HARMLESS = (
     *("numpy.random.", "torch._utils._rebuild_", "torch.serialization._get_layout"),
 )
 """Calls that only build data for which we have no use."""
-_RENAMED = {"__builtin__": "builtins", "copy_reg": "copyreg"}
 
 
 class _Unpickler(pickle.Unpickler):
@@ -147,7 +159,8 @@ class _Unpickler(pickle.Unpickler):
         self._file, self._blob = file, blob
 
     def find_class(self, module: str, name: str) -> Any:
-        module = _RENAMED.get(module, module).replace("numpy._core", "numpy.core")
+        # torch.save writes protocol 2, which has Python 2's names for modules.
+        module = IMPORT_MAPPING.get(module, module).replace("numpy._core", "numpy.core")
         kind = f"{module}.{name}"
         if kind in _BUILDERS:
             return _Builder(_BUILDERS[kind])

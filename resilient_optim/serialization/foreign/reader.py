@@ -12,13 +12,13 @@ from ...containers.values import to_portable
 from ...migration.names import without_wrappers
 from ...schema.errors import CorruptCheckpointError, ResilientOptimError
 from ...schema.slots import STEP
-from ...schema.snapshot import SOLE, Extra, Group, OptimizerState, ParamState, Snapshot
+from ...schema.snapshot import SOLE, Extra, Group, OptimizerState, ParamState, Snapshot, Weight
 from ...schema.text import printable
 from . import dialects, evidence, layouts, weights
 from .files import locate
 from .layouts import Found
 from .refs import loaded, referred
-from .roster import Roster, alignment
+from .roster import Roster, alignment, is_state_dict
 from .saved import Saved, is_optimizer, parse, portable_options, refusal, stored_sizes
 
 
@@ -59,6 +59,8 @@ def _snapshot(found: Found, given: Roster | None, live: Snapshot | None) -> Snap
             dialects.recognise(optimizers[key], live)
     own = evidence.combined(found.roster, given)
     unnamed = evidence.give_names(optimizers, own, given, live, found.trainer)
+    if live is not None:
+        _with_live_prefix(list(optimizers.values()), live)
     snapshot = Snapshot({}, source=found.source, notes=[*found.notes, *(own.notes if own else ())])
     snapshot.metadata = {"stored": {}} | ({"unnamed": unnamed} if unnamed else {})
     if own is not None and found.owns_weights:
@@ -81,6 +83,21 @@ def _well_formed(source: str) -> Iterator[None]:
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError) as e:
         message = f"{source} holds malformed optimizer state ({type(e).__name__}: {e})."
         raise CorruptCheckpointError(printable(message)) from e
+
+
+def _with_live_prefix(optimizers: list[Saved], live: Snapshot) -> None:
+    """A LightningModule, say, holds as `model.` the network that is now trained on its own."""
+    entries = [entry for saved in optimizers for entry in saved.entries]
+    names = [entry.name or "" for entry in entries]
+    targets = {
+        *live.weights,
+        *(name for state in live.optimizers.values() for name in state.params),
+    }
+    renames = alignment(names, targets)
+    if renames and targets.isdisjoint(names) and targets.issuperset(renames.values()):
+        for entry, name in zip(entries, names, strict=True):
+            entry.name = renames[name]
+        optimizers[0].notes.append(f"Read {names[0]} as {entries[0].name}, and the rest likewise.")
 
 
 def _with_live_keys(optimizers: dict[str, Saved], live: Snapshot | None) -> dict[str, Saved]:
@@ -106,7 +123,7 @@ def _add_optimizer(snapshot: Snapshot, key: str, saved: Saved, rosters: list[Ros
     ]
     if len(set(names)) < len(names):
         raise ValueError("two parameters have one name")
-    known = {}
+    known: dict[str, Weight] = {}
     for roster in reversed(rosters) if named else ():
         known |= roster.renamed(alignment(roster.all_names(), names)).weights
     if named and (renames := alignment(list(snapshot.weights), names)):
@@ -129,6 +146,7 @@ def _add_optimizer(snapshot: Snapshot, key: str, saved: Saved, rosters: list[Ros
             if sizes := stored_sizes(entry):
                 stored[name] = sizes
         state.groups.append(Group(members, portable_options(group)))
+    state.params |= saved.parked
     snapshot.optimizers[key] = state
     snapshot.metadata["stored"][key] = stored
     snapshot.notes += saved.notes
@@ -139,14 +157,16 @@ def _add_extras(snapshot: Snapshot, found: Found) -> None:
         return Extra(kind, lambda: to_portable(loaded(value), kind), stateful, optimizer)
 
     for key, value in found.others.items():
-        stateful = isinstance(value, dict) and any(w in key.lower() for w in ("scaler", "ema"))
+        stateful = is_state_dict(value) or (isinstance(value, dict) and "scaler" in key.lower())
         snapshot.extras[key] = extra(type(value).__name__, value, stateful)
     keys = list(snapshot.optimizers)
     for index, state in enumerate(found.schedulers):
         # Schedulers pair off with optimizers in order, where there are as many.
         paired = keys[index] if len(keys) == len(found.schedulers) else None
         name = f"scheduler_{index}" if index else "scheduler"
-        snapshot.extras[name] = extra("", state, True, keys[0] if len(keys) == 1 else paired)
+        snapshot.extras[name] = extra(
+            "another kind of scheduler", state, True, keys[0] if len(keys) == 1 else paired
+        )
 
 
 def _last_step(snapshot: Snapshot) -> int | None:

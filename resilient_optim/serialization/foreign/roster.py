@@ -169,7 +169,7 @@ def informed(roster: Roster, skeleton: Roster) -> Roster:
         if all(_same_values(weight, weights[name]) for name in held[1:]):
             others = [*tied, *(alias for name in held for alias in weights.pop(name).aliases)]
             # A name that the file gives to other values is not this weight's.
-            taken = {alias for other in weights.values() for alias in other.aliases}
+            taken = {alias for w in weights.values() for alias in w.aliases} if tied[1:] else ()
             name = held[0] if weight.aliases and roster.orders else first
             aliases = tuple(n for n in dict.fromkeys(others) if n != name and n not in taken)
             weights[name] = replace(weight, aliases=aliases, buffer=known.buffer)

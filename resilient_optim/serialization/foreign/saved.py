@@ -11,7 +11,7 @@ from ...containers.values import to_portable
 from ...migration.names import strip_wrappers
 from ...schema.errors import UnsupportedFormatError
 from ...schema.slots import Shape
-from ...schema.snapshot import SlotState, TensorRef
+from ...schema.snapshot import ParamState, SlotState, TensorRef
 from ...schema.text import printable
 from .codes import Coded, decoded_slots
 from .pickles import objects
@@ -26,6 +26,11 @@ class Entry:
     values: dict[str, Any]
     name: str | None = None
     shape: Shape | None = None
+
+    def stand_ins(self) -> dict[str, Any]:
+        """The values, for code that looks at a tensor's shape and dtype only."""
+        values = self.values.items()
+        return {name: stand_in(v) if isinstance(v, TensorRef) else loaded(v) for name, v in values}
 
 
 @dataclass
@@ -47,6 +52,7 @@ class Saved:
     notes: list[str] = field(default_factory=list)
     name: str = "an unknown optimizer"
     family: str = "undeclared:unknown"
+    parked: dict[str, ParamState] = field(default_factory=dict)
     describe: Describe | None = None
     """Gives an entry's slots, where the declarations are not those of a stock family."""
 
@@ -77,8 +83,7 @@ class Saved:
 def stock_slots(family: str, entry: Entry, options: dict[str, Any]) -> dict[str, SlotState]:
     """`stock.describe`, without reading any tensor."""
     refs = {name: value for name, value in entry.values.items() if isinstance(value, TensorRef)}
-    values = {n: stand_in(refs[n]) if n in refs else loaded(v) for n, v in entry.values.items()}
-    slots = stock.describe(family, entry.shape or (), options, values, entry.name or "state")
+    slots = stock.describe(family, entry.shape or (), options, entry.stand_ins(), "state")
     return slots | {name: replace(slots[name], parts={"": ref}) for name, ref in refs.items()}
 
 
