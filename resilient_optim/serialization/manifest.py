@@ -9,14 +9,21 @@ from typing import Any
 import xxhash
 
 from ..schema.errors import CorruptCheckpointError, UnstorableValueError, UnsupportedFormatError
+from .store import Store
 
 MANIFEST = "manifest.json"
 FORMAT = "resilient-optim"
 FORMAT_VERSION = 1
 MAX_BYTES = 256 << 20
+MAX_CONTAINERS = 12_000_000
+"""Lists and objects. Empty ones take twenty times more memory than text, once parsed."""
 
 _BLANK = b"0" * 16
 _CHECKSUM = re.compile(rb'"checksum": ?"([0-9a-f]{16})"')
+
+
+class NewerFormatError(UnsupportedFormatError):
+    """An intact checkpoint from a later release."""
 
 
 def checksum(data: bytes | bytearray | memoryview) -> str:
@@ -27,12 +34,32 @@ def seal(document: dict[str, Any]) -> bytes:
     head = {"format": FORMAT, "format_version": FORMAT_VERSION, "checksum": _BLANK.decode()}
     whole = head | {key: value for key, value in document.items() if key not in head}
     data = json.dumps(whole, separators=(",", ":"), allow_nan=False).encode()
-    if len(data) > MAX_BYTES:
+    if excess := _excess(data):
         raise UnstorableValueError(
-            f"The manifest would take {len(data):,} bytes, and at most {MAX_BYTES:,} can be read "
-            "back. Save the model in parts."
+            f"The manifest {excess}, and could not be read back. Save the model in parts."
         )
     return data.replace(_BLANK, checksum(data).encode(), 1)
+
+
+def _excess(data: bytes) -> str | None:
+    if len(data) > MAX_BYTES:
+        return f"is larger than the limit of {MAX_BYTES:,} bytes"
+    if len(data) > MAX_CONTAINERS and data.count(b"[") + data.count(b"{") > MAX_CONTAINERS:
+        return f"has more than the limit of {MAX_CONTAINERS:,} lists and objects"
+    return None
+
+
+def manifest_bytes(store: Store) -> bytes | None:
+    """The manifest as it lies there, whatever its state, or None if there is none."""
+    try:
+        return store.read(MANIFEST, MAX_BYTES + 1)
+    except FileNotFoundError:
+        return None
+
+
+def read_manifest(store: Store) -> dict[str, Any]:
+    """Raises `FileNotFoundError` if there is none."""
+    return unseal(store.read(MANIFEST, MAX_BYTES + 1), f"{MANIFEST} in {store.url}")
 
 
 def unseal(data: bytes, where: str) -> dict[str, Any]:
@@ -41,8 +68,8 @@ def unseal(data: bytes, where: str) -> dict[str, Any]:
     def corrupt(problem: str) -> CorruptCheckpointError:
         return CorruptCheckpointError(f"{where} {problem}. Use another checkpoint or copy.")
 
-    if len(data) > MAX_BYTES:
-        raise corrupt(f"is larger than the limit of {MAX_BYTES:,} bytes")
+    if excess := _excess(data):
+        raise corrupt(excess)
     try:
         document = json.loads(data.decode())
     except (ValueError, RecursionError):
@@ -61,7 +88,7 @@ def unseal(data: bytes, where: str) -> dict[str, Any]:
             f"({FORMAT_VERSION}). Upgrade resilient_optim"
         )
         if intact:
-            raise UnsupportedFormatError(f"{where} {message}.")
+            raise NewerFormatError(f"{where} {message}.")
         raise CorruptCheckpointError(f"{where} fails its checksum: it is damaged, or {message}.")
     if not intact:
         raise corrupt("fails its checksum: it was damaged or edited")

@@ -43,6 +43,8 @@ class Store(ABC):
     """The last component of the path."""
     concurrency: int
     """How many reads or writes are worth running at once."""
+    remote: bool = False
+    """Whether a request spends its time waiting for a server."""
 
     @abstractmethod
     def child(self, name: str) -> Store: ...
@@ -90,6 +92,10 @@ class Store(ABC):
     @abstractmethod
     def remove_if_empty(self) -> None:
         """Remove the directory itself, if the store has directories and this one is empty."""
+
+    def is_link(self) -> bool:
+        """Whether the directory is a symbolic link, whose files belong somewhere else."""
+        return False
 
     def pending_uploads(self) -> list[PendingUpload]:
         """Unfinished uploads at any depth below the directory, which `entries` does not show."""

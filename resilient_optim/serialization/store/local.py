@@ -110,6 +110,9 @@ class LocalStore(Store):
                 if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY):
                     raise
 
+    def is_link(self) -> bool:
+        return os.path.islink(self.path)
+
     def _path(self, name: str) -> str:
         return os.path.join(self.path, checked_name(name))
 

@@ -27,6 +27,7 @@ class RemoteStore(Store):
     """The directory `root/parts`. `suffix` is the rest of a chained URL. None holds a secret."""
 
     concurrency = 8
+    remote = True
 
     def __init__(
         self, connection: Connection, root: str, parts: tuple[str, ...], suffix: str = ""

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import os
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any, TypeVar
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
+REQUESTS_AT_ONCE = 16
+_AHEAD = 8
 
 
 class LastingExecutor(ThreadPoolExecutor):
@@ -32,3 +37,24 @@ class LastingExecutor(ThreadPoolExecutor):
         except RuntimeError:
             run()
         return outcome
+
+
+_POOLS: dict[int, LastingExecutor] = {}  # By process: a forked child has none of the threads.
+
+
+def in_order(task: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """`map`, running a few items ahead. None is still running when the iterator is closed.
+
+    All callers share one pool, which bounds the requests of a process. So a task must not call this.
+    """
+    pool = _POOLS.setdefault(os.getpid(), LastingExecutor(REQUESTS_AT_ONCE, "roptim-read"))
+    ahead: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            ahead.append(pool.submit(task, item))
+            if len(ahead) == _AHEAD:
+                yield ahead.popleft().result()
+        while ahead:
+            yield ahead.popleft().result()
+    finally:
+        wait([future for future in ahead if not future.cancel()])

@@ -1,0 +1,22 @@
+"""The names of our files. Nothing under another name is ever deleted."""
+
+from __future__ import annotations
+
+import re
+
+SHARED = "shared"
+"""The directory, beside a checkpoint's own, of files that several checkpoints refer to."""
+SECTIONS = ("model", "optimizer", "extras")
+SHARD_NAME = re.compile(
+    rf"(?P<section>{'|'.join(SECTIONS)})-(?P<save>[0-9a-f]{{12,32}})-[0-9]{{5,}}\.safetensors"
+)
+TEMPORARY_NAME = re.compile(r"manifest\.json\.[0-9a-f]{16}\.tmp")
+STEP_NAME = re.compile(r"step-(0|[1-9][0-9]{0,18})")
+
+
+def shard_name(section: str, save: str, number: int) -> str:
+    return f"{section}-{save}-{number:05d}.safetensors"
+
+
+def step_name(step: int) -> str:
+    return f"step-{step}"

@@ -1,0 +1,188 @@
+"""A run: a directory of checkpoints called `step-<N>`. See `docs/manager.md`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from ..schema.errors import CorruptCheckpointError, UnsupportedFormatError
+from ..schema.records import MALFORMED, count, expect
+from .lineage import RUN, UNMANAGED, Lineage
+from .manifest import MANIFEST, NewerFormatError, read_manifest
+from .names import SHARD_NAME, STEP_NAME
+from .store import ListingUnsupportedError, Store, open_store
+
+METRICS = "metrics"
+WEIGHTS_ONLY = "weights_only"
+
+Status = Literal["ok", "non-finite", "weights-only", "damaged", "unsupported", "unfinished"]
+History = Literal["current", "abandoned", "other", "unknown"]
+
+
+@dataclass(frozen=True)
+class Saved:
+    """One step's directory, as far as its manifest tells. No shard has been looked at."""
+
+    step: int
+    store: Store
+    status: Status
+    problem: str = ""
+    """Why the status is not "ok", as a sentence."""
+    history: History = "unknown"
+    """Leads up to the newest checkpoint; was left behind by a rollback; is of another start."""
+    id: str = ""
+    """Empty unless the manifest could be read."""
+    created: float = 0.0
+    lineage: Lineage = UNMANAGED
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    files: dict[str, int] = field(default_factory=dict)
+    shared: dict[str, int] = field(default_factory=dict)
+    """Like `files`, the sizes by name, of those in the run's shared directory."""
+
+    @property
+    def url(self) -> str:
+        return self.store.url
+
+    @property
+    def managed(self) -> bool:
+        return self.lineage != UNMANAGED
+
+
+def list_run(
+    url: str | os.PathLike[str], storage_options: dict[str, Any] | None = None
+) -> list[Saved]:
+    """A run's checkpoints by step. Empty if the location is no run, or cannot be listed."""
+    store = open_store(url, storage_options)
+    try:
+        if any(entry.name == MANIFEST for entry in store.entries()) and _is_checkpoint(store):
+            return []
+        return scan(store)
+    except ListingUnsupportedError:
+        return []
+
+
+def _is_checkpoint(store: Store) -> bool:
+    saved = look_at(store, 0)
+    return saved is not None and bool(saved.id)
+
+
+def scan(run: Store, known: Iterable[Saved] = ()) -> list[Saved]:
+    """List a run by step. The readable manifests among `known` are not fetched again."""
+    names = (STEP_NAME.fullmatch(entry.name) for entry in run.entries() if entry.is_dir)
+    stores = {int(name[1]): run.child(name[0]) for name in names if name}
+    found = {saved.step: saved for saved in known if saved.id and saved.step in stores}
+    steps = [step for step in stores if step not in found]
+    if len(steps) > 1 and run.remote:
+        from .store.threads import in_order
+
+        fresh = in_order(lambda step: look_at(stores[step], step), steps)
+    else:
+        fresh = (look_at(stores[step], step) for step in steps)
+    found |= {saved.step: saved for saved in fresh if saved}
+    return placed([found[step] for step in sorted(found)])
+
+
+def look_at(store: Store, step: int) -> Saved | None:
+    """None if the directory holds nothing of ours."""
+    try:
+        return describe(store, step, read_manifest(store))
+    except FileNotFoundError:
+        if not any(SHARD_NAME.fullmatch(entry.name) for entry in store.entries()):
+            return None
+        problem = f"It has no {MANIFEST}: its save was cut short, or is still running."
+        return Saved(step, store, "unfinished", problem)
+    except NewerFormatError as error:
+        return Saved(step, store, "unsupported", str(error))
+    except (CorruptCheckpointError, UnsupportedFormatError) as error:
+        return Saved(step, store, "damaged", str(error))
+
+
+def describe(store: Store, step: int, document: Mapping[str, Any]) -> Saved:
+    try:
+        metadata = document["metadata"]
+        files: dict[bool, dict[str, int]] = {False: {}, True: {}}
+        for file in document["files"]:
+            files[file.get("shared", False)][expect(file["name"], str)] = count(file["size"])
+        # A directory that was renamed or copied by hand is no longer where its manager put it.
+        managed = RUN in metadata and document["step"] == step
+        return Saved(
+            step,
+            store,
+            *_health(document),
+            id=expect(document["id"], str) or "?",
+            created=min(max(0.0, float(document["created"])), 1e11),
+            lineage=Lineage.from_json(metadata[RUN]) if managed else UNMANAGED,
+            metrics={name: _finite(value) for name, value in metadata.get(METRICS, {}).items()},
+            files=files[False],
+            shared=files[True],
+        )
+    except MALFORMED as error:
+        problem = f"{MANIFEST} in {store.url} is malformed ({error!r:.200})."
+        return Saved(step, store, "damaged", problem)
+
+
+def _finite(value: Any) -> float | None:
+    return float(value) if value is not None and abs(value) < float("inf") else None
+
+
+def _health(document: Mapping[str, Any]) -> tuple[Status, str]:
+    if keys := document.get("nonfinite"):
+        more = f" and {len(keys) - 3:,} more" if len(keys) > 3 else ""
+        return "non-finite", f"It has non-finite values in {', '.join(keys[:3])}{more}."
+    if document["metadata"].get(WEIGHTS_ONLY):
+        return "weights-only", "Its optimizer state was pruned, and only its weights are left."
+    return "ok", ""
+
+
+def _head(run: list[Saved]) -> Saved | None:
+    """The checkpoint that was written last. Clocks count only where no manager did."""
+    managed = max((s for s in run if s.managed), key=_age, default=None)
+    plain = max((s for s in run if s.id and not s.managed), key=_age, default=None)
+    if not managed or not plain:
+        return managed or plain
+    later = plain.created > managed.created and not managed.lineage.includes(UNMANAGED, plain.step)
+    return plain if later else managed
+
+
+def _age(saved: Saved) -> tuple[int, float, int]:
+    return saved.lineage.sequence, saved.created if saved.managed else 0.0, saved.step
+
+
+def placed(run: list[Saved], lineage: Lineage | None = None) -> list[Saved]:
+    """The run with `history` filled in, as seen from a lineage: by default the newest one's."""
+    if lineage is None:
+        head = _head(run)
+        lineage = head.lineage if head else UNMANAGED
+
+    def history(saved: Saved) -> History:
+        if not saved.id:
+            return "unknown"
+        if lineage.includes(saved.lineage, saved.step):
+            return "current"
+        return "abandoned" if saved.lineage.root == lineage.root else "other"
+
+    return [replace(saved, history=history(saved)) for saved in run]
+
+
+def latest_written(run: Iterable[Saved]) -> list[Saved]:
+    return sorted(run, key=_age, reverse=True)
+
+
+def newest_first(run: list[Saved]) -> list[Saved]:
+    """The order in which to try checkpoints: the current history backwards, then the rest.
+
+    One whose manifest cannot be read may be of the current history, and goes there by its step.
+    """
+    line = [saved for saved in run if saved.history in ("current", "unknown")]
+    return [
+        *sorted(line, key=lambda saved: -saved.step),
+        *latest_written(saved for saved in run if saved.history == "abandoned"),
+        *latest_written(saved for saved in run if saved.history == "other"),
+    ]
+
+
+def newest(run: list[Saved]) -> Saved | None:
+    """The checkpoint that a run's location stands for."""
+    return next((saved for saved in newest_first(run) if saved.status == "ok"), None)
