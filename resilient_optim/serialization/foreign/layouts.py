@@ -122,12 +122,19 @@ def _in_files(files: list[File], source: str) -> Found:
             if isinstance(tree, dict) and () not in held:
                 _add_contents(found, tree, file, {path[0] for path in held})
     folder, name = Folder(files[0].store), files[0].name
-    if found.roster is None:
-        _add_neighbours(found, folder, owned=name in _USUAL)
-    elif name == dcp.METADATA:  # It saves tied weights as if they were two.
-        found.roster = weights.completed(found.roster, folder)
-    if name in _USUAL:
-        _add_companions(found, folder)
+    if name == dcp.METADATA:  # It saves tied weights as if they were two.
+        found.roster = found.roster and weights.completed(found.roster, folder)
+        return found
+    try:
+        if found.roster is None:
+            _add_neighbours(found, folder, owned=name in _USUAL)
+        if name in _USUAL:
+            _add_companions(found, folder)
+    except ResilientOptimError as error:
+        if source == folder.url:
+            raise
+        # Only the one file was asked for, and may be all that its URL gives access to.
+        found.notes.append(f"Not all that lies beside the file could be read: {error}")
     return found
 
 
@@ -182,7 +189,7 @@ def _add_contents(found: Found, tree: dict[Any, Any], file: File, taken: set[Any
 
 
 def _add_neighbours(found: Found, folder: Folder, *, owned: bool) -> None:
-    """Weights that cannot be read cost the names at most, unless they are the checkpoint's own."""
+    """The weights and config beside the optimizer. `owned` if they are sure to be of its step."""
     roster = None
     try:
         roster = weights.in_folder(folder)

@@ -7,7 +7,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from ...schema.errors import ResilientOptimError, StorageError, UnsupportedFormatError
+from ...schema.errors import ResilientOptimError, UnsupportedFormatError
 from ...schema.snapshot import Weight
 from . import adapters, architectures, archives, dcp
 from .files import File, Folder, locate, nothing_at
@@ -122,11 +122,15 @@ def completed(roster: Roster, folder: Folder) -> Roster:
         base = architectures.base_model(_settings(config), task, config.url)
         return adapters.over_base(roster, base)
     if config is None and roster.weights:  # Only weights can show that this one belongs here.
-        with suppress(StorageError):
-            config = folder.parent().find(CONFIG)
+        with suppress(ResilientOptimError):
+            config = _if_readable(folder.parent().find(CONFIG))
     if config is None or "model_type" not in (settings := _settings(config)):
         return roster
     return architectures.with_config(roster, settings, config.url)
+
+
+def _if_readable(file: File | None) -> File | None:
+    return file if file and _settings(file) else None
 
 
 def _settings(file: File) -> dict[str, Any]:
