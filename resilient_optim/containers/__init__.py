@@ -2,6 +2,27 @@
 
 from .auto8bit import Auto8bit
 from .base import Container, container_type
+from .bits import BITS, Bits
 from .dense import Dense
+from .factored import FACTORED, FACTORED_MAXIMA, Factored
+from .lowrank import LowRank, low_rank
+from .nibbles import Nibbles, four_bit
+from .window import SparseWindow, sparse_window
 
-__all__ = ["Auto8bit", "Container", "Dense", "container_type"]
+__all__ = [
+    "BITS",
+    "FACTORED",
+    "FACTORED_MAXIMA",
+    "Auto8bit",
+    "Bits",
+    "Container",
+    "Dense",
+    "Factored",
+    "LowRank",
+    "Nibbles",
+    "SparseWindow",
+    "container_type",
+    "four_bit",
+    "low_rank",
+    "sparse_window",
+]

@@ -1,0 +1,102 @@
+"""`LowRank`: a matrix as its coefficients on a few vectors of a fixed cosine basis."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..kernels import dispatch
+from ..kernels.dct import dct_matrix, makhoul
+from ..kernels.ops import Value
+from ..kernels.reduction import Reduction
+from ..kernels.update import matrix_shape
+from ..schema.slots import Shape, Storage
+from .base import Container, Layout
+
+BASES = ("dct2", "dct3")
+"""The columns of the DCT-II matrix's transpose, which are cosines, or of the matrix itself."""
+
+
+def low_rank(rank: int, basis: str = "dct2") -> Storage:
+    return Storage("lowrank", options=(("rank", int(rank)), ("basis", basis)))
+
+
+def upright(tensor: Tensor) -> Tensor:
+    """The tensor as a matrix with no more columns than rows; a view, if it is contiguous."""
+    matrix = tensor.reshape(matrix_shape(tensor.shape))
+    return matrix.T if matrix.shape[0] < matrix.shape[1] else matrix
+
+
+def _magnitude(grad: Value) -> Value:
+    return abs(grad)
+
+
+class LowRank(Container):
+    """`upright(values) = coefficients @ basis[:, indices].T`, the basis spanning the shorter side.
+
+    The basis is fixed, so a subspace costs `rank` integers (Modoranu et al., 2025,
+    arXiv:2505.17967). A rank above the shorter side is cut to it, and is then exact.
+    """
+
+    kind = "lowrank"
+
+    @classmethod
+    def layout(cls, storage: Storage, shape: Shape) -> Layout:
+        short, long = sorted(matrix_shape(shape))
+        rank = min(storage.option("rank"), short)
+        if len(shape) < 2 or storage.option("rank") < 1 or _basis_name(storage) not in BASES:
+            raise ValueError(f"low-rank state needs two axes, a rank and a basis among {BASES}")
+        return {"coefficients": ((long, rank), "float32"), "indices": ((rank,), "int64")}
+
+    @property
+    def coefficients(self) -> Tensor:
+        return self.parts["coefficients"]
+
+    @property
+    def indices(self) -> Tensor:
+        """Within the basis, whatever a file has held."""
+        return self.parts["indices"].clamp(0, min(matrix_shape(self.shape)) - 1)
+
+    def _basis(self, like: Tensor) -> Tensor:
+        matrix = dct_matrix(min(matrix_shape(self.shape)), like.dtype, like.device)
+        return matrix.T if _basis_name(self.storage) == "dct2" else matrix
+
+    def vectors(self) -> Tensor:
+        """The chosen basis vectors, one to a row."""
+        return self._basis(self.coefficients).T.index_select(0, self.indices)
+
+    def expand(self, coefficients: Tensor) -> Tensor:
+        """The values that other coefficients on the same vectors stand for."""
+        values = coefficients.new_empty(self.shape)
+        upright(values).addmm_(coefficients, self.vectors(), beta=0)
+        return values
+
+    def decode(self) -> Tensor:
+        if not self.coefficients.numel():
+            return self.coefficients.new_zeros(self.shape)
+        return self.expand(self.coefficients)
+
+    def store(self, values: Tensor, noise: Tensor | None = None) -> None:
+        if values.numel():
+            self.fit(values, backend="torch")
+
+    def fit(self, values: Tensor, *, backend: str, by_fft: bool = False) -> None:
+        """Keep the basis vectors whose coefficients have the largest L1 norm."""
+        matrix = upright(values.float())
+        by_fft = by_fft and _basis_name(self.storage) == "dct2"
+        spectrum = makhoul(matrix) if by_fft else matrix @ self._basis(matrix)
+        _, norms = dispatch.reduce(Reduction(_magnitude, spectrum, {}, columns="sum"), backend)
+        assert norms is not None
+        indices = self.parts["indices"]
+        indices.copy_(norms.topk(len(indices), sorted=False).indices.sort().values)
+        self.coefficients.copy_(spectrum.index_select(1, indices))
+
+    def rotate(self, indices: Tensor) -> None:
+        """Project onto other vectors: those in common keep their coefficients, new ones get 0."""
+        common, places = (indices[:, None] == self.indices).max(1)
+        self.coefficients.copy_(self.coefficients.index_select(1, places).masked_fill_(~common, 0))
+        self.parts["indices"].copy_(indices)
+
+
+def _basis_name(storage: Storage) -> int | str:
+    return dict(storage.options).get("basis", "dct2")

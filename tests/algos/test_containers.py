@@ -1,0 +1,94 @@
+import math
+
+import pytest
+import torch
+
+from resilient_optim.containers import (
+    BITS,
+    FACTORED,
+    FACTORED_MAXIMA,
+    container_type,
+    four_bit,
+    low_rank,
+    sparse_window,
+)
+from resilient_optim.containers.coding import encode
+from resilient_optim.kernels.dct import dct_matrix, makhoul
+
+STORAGES = [BITS, FACTORED, FACTORED_MAXIMA, low_rank(3), four_bit(4), sparse_window(8, 0.25)]
+
+
+def randn(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0))
+
+
+@pytest.mark.parametrize("shape", [(5, 11), (11, 5), (0, 3), (3, 0), (1, 1)])
+@pytest.mark.parametrize("storage", STORAGES, ids=lambda storage: storage.kind)
+def test_zeros_stay_zeros(storage, shape):
+    zeroed = container_type(storage).zeros(storage, shape, "cpu")
+    assert torch.equal(zeroed.decode(), torch.zeros(shape))
+    assert torch.equal(encode(storage, torch.zeros(shape)).decode(), torch.zeros(shape))
+
+
+def test_bits_are_packed_by_row_with_the_least_significant_first():
+    values = torch.zeros(2, 3, 3)
+    values[0, 0, 0] = values[0, 2, 2] = values[1, 0, 2] = 1
+    bits = encode(BITS, values)
+    assert bits.parts["bits"].tolist() == [[1, 1], [4, 0]]
+    assert torch.equal(bits.decode(), values)
+
+
+@pytest.mark.parametrize("shape", [(7,), (4, 6), (3, 4, 5)])
+def test_factored_means_are_exact_at_rank_one_and_maxima_never_too_small(shape):
+    product = torch.tensor(1e-12)
+    for length in shape:
+        product = product[..., None] * randn(length).abs()
+    torch.testing.assert_close(encode(FACTORED, product).decode(), product, atol=0, rtol=1e-5)
+    values = randn(*shape).abs()
+    assert (encode(FACTORED_MAXIMA, values).decode() >= values).all()
+
+
+@pytest.mark.parametrize("size", [1, 2, 7, 16])
+def test_both_routes_give_the_orthonormal_dct(size):
+    matrix = dct_matrix(size, torch.float32, torch.device("cpu"))
+    torch.testing.assert_close(matrix @ matrix.T, torch.eye(size))
+    torch.testing.assert_close(makhoul(randn(5, size)), randn(5, size) @ matrix.T)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+def test_low_rank_finds_the_cosines_of_a_matrix(wide):
+    values = randn(20, 2) @ dct_matrix(8, torch.float32, torch.device("cpu"))[[2, 5]]
+    values = values.T if wide else values
+    stored = encode(low_rank(2), values)
+    assert stored.indices.tolist() == [2, 5]
+    torch.testing.assert_close(stored.decode(), values)
+
+
+def test_low_rank_is_exact_above_full_rank():
+    torch.testing.assert_close(encode(low_rank(99), randn(4, 3, 2)).decode(), randn(4, 3, 2))
+
+
+@pytest.mark.parametrize("storage", [low_rank(3), sparse_window(8, 0.25)])
+@pytest.mark.parametrize("index", [-30000, 30000])
+def test_hostile_indices_stay_inside_the_tensor(storage, index):
+    stored = encode(storage, randn(5, 11))
+    stored.parts["indices"].fill_(index)
+    assert stored.decode().isfinite().all()
+
+
+def test_nibbles_put_the_earlier_element_high_and_err_by_half_a_level():
+    stored = encode(four_bit(4), torch.tensor([0.0, 15.0, 3.2, 6.8, 2.0]))
+    assert stored.parts["codes"].tolist() == [0x0F, 0x37, 0]
+    assert stored.decode().tolist() == [0, 15, 3, 7, 2]
+    values = randn(700, 501)
+    error = encode(four_bit(1000), values).decode() - values
+    assert error.abs().max() <= (values.max() - values.min()) / 30
+
+
+def test_a_window_keeps_a_share_of_each_block():
+    values = randn(2, 250).bfloat16().float()
+    decoded = encode(sparse_window(100, 0.07), values).decode()
+    for block, original in zip(decoded.split(100, 1), values.split(100, 1), strict=True):
+        count = math.ceil(7 * block.shape[1] / 100)
+        assert (block != 0).sum(1).tolist() == [count, count]
+        assert torch.equal(block.abs().topk(count).values, original.abs().topk(count).values)
