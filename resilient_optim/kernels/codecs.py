@@ -6,6 +6,8 @@ piecewise linear logarithm, so the levels are log-spaced with no table and no tr
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -23,6 +25,8 @@ SIGNED_LEVELS = 127
 SIGNED_NAN = 128
 POSITIVE_STEPS = 253
 POSITIVE_NAN = 255
+_FUSED_FROM = 1 << 18
+"""Larger tensors on the CPU are worth loading a kernel for. The torch path's chunks are not."""
 
 
 def round_to(values: Tensor, dtype: torch.dtype, noise: Tensor | None = None) -> Tensor:
@@ -63,8 +67,18 @@ def _unblock(blocks: Tensor, shape: tuple[int, ...]) -> Tensor:
     return blocks.flatten(1)[:, : matrix_shape(shape)[1]].reshape(shape)
 
 
+def _fused(action: str, codec: str, tensor: Tensor, *rest: Tensor) -> Any:
+    if not tensor.is_cpu or tensor.numel() <= _FUSED_FROM:
+        return None
+    from . import transcoding  # whose kernels are written from this module's constants
+
+    return getattr(transcoding, action)(codec, tensor, *rest)
+
+
 def encode_signed(values: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
     """A sign and 127 levels over 16 octaves; anything smaller becomes zero."""
+    if noise is None and (parts := _fused("encode", "signed", values)):
+        return parts
     bits = _blocks(values.float()).view(torch.int32)
     size = bits & MAGNITUDE
     finite = size < INFINITY
@@ -79,6 +93,8 @@ def encode_signed(values: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]
 
 
 def decode_signed(codes: Tensor, scales: Tensor) -> Tensor:
+    if (values := _fused("decode", "signed", codes, scales)) is not None:
+        return values
     blocks = _blocks(codes).int()
     level = blocks & SIGNED_LEVELS
     bits = scales.view(torch.int32).unsqueeze(-1) - ((SIGNED_LEVELS - level) << SHIFT)
@@ -93,6 +109,8 @@ def encode_positive(values: Tensor, noise: Tensor | None) -> tuple[Tensor, Tenso
     Fitting the levels to the block keeps the noise of a slow average low. They span at most 32
     octaves; smaller values rise to the lowest level, so that none becomes zero.
     """
+    if noise is None and (parts := _fused("encode", "positive", values)):
+        return parts
     bits = _blocks(values.float() + 0.0).view(torch.int32)  # adding zero clears the sign of -0
     valid = (bits >= 0) & (bits < INFINITY)
     bits = bits * valid
@@ -108,6 +126,8 @@ def encode_positive(values: Tensor, noise: Tensor | None) -> tuple[Tensor, Tenso
 
 
 def decode_positive(codes: Tensor, scales: Tensor) -> Tensor:
+    if (values := _fused("decode", "positive", codes, scales)) is not None:
+        return values
     blocks = _blocks(codes).int()
     top, bottom = scales.view(torch.int32).split(1, -1)
     bits = (bottom + (blocks - 1) * ((top - bottom) // POSITIVE_STEPS)) * (blocks != 0)

@@ -1,71 +1,84 @@
-"""Send each update to the backend that should run it."""
+"""Send each update and reduction to the backend that should run it."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable
 from functools import cache
-from types import ModuleType
+from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..schema.errors import InvalidArgumentError, ResilientOptimWarning
-from . import torch_backend
+from . import batch, torch_backend
+from .batch import Backend, Batch, Job
 from .reduction import Reduction
 from .update import Update
 
 BACKENDS = ("auto", "torch", "numba", "triton")
+_MODULES = {"numba": ".cpu.backend", "triton": ".gpu.backend"}
+_AUTOMATIC = {"cpu": "numba", "cuda": "triton"}
 
 
 @cache
-def _numba_backend() -> ModuleType | ImportError:
+def load(name: str) -> Any:
+    """A fused backend's module, or the `ImportError` that stands in its way."""
     try:
-        from .cpu import backend
+        return import_module(_MODULES[name], __package__)
     except ImportError as error:
         return error
-    return backend
 
 
-@cache
-def _warn_once(reason: str) -> None:
-    warnings.warn(
-        f"Numba cannot be imported ({reason}), so optimizer steps on the CPU take the much slower "
-        "torch path. Install numba, or pass backend='torch' to silence this.",
-        ResilientOptimWarning,
-        stacklevel=2,
-    )
+def _obstacle(name: str, device: torch.device) -> str | None:
+    module = load(name)
+    if isinstance(module, ImportError):
+        return f"{name.title()} cannot be imported ({module}). Install {name}"
+    return module.obstacle(device)
 
 
 def check_backend(backend: str, device: torch.device) -> None:
     """Refuse a backend that was asked for by name and cannot serve this device."""
-    if backend == "triton":
-        raise InvalidArgumentError(f"backend='triton' cannot run on {device}. Use backend='auto'.")
-    if backend != "numba":
-        return
-    if isinstance(problem := _numba_backend(), ImportError):
-        raise InvalidArgumentError(f"backend='numba' needs Numba: {problem}. Install numba.")
-    if device.type != "cpu":
-        raise InvalidArgumentError(f"backend='numba' cannot run on {device}. Use backend='auto'.")
+    if backend in _MODULES and (obstacle := _obstacle(backend, device)):
+        raise InvalidArgumentError(
+            f"backend={backend!r} cannot run on {device}: {obstacle}, or use backend='auto'."
+        )
 
 
-def run(updates: Iterable[Update], backend: str = "auto") -> None:
-    """Apply the updates in place. What no fused kernel covers runs on the torch path."""
-    batch = None
-    for update in updates:
-        if backend != "torch" and update.grad.is_cpu:
-            fused = _numba_backend()
-            if isinstance(fused, ImportError):
-                _warn_once(str(fused))
-            else:
-                batch = batch or fused.Batch()
-                if batch.add(update):
-                    continue
-        torch_backend.run(update)
-    if batch:
-        batch.run()
+@cache
+def choose(backend: str, device: torch.device) -> Backend | None:
+    """The fused backend for a device, or None for the torch path. Warns once about a lack."""
+    check_backend(backend, device)
+    name = _AUTOMATIC.get(device.type, "torch") if backend == "auto" else backend
+    if name == "torch":
+        return None
+    if obstacle := _obstacle(name, device):
+        warnings.warn(
+            f"Optimizer steps on {device} take the much slower torch path: {obstacle}, "
+            "or pass backend='torch' to silence this.",
+            ResilientOptimWarning,
+            stacklevel=2,
+        )
+        return None
+    return load(name)
+
+
+def run(updates: Iterable[Update], backend: str = "auto") -> list[Job]:
+    """Apply the updates in place, and return the launches that they shared.
+
+    What no fused kernel covers runs on the torch path.
+    """
+    waiting = Batch(checked=backend == "auto")
+    for position, update in enumerate(updates):
+        fused = choose(backend, update.grad.device)
+        if fused is None or not waiting.add(fused, update, position):
+            torch_backend.run(update)
+    return waiting.run()
 
 
 def reduce(reduction: Reduction, backend: str = "auto") -> tuple[Tensor | None, Tensor | None]:
-    """The row and column statistics, at once. They do not depend on the number of threads."""
-    return torch_backend.reduce(reduction)
+    """The row and column statistics, at once. Fused ones do not depend on the number of threads."""
+    fused = choose(backend, reduction.grad.device)
+    result = batch.reduce(fused, reduction, checked=backend == "auto") if fused else None
+    return result or torch_backend.reduce(reduction)

@@ -2,10 +2,26 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ..schema.errors import InvalidArgumentError
+
+ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "<": operator.lt,
+    "<=": operator.le,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "&": operator.and_,
+    "|": operator.or_,
+    "neg": operator.neg,
+}
+"""The operations that are Python's operators, on whatever a backend takes for a value."""
 
 
 def _binary(op: str) -> tuple[Callable[[Expr, Any], Expr], Callable[[Expr, Any], Expr]]:
@@ -32,7 +48,17 @@ class Expr:
         nodes = tuple(
             a if isinstance(a, Expr) else cls("constant", (float(a),), True) for a in args
         )
+        conditions = {"&": 2, "|": 2, "where": 1}.get(op, 0)
+        nodes = tuple(
+            n.as_condition() if i < conditions else n.as_number() for i, n in enumerate(nodes)
+        )
         return cls(op, nodes, all(node.uniform for node in nodes))
+
+    def as_number(self) -> Expr:
+        return Expr.of("where", self, 1.0, 0.0) if self.is_condition else self
+
+    def as_condition(self) -> Expr:
+        return self if self.is_condition else self != 0
 
     @property
     def is_condition(self) -> bool:

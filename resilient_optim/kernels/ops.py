@@ -13,6 +13,9 @@ from .expr import Expr
 Value = Any
 """Inside a rule: a tensor, a number or a traced expression, depending on the backend."""
 
+RCBRT_BITS = 0x54A21D2A
+"""Less a third of the bit pattern of x, this is x ** (-1/3) to 4%: the operation "rough_rcbrt"."""
+
 
 def _traced(*values: Value) -> bool:
     return any(isinstance(value, Expr) for value in values)
@@ -26,7 +29,18 @@ def sqrt(x: Value) -> Value:
 
 def cbrt(x: Value) -> Value:
     """The cube root of a value that is not negative."""
-    return Expr.of("cbrt", x) if _traced(x) else x ** (1 / 3)
+    if not _traced(x) or x.uniform:
+        return x ** (1 / 3)
+    # Newton's method on x ** (-1/3) needs no division, and no library call to break up a vector.
+    tiny = x < 2.0**-126
+    scaled = x * where(tiny, 2.0**24, 1.0)
+    third = scaled * (1 / 3)
+    inverse = Expr.of("rough_rcbrt", scaled)
+    for _ in range(2):
+        inverse = inverse * (4 / 3 - (third * inverse) * (inverse * inverse))
+    root = scaled * inverse * inverse
+    root = (root + root * (1 - root * inverse) * (2 / 3)) * where(tiny, 2.0**-8, 1.0)
+    return where(x < 0, math.nan, where(x == math.inf, x, root))
 
 
 def where(condition: Value, yes: Value, no: Value) -> Value:

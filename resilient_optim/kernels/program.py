@@ -2,22 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 from .expr import Expr, in_order
-from .update import COMBINE, Rule, apply_rule
+from .reduction import How
+from .update import COMBINE, apply_rule
+
+DENSE_CODECS = ("float32", "bfloat16", "float16")
+SCALES = {"signed": 1, "positive": 2}
+"""The 8-bit codecs, which have a second part, and its length for each block."""
+CODECS = frozenset((*DENSE_CODECS, *SCALES, "bits"))
+
+HEADER = ("begin", "end", "rows", "columns", "seed", "offset")
+"""A kernel finds each tensor in a row of int64: these, then the address of each part of each input,
+then those of a reduction's two outputs. `begin` and `end` number its units of work."""
+
+Kinds = tuple[tuple[str, str | bool | None], ...]
+"""Each operand's name, and "scalar", "tensor", an `Outer`'s way of combining, or a constant."""
 
 
 class Signature(NamedTuple):
     """All that a kernel is specialised for. Shapes and numbers are not among it."""
 
-    rule: Rule
+    rule: Callable[..., Any]
     weight: str
     grad: str
-    states: tuple[tuple[str, str], ...]
+    states: tuple[tuple[str, str], ...] = ()
     """Name and codec."""
-    operands: tuple[tuple[str, str | bool | None], ...]
-    """Name, and "scalar", "tensor", an `Outer`'s way of combining, or a constant value."""
+    operands: Kinds = ()
+    reduces: tuple[How, How] | None = None
+    """Over each row and each column. The rule is then a reduction's expression."""
+    nearest: bool = False
+    """Round to nearest, not stochastically."""
 
 
 class Input(NamedTuple):
@@ -33,7 +50,20 @@ class Program(NamedTuple):
     written: list[Input]
     """The states and the weight. A position here is a lane of noise."""
     results: list[Expr]
-    """Their new values."""
+    """Their new values, or the one value to reduce."""
+    reduces: tuple[How, How] | None
+    nearest: bool
+
+    @property
+    def width(self) -> int:
+        """The length of a row of the table."""
+        parts = sum(1 + (item.codec in SCALES) for item in self.inputs)
+        return len(HEADER) + parts + (2 if self.reduces else 0)
+
+    def read(self) -> list[Input]:
+        """The inputs on which a result depends."""
+        names = {node.args[0] for node in in_order(self.results) if node.op == "input"}
+        return [item for item in self.inputs if item.name in names]
 
     def text(self) -> str:
         """Equal for two programs exactly when they compute the same."""
@@ -43,7 +73,8 @@ class Program(NamedTuple):
             (node.op, *(numbers[id(a)] if isinstance(a, Expr) else a for a in node.args))
             for node in nodes
         ]
-        return repr((self.inputs, self.scalars, steps, [numbers[id(r)] for r in self.results]))
+        results = [numbers[id(result)] for result in self.results]
+        return repr((self.inputs, self.scalars, steps, results, self.reduces, self.nearest))
 
 
 def trace(signature: Signature) -> Program:
@@ -56,7 +87,7 @@ def trace(signature: Signature) -> Program:
 
     grad = take(Input(".grad", signature.grad))
     states = {name: take(Input(name, codec)) for name, codec in signature.states}
-    weight = take(Input(".weight", signature.weight))
+    weight = None if signature.reduces else take(Input(".weight", signature.weight))
     written = inputs[1:]
 
     operands: dict[str, Expr | bool | None] = {}
@@ -72,6 +103,9 @@ def trace(signature: Signature) -> Program:
             rows = take(Input(f"{name}.rows", along="rows"))
             operands[name] = COMBINE[kind](rows, take(Input(f"{name}.columns", along="columns")))
 
-    results = apply_rule(signature.rule, weight, grad, states, operands)
-    results = [r if isinstance(r, Expr) else Expr.of("+", r, 0.0) for r in results]
-    return Program(inputs, scalars, written, results)
+    if signature.reduces:
+        values = [signature.rule(grad, **operands)]
+    else:
+        values = apply_rule(signature.rule, weight, grad, states, operands)
+    results = [v.as_number() if isinstance(v, Expr) else Expr.of("+", v, 0.0) for v in values]
+    return Program(inputs, scalars, written, results, signature.reduces, signature.nearest)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import sys
 import uuid
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -16,16 +17,19 @@ from typing import Any
 
 import xxhash
 from numba import types
+from numba.core.compiler_lock import global_compiler_lock
 from numba.extending import intrinsic
 
+from ...schema.slots import BLOCK
 from ..program import Program
-from .loops import table_width, write_blocks
+from .loops import write_blocks
+from .reducing import write_tiles
 
-BLOCKS_PER_CLAIM = 256
+_WRITERS = ("cpu/*.py", "codecs.py", "expr.py", "noise.py", "ops.py", "program.py")
 
 # One call serves any number of tensors of any shape. Every thread gets the same job,
-# [next block, blocks, address of the table, address of the scalars], and claims runs of
-# blocks until none is left.
+# [next unit, units, address of the table, address of the scalars, units to a claim], and claims
+# runs of units until none is left.
 _MODULE = """\
 from numba import cfunc, types
 
@@ -34,16 +38,16 @@ from numba import cfunc, types
 def kernel(job):
     tensor = 0
     while True:
-        first = claim(job, BLOCKS_PER_CLAIM)
+        first = claim(job, job[4])
         if first >= job[1]:
             return
-        last = min(first + BLOCKS_PER_CLAIM, job[1])
+        last = min(first + job[4], job[1])
         while first < last:
             row = job[2] + 8 * WIDTH * tensor
             begin, end = load(row), load(row + 8)
             if first < end:
                 stop = min(last, end)
-                run_blocks(row, job[3] + 8 * SCALARS * tensor, first - begin, stop - begin)
+                run_units(row, job[3] + 8 * SCALARS * tensor, first - begin, stop - begin)
                 first = stop
             else:
                 tensor += 1
@@ -51,7 +55,7 @@ def kernel(job):
 
 
 @intrinsic
-def _claim(typing_context: Any, counter: Any, amount: Any) -> Any:
+def claim(typing_context: Any, counter: Any, amount: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.atomic_rmw("add", args[0], args[1], "monotonic")
 
@@ -59,22 +63,22 @@ def _claim(typing_context: Any, counter: Any, amount: Any) -> Any:
 
 
 @intrinsic
-def _load(typing_context: Any, address: Any) -> Any:
+def load(typing_context: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load(builder.inttoptr(args[0], args[0].type.as_pointer()))
 
     return types.int64(types.int64), generate
 
 
-def _run_blocks(program: Program) -> Any:
-    def run_blocks(typing_context: Any, row: Any, scalars: Any, first: Any, last: Any) -> Any:
+def _run_units(program: Program) -> Any:
+    def run_units(typing_context: Any, row: Any, scalars: Any, first: Any, last: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            write_blocks(builder, program, args)
+            (write_tiles if program.reduces else write_blocks)(builder, program, args)
             return context.get_dummy_value()
 
         return types.void(*[types.int64] * 4), generate
 
-    return intrinsic(run_blocks)
+    return intrinsic(run_units)
 
 
 def cache_directory() -> Path:
@@ -87,45 +91,59 @@ def cache_directory() -> Path:
 def _generator_source() -> bytes:
     """Numba would not notice a change to the code that wrote a cached kernel."""
     kernels = Path(__file__).parent.parent
-    return b"".join(path.read_bytes() for path in sorted(kernels.rglob("*.py")))
+    paths = [path for pattern in _WRITERS for path in sorted(kernels.glob(pattern))]
+    return b"".join(path.read_bytes() for path in paths)
 
 
 def compile_kernel(program: Program) -> Any:
-    digest = xxhash.xxh3_128_hexdigest(_generator_source() + program.text().encode())
+    names = {
+        "WIDTH": program.width,
+        "SCALARS": len(program.scalars),
+        "claim": claim,
+        "load": load,
+        "run_units": _run_units(program),
+    }
+    return compile_module(_MODULE, names, program.text())
+
+
+def compile_module(source: str, names: dict[str, Any], key: str = "") -> Any:
+    """The `kernel` that a source defines, given these globals. `key` stands for them in the cache."""
+    digest = xxhash.xxh3_128_hexdigest(_generator_source() + f"{BLOCK}{source}{key}".encode())
     name = f"roptim_kernel_{digest}"
-    if name in sys.modules:
-        return sys.modules[name].kernel
-    try:
-        return _execute(name, program, _write(name))
-    except (OSError, RuntimeError):  # no home directory, or none that can be written
-        return _execute(name, program, None)
+    with global_compiler_lock:  # a background save may ask for a kernel, too
+        if name in sys.modules:
+            return sys.modules[name].kernel
+        for _ in range(2):
+            try:
+                return _execute(name, source, names, _write(name, source))
+            except Exception:  # a damaged cache fails in many ways; a bug fails again below
+                _discard(name)
+        return _execute(name, source, names, None)
 
 
-def _write(name: str) -> Path:
+def _write(name: str, source: str) -> Path:
     path = cache_directory() / f"{name}.py"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
-        draft.write_text(_MODULE)
+        draft.write_text(source)
         # Numba stamps its cache with the time, so processes that race here must agree on it.
         os.utime(draft, (1e9, 1e9))
         draft.replace(path)
     return path
 
 
-def _execute(name: str, program: Program, path: Path | None) -> Any:
+def _discard(name: str) -> None:
+    with suppress(OSError, RuntimeError):  # no home directory, or none that can be written
+        for path in cache_directory().glob(f"__pycache__/{name}.*"):
+            path.unlink()
+
+
+def _execute(name: str, source: str, names: dict[str, Any], path: Path | None) -> Any:
     module = sys.modules[name] = ModuleType(name)
-    module.__dict__.update(
-        CACHE=path is not None,
-        BLOCKS_PER_CLAIM=BLOCKS_PER_CLAIM,
-        WIDTH=table_width(program),
-        SCALARS=len(program.scalars),
-        claim=_claim,
-        load=_load,
-        run_blocks=_run_blocks(program),
-    )
+    module.__dict__.update(names, CACHE=path is not None)
     try:
-        exec(compile(_MODULE, str(path or f"<{name}>"), "exec"), module.__dict__)
+        exec(compile(source, str(path or f"<{name}>"), "exec"), module.__dict__)
     except BaseException:
         del sys.modules[name]
         raise

@@ -96,6 +96,15 @@ class Lanes:
         name = f"llvm.vector.reduce.{how}.{self._suffix()}"
         return self.new(_call(self.builder, name, self.element, [self.value]))
 
+    def fold(self, join: Callable[[Lanes, Lanes], Lanes]) -> Lanes:
+        """Join the lanes pairwise, down to a scalar."""
+        if self.count == 1:
+            return self.new(self.builder.extract_element(self.value, I32(0)))
+        half = self.count // 2
+        picks = (ir.VectorType(I32, half)(list(range(i, i + half))) for i in (0, half))
+        halves = (self.builder.shuffle_vector(self.value, self.value, pick) for pick in picks)
+        return join(*map(self.new, halves)).fold(join)
+
     def select(self, yes: Any, no: Any) -> Lanes:
         """`yes` where this condition holds, else `no`. One of them may be a Python number."""
         yes, no = yes.matched(no) if isinstance(yes, Lanes) else reversed(no.matched(yes))
@@ -126,9 +135,10 @@ def _call(builder: Any, name: str, result: Any, args: list[Any]) -> Any:
 class Array:
     """Elements of one type in memory."""
 
-    def __init__(self, builder: Any, pointer: Any, element: Any) -> None:
+    def __init__(self, builder: Any, pointer: Any, element: Any, alignment: int = 0) -> None:
         cast = builder.inttoptr if pointer.type == I64 else builder.bitcast
         self.builder, self.element, self.itemsize = builder, element, _BYTES[element]
+        self.alignment = alignment or self.itemsize
         self.pointer = cast(pointer, element.as_pointer())
 
     @classmethod
@@ -140,16 +150,18 @@ class Array:
 
     def at(self, index: Lanes | int) -> Array:
         offset = index.value if isinstance(index, Lanes) else I64(index)
-        return Array(self.builder, self.builder.gep(self.pointer, [offset]), self.element)
+        return Array(
+            self.builder, self.builder.gep(self.pointer, [offset]), self.element, self.alignment
+        )
 
     def load(self, index: Lanes | int = 0, count: int = 0) -> Lanes:
         kind = ir.VectorType(self.element, count) if count else self.element
         pointer = self.builder.bitcast(self.at(index).pointer, kind.as_pointer())
-        return Lanes(self.builder, self.builder.load(pointer, align=self.itemsize))
+        return Lanes(self.builder, self.builder.load(pointer, align=self.alignment))
 
     def store(self, index: Lanes | int, lanes: Lanes) -> None:
         pointer = self.builder.bitcast(self.at(index).pointer, lanes.value.type.as_pointer())
-        self.builder.store(lanes.value, pointer, align=self.itemsize)
+        self.builder.store(lanes.value, pointer, align=self.alignment)
 
     def copy_from(self, source: Array, count: Lanes) -> None:
         cgutils.raw_memcpy(self.builder, self.pointer, source.pointer, count.value, self.itemsize)

@@ -10,12 +10,14 @@ import ctypes
 import os
 import threading
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
 
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _IMPORTED_BY = os.getpid()
+_FORKED_WITHOUT_EXEC = 0x40
 
 
 @cache
@@ -30,10 +32,20 @@ def _openmp() -> Any:
     return parallel
 
 
+@cache
+def _is_forked(pid: int) -> bool:
+    """Linux also knows of a fork that came before this module's import."""
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+    except (OSError, ValueError, IndexError):
+        flags = 0
+    return pid != _IMPORTED_BY or bool(flags & _FORKED_WITHOUT_EXEC)
+
+
 def run_parallel(kernel: int, job: int, threads: int) -> None:
     """Call the C function at `kernel` with `job` on each thread, without the GIL."""
     # An OpenMP pool does not survive a fork: the child would wait for workers that it lacks.
-    if threads > 1 and os.getpid() == _IMPORTED_BY and _openmp():
+    if threads > 1 and not _is_forked(os.getpid()) and _openmp():
         _openmp()(kernel, job, threads, 0)
         return
     function = _KERNEL(kernel)

@@ -1,0 +1,197 @@
+"""Gather updates by kernel into tables, so that each kernel runs once over all of its tensors."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from ..schema.slots import BLOCK
+from .program import CODECS, DENSE_CODECS, Kinds, Signature
+from .reduction import Reduction
+from .update import Operand, Outer, Update, matrix_shape
+
+GRAD_CODECS = {getattr(torch, name): name for name in DENSE_CODECS}
+_DENSE = frozenset(DENSE_CODECS)
+
+
+class Backend(Protocol):
+    """What `cpu.backend` and `gpu.backend` offer."""
+
+    BLOCKS_PER_UNIT: int
+    """An update's unit of work."""
+    TILE: tuple[int, int]
+    """A reduction's unit of work, in rows and columns."""
+    ALIGNMENT: int
+    """Tensors whose rows are a multiple of this long are kept apart from the others."""
+
+    def trusts(self, signature: Signature, scalars: list[float], device: torch.device) -> bool: ...
+
+    def launch(self, job: Job) -> None: ...
+
+    def combine(self, partials: Tensor, how: str) -> Tensor:
+        """Reduce the first axis."""
+
+
+class Job:
+    """One launch: a row of `table` (see `program.HEADER`) and one of `scalars` for each tensor."""
+
+    def __init__(self, backend: Backend, signature: Signature, device: torch.device) -> None:
+        self.backend, self.signature, self.device = backend, signature, device
+        self.units = 0
+        self.table = array("q")
+        self.scalars = array("d")
+        self.alive: list[Tensor] = []
+        self.written: list[Tensor] = []
+        self.members: list[int] = []
+        """For each row, the position of its update in the batch."""
+
+    def add(
+        self,
+        geometry: tuple[int, int],
+        tensors: list[Tensor],
+        scalars: Sequence[float] = (),
+        seed: int = 0,
+        offset: int = 0,
+    ) -> None:
+        rows, columns = geometry
+        begin = self.units
+        if self.signature.reduces:
+            bands, stripes = _tiles(self.backend, geometry)
+            self.units += bands * stripes
+        else:
+            self.units -= rows * (-columns // BLOCK) // self.backend.BLOCKS_PER_UNIT
+        self.table.extend((begin, self.units, rows, columns, seed, offset))
+        self.table.extend(map(Tensor.data_ptr, tensors))
+        self.scalars.extend(scalars)
+        self.alive += tensors
+
+    def run(self) -> None:
+        self.backend.launch(self)
+        self.alive.clear()
+        if self.written:
+            # Autograd must learn that these changed, or a stale graph would give wrong gradients.
+            torch.autograd.graph.increment_version(self.written)
+
+
+def _tiles(backend: Backend, geometry: tuple[int, int]) -> tuple[int, int]:
+    return -(-geometry[0] // backend.TILE[0]), -(-geometry[1] // backend.TILE[1])
+
+
+class Batch:
+    """Updates that wait for `run`. With `checked`, a backend may refuse a kernel it distrusts."""
+
+    def __init__(self, checked: bool) -> None:
+        self.jobs: dict[tuple[Signature, torch.device, bool], Job] = {}
+        self._checked = checked
+
+    def add(self, backend: Backend, update: Update, position: int) -> bool:
+        """Take an update, unless no kernel covers it."""
+        grad, stored = update.grad, [*update.states.values(), update.weight]
+        codecs = [item.codec for item in stored]
+        if not _is_plain(grad) or not CODECS.issuperset(codecs):
+            return False
+        device, shape = grad.device, grad.shape
+        written = [part for item in stored for part in item.parts.values()]
+        # A kernel trusts its addresses. What does not fit gets torch's own treatment, or error.
+        if any(i.shape != shape for i in stored) or any(p.device != device for p in written):
+            return False
+        kinds, scalars, inputs = _operands(update.operands, grad)
+        flat = not inputs and _DENSE.issuperset(codecs)  # short rows would waste the vectors
+        geometry = (1, grad.numel()) if flat else matrix_shape(shape)
+        states = tuple(zip(update.states, codecs, strict=False))
+        signature = Signature(update.rule, codecs[-1], GRAD_CODECS[grad.dtype], states, kinds)
+        key = signature, device, geometry[1] % backend.ALIGNMENT == 0
+        job = self.jobs.get(key)
+        if job is None:
+            if self._checked and not backend.trusts(signature, scalars, device):
+                return False
+            job = self.jobs[key] = Job(backend, signature, device)
+
+        tensors = [grad, *written, *inputs]
+        if all(map(Tensor.is_contiguous, tensors)):
+            job.add(geometry, tensors, scalars, update.seed, update.offset)
+            job.written += written
+            job.members.append(position)
+            return True
+        # Other layouts go through row-major copies, at once, so that the copies do not pile up.
+        copies = [tensor.contiguous() for tensor in tensors]
+        job = Job(backend, signature, device)
+        job.add(geometry, copies, scalars, update.seed, update.offset)
+        job.written += copies[1 : 1 + len(written)]
+        job.run()
+        for tensor, copy in zip(written, job.written, strict=True):
+            if copy is not tensor:
+                tensor.copy_(copy)
+        return True
+
+    def run(self) -> list[Job]:
+        jobs = [job for job in self.jobs.values() if job.members]
+        for job in jobs:
+            job.run()
+        return jobs
+
+
+def reduce(
+    backend: Backend, reduction: Reduction, checked: bool
+) -> tuple[Tensor | None, Tensor | None] | None:
+    """Reduce tile by tile, then over the tiles. Returns None if no kernel covers this."""
+    grad, hows = reduction.grad, (reduction.rows, reduction.columns)
+    if not _is_plain(grad):
+        return None
+    kinds, scalars, inputs = _operands(reduction.operands, grad)
+    signature = Signature(reduction.expression, "", GRAD_CODECS[grad.dtype], (), kinds, hows)
+    if checked and not backend.trusts(signature, scalars, grad.device):
+        return None
+    geometry = matrix_shape(grad.shape)
+    bands, stripes = _tiles(backend, geometry)
+    partials = [
+        torch.empty(size if how else (0,), dtype=torch.float32, device=grad.device)
+        for how, size in zip(hows, ((stripes, geometry[0]), (bands, geometry[1])), strict=True)
+    ]
+    job = Job(backend, signature, grad.device)
+    job.add(geometry, [tensor.contiguous() for tensor in (grad, *inputs)] + partials, scalars)
+    job.run()
+    rows, columns = (
+        None if how is None else part[0] if len(part) == 1 else backend.combine(part, how)
+        for how, part in zip(hows, partials, strict=True)
+    )
+    return rows, columns
+
+
+def _is_plain(grad: Tensor) -> bool:
+    return grad.dtype in GRAD_CODECS and grad.layout is torch.strided and grad.numel() > 0
+
+
+def _operands(
+    operands: Mapping[str, Operand], grad: Tensor
+) -> tuple[Kinds, list[float], list[Tensor]]:
+    kinds: list[tuple[str, str | bool | None]] = []
+    scalars, tensors = [], []
+    for name, operand in operands.items():
+        if operand is None or isinstance(operand, bool):
+            kinds.append((name, operand))
+        elif isinstance(operand, (float, int)):
+            kinds.append((name, "scalar"))
+            scalars.append(operand)
+        elif isinstance(operand, Outer):
+            kinds.append((name, operand.combine))
+            rows, columns = matrix_shape(grad.shape)
+            tensors += (
+                _fitted(operand.rows, (rows,), grad),
+                _fitted(operand.columns, (columns,), grad),
+            )
+        else:
+            kinds.append((name, "tensor"))
+            tensors.append(_fitted(operand, grad.shape, grad))
+    return tuple(kinds), scalars, tensors
+
+
+def _fitted(operand: Tensor, shape: tuple[int, ...], grad: Tensor) -> Tensor:
+    if operand.dtype != torch.float32 or operand.device != grad.device:
+        operand = operand.to(grad.device, torch.float32)
+    # `expand` checks the lengths, which a kernel cannot.
+    return operand if operand.shape == shape else operand.expand(shape).contiguous()

@@ -1,0 +1,61 @@
+"""The loop behind every fused reduction on the CPU.
+
+Tiles depend on the shape alone and each has its own outputs, so threads cannot change a sum. No
+float32 accumulator takes more than 256 terms; the tiles are added up in float64.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from ...schema.slots import BLOCK
+from ..program import Program
+from .codecs import WIDE
+from .lanes import F32, I32, Array, Lanes, Variable, constant, loop
+from .streams import NARROW, Place, Walk
+
+TILE = (128, 4096)
+_HOW: dict[str | None, tuple[float, Callable[[Lanes, Lanes], Lanes]]] = {
+    "sum": (0.0, lambda a, b: a + b),
+    "max": (-math.inf, lambda a, b: (b != b).select(b, (b > a).select(b, a))),
+    None: (0.0, lambda a, b: a),
+}
+
+
+def write_tiles(builder: Any, program: Program, args: list[Any]) -> None:
+    """Write the code for `(table row, scalars row, first tile, last tile)` of one tensor."""
+    assert program.reduces
+    walk = Walk(builder, program, *args[:2])
+    rows, columns = walk.header["rows"], walk.header["columns"]
+    row_results, column_results = (Array(builder, address, F32) for address in walk.addresses)
+    by_row, by_column = program.reduces
+    (row_start, row_join), (column_start, column_join) = _HOW[by_row], _HOW[by_column]
+    totals = Array.on_stack(builder, F32, TILE[1] + WIDE)
+    lanes = constant(builder, I32, list(range(NARROW)))
+
+    stripes = (columns + (TILE[1] - 1)) // TILE[1]
+    with loop(Lanes(builder, args[3]), start=Lanes(builder, args[2])) as tile:
+        band = tile // stripes
+        stripe = tile - band * stripes
+        top, left = band * TILE[0], stripe * TILE[1]
+        width = (columns - left).call("smin", TILE[1])
+        if by_column:
+            with loop(width + NARROW, NARROW) as i:
+                totals.store(i, constant(builder, F32, column_start, NARROW))
+        with loop(rows.call("smin", top + TILE[0]), start=top) as line:
+            total = Variable(constant(builder, F32, row_start, NARROW))
+            with loop(width, BLOCK) as inset:
+                place = Place.of(line, left + inset, columns)
+                walk.open(place)
+                with loop(place.count, NARROW) as i:
+                    (values,) = walk.results(i)
+                    real = lanes < (place.count - i).convert("trunc", I32)
+                    total.set(row_join(total.get(), real.select(values, row_start)))
+                    if by_column:
+                        totals.store(inset + i, column_join(totals.load(inset + i, NARROW), values))
+            if by_row:
+                row_results.store(stripe * rows + line, total.get().fold(row_join))
+        if by_column:
+            column_results.at(band * columns + left).copy_from(totals, width)

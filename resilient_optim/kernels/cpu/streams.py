@@ -1,0 +1,209 @@
+"""How a CPU kernel walks through its inputs, a block at a time, and evaluates a program on them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from ...schema.slots import BLOCK
+from ..expr import ARITHMETIC, Expr, in_order
+from ..ops import RCBRT_BITS
+from ..program import HEADER, SCALES, Program
+from . import codecs
+from .codecs import WIDE, Block
+from .lanes import F32, F64, I8, I16, I32, I64, Array, Lanes, constant
+
+NARROW = 16
+"""Lanes in the rule's loop: one cache line of float32."""
+PREFETCH = 2 * BLOCK
+"""Elements to fetch ahead, so that memory is busy while a block is being encoded."""
+
+_DENSE: dict[str, tuple[Any, Callable[..., Lanes], Callable[..., Lanes]]] = {
+    "float32": (F32, lambda lanes: lanes, lambda lanes, noise: lanes),
+    "bfloat16": (I16, codecs.load_bfloat16, codecs.store_bfloat16),
+    "float16": (I16, codecs.load_float16, codecs.store_float16),
+}
+_BLOCKWISE: dict[str, tuple[Callable[..., None], Callable[..., None]]] = {
+    "signed": (codecs.decode_signed, codecs.encode_signed),
+    "positive": (codecs.decode_positive, codecs.encode_positive),
+}
+_OPERATIONS: dict[str, Callable[..., Lanes]] = {
+    **ARITHMETIC,
+    "where": Lanes.select,
+    "abs": lambda x: x.call("fabs"),
+    "sqrt": lambda x: x.call("sqrt"),
+    "rough_rcbrt": lambda x: (RCBRT_BITS - (x.bits().to_float() * (1 / 3)).to_int()).as_float(),
+    "**": lambda x, y: x.call("pow", y),
+}
+
+
+class Place(NamedTuple):
+    """Where a block lies in a matrix of `columns` columns."""
+
+    line: Lanes
+    column: Lanes
+    columns: Lanes
+    count: Lanes
+    length: Lanes
+    """`count`, rounded up to whole vectors."""
+
+    @classmethod
+    def of(cls, line: Lanes, column: Lanes, columns: Lanes) -> Place:
+        count = (columns - column).call("smin", BLOCK)
+        return cls(line, column, columns, count, (count + (WIDE - 1)) & -WIDE)
+
+    @property
+    def start(self) -> Lanes:
+        return self.line * self.columns + self.column
+
+
+class Stream:
+    """An array of floats. A block that does not fill its last vector is worked on in a copy."""
+
+    def __init__(self, builder: Any, codec: str, addresses: Iterator[Any]) -> None:
+        self.codec, self.builder = codec, builder
+        self.whole = Array(builder, next(addresses), _DENSE[codec][0] if codec in _DENSE else I8)
+        self.spare = Array.on_stack(builder, self.whole.element, BLOCK)
+
+    def open(self, place: Place, read: bool) -> None:
+        self._open(place.start, place.count, place.length)
+
+    def _open(self, start: Lanes, count: Lanes, length: Lanes) -> None:
+        self.home, self.count, self.ragged = self.whole.at(start), count, (count != length).value
+        with self.builder.if_then(self.ragged, likely=False):
+            self.spare.store(length - WIDE, constant(self.builder, self.spare.element, 0, WIDE))
+            self.spare.copy_from(self.home, count)
+        pointer = self.builder.select(self.ragged, self.spare.pointer, self.home.pointer)
+        self.data = Array(self.builder, pointer, self.whole.element)
+
+    def load(self, i: Lanes) -> Lanes:
+        self.home.prefetch(i + PREFETCH)
+        return _DENSE[self.codec][1](self.data.load(i, NARROW))
+
+    def store(self, i: Lanes, values: Lanes, noise: Lanes) -> None:
+        self.data.store(i, _DENSE[self.codec][2](values, noise))
+
+    def close(self, noise: codecs.Noise) -> None:
+        with self.builder.if_then(self.ragged, likely=False):
+            self.home.copy_from(self.spare, self.count)
+
+
+class _Columns(Stream):
+    def open(self, place: Place, read: bool) -> None:
+        self._open(place.column, place.count, place.length)
+
+    def load(self, i: Lanes) -> Lanes:
+        return self.data.load(i, NARROW)
+
+
+class _Rows(Stream):
+    def open(self, place: Place, read: bool) -> None:
+        self.value = self.whole.load(place.line)
+
+    def load(self, i: Lanes) -> Lanes:
+        return self.value
+
+
+class _Codes(Stream):
+    """Eight bits and scales, which are decoded into a buffer and encoded from it."""
+
+    def __init__(self, builder: Any, codec: str, addresses: Iterator[Any]) -> None:
+        super().__init__(builder, codec, addresses)
+        self.scales = Array(builder, next(addresses), I32)
+        self.values = Array.on_stack(builder, I32, BLOCK + WIDE)
+
+    def open(self, place: Place, read: bool) -> None:
+        super().open(place, read)
+        shift = BLOCK.bit_length() - 1
+        number = place.line * ((place.columns + (BLOCK - 1)) >> shift) + (place.column >> shift)
+        scales = self.scales.at(number * SCALES[self.codec])
+        self.block = Block(self.data, scales, self.values, place.length)
+        if read:
+            _BLOCKWISE[self.codec][0](self.block)
+
+    def load(self, i: Lanes) -> Lanes:
+        self.home.prefetch(i + PREFETCH)
+        return self.values.load(i, NARROW).as_float()
+
+    def store(self, i: Lanes, values: Lanes, noise: Lanes) -> None:
+        self.values.store(i, values.bits())
+
+    def close(self, noise: codecs.Noise) -> None:
+        # Padding repeats a real value, so that it has no say in the scales.
+        self.values.store(self.count, self.values.load().spread(WIDE))
+        _BLOCKWISE[self.codec][1](self.block, noise)
+        super().close(noise)
+
+
+class _Bits(Stream):
+    """One bit for each element, least significant first. Every row starts on a new byte."""
+
+    def open(self, place: Place, read: bool) -> None:
+        self.elements = place.count
+        start = place.line * ((place.columns + 7) >> 3) + (place.column >> 3)
+        self._open(start, (place.count + 7) >> 3, constant(self.builder, I64, BLOCK // 8))
+
+    def _word(self, i: Lanes) -> Array:
+        pair = self.data.at(i >> 3)
+        return Array(self.builder, pair.pointer, I16, alignment=1)
+
+    def load(self, i: Lanes) -> Lanes:
+        masks = constant(self.builder, I32, [1 << k for k in range(NARROW)])
+        chosen = (self._word(i).load().convert("zext", I32) & masks) != 0
+        return chosen.select(constant(self.builder, F32, 1.0), 0.0)
+
+    def store(self, i: Lanes, values: Lanes, noise: Lanes) -> None:
+        self._word(i).store(0, i.new(self.builder.bitcast((values != 0).value, I16)))
+
+    def close(self, noise: codecs.Noise) -> None:
+        unused = (-self.elements & 7).convert("trunc", I8)
+        last = self.data.at(self.count - 1)
+        last.store(0, (last.load() << unused).shift_unsigned(unused))
+        super().close(noise)
+
+
+_STREAMS = {"rows": _Rows, "columns": _Columns, "bits": _Bits} | dict.fromkeys(SCALES, _Codes)
+
+
+class Walk:
+    """One tensor's row of the table, its streams, and the program's values on them."""
+
+    def __init__(self, builder: Any, program: Program, row: Any, scalars: Any) -> None:
+        table, numbers = Array(builder, row, I64), Array(builder, scalars, F64)
+        self.header = {name: table.load(index) for index, name in enumerate(HEADER)}
+        self.addresses = (table.load(index).value for index in range(len(HEADER), program.width))
+        self.streams = {
+            item: (_STREAMS.get(item.along) or _STREAMS.get(item.codec, Stream))(
+                builder, item.codec, self.addresses
+            )
+            for item in program.inputs
+        }
+        self._builder, self._program, self._read = builder, program, program.read()
+        self._known: dict[Any, Lanes] = {n: numbers.load(i) for i, n in enumerate(program.scalars)}
+        self._nodes = in_order(program.results)
+        self._evaluate([node for node in self._nodes if node.uniform])
+
+    def open(self, place: Place) -> None:
+        for item, stream in self.streams.items():
+            stream.open(place, item in self._read)
+
+    def results(self, i: Lanes) -> list[Lanes]:
+        """For the `NARROW` elements from the index `i` of the open block on."""
+        self._known.update({item.name: self.streams[item].load(i) for item in self._read})
+        self._evaluate([node for node in self._nodes if not node.uniform])
+        return [_narrowed(self._known[id(r)]).spread(NARROW) for r in self._program.results]
+
+    def _evaluate(self, nodes: list[Expr]) -> None:
+        for node in nodes:
+            if node.op == "input":
+                value = self._known[node.args[0]]
+            elif node.op == "constant":
+                value = constant(self._builder, F64, node.args[0])
+            else:
+                args = [self._known[id(arg)] for arg in node.args]
+                value = _OPERATIONS[node.op](*(args if node.uniform else map(_narrowed, args)))
+            self._known[id(node)] = value
+
+
+def _narrowed(lanes: Lanes) -> Lanes:
+    return lanes.convert("fptrunc", F32) if lanes.element == F64 else lanes
