@@ -3,35 +3,70 @@
 from __future__ import annotations
 
 import os
+import warnings
 from typing import Any
 
-from ..schema.errors import CorruptCheckpointError
+from ..schema.errors import CorruptCheckpointError, ResilientOptimWarning
 from ..schema.snapshot import Snapshot
-from .manifest import MANIFEST
+from ..schema.text import printable
+from .manifest import MANIFEST, NewerFormatError
+from .names import SHARD_NAME, STEP_NAME
 from .reader import Checkpoint
 from .store import ListingUnsupportedError, Store, open_store
-from .writer import SHARD_NAME
 
 Location = str | os.PathLike[str]
 StorageOptions = dict[str, Any] | None
 
 
-def open_checkpoint(url: Location, storage_options: StorageOptions = None) -> Checkpoint | None:
-    """Our own checkpoint at a location, or None if something else is there, or nothing."""
+def locate(url: Location, storage_options: StorageOptions = None) -> Store:
+    """The directory that a location means, which may be given by its manifest."""
     store = open_store(url, storage_options)
-    store = store.parent() if store.name == MANIFEST else store
+    return store.parent() if store.name == MANIFEST else store
+
+
+def open_checkpoint(url: Location, storage_options: StorageOptions = None) -> Checkpoint | None:
+    """Our own checkpoint at a location, or the newest of the run there. None if it has neither."""
+    store = locate(url, storage_options)
     try:
         return Checkpoint(store)
     except FileNotFoundError:
-        _refuse_uncommitted(store)
-        return None
-
-
-def _refuse_uncommitted(store: Store) -> None:
+        pass
     try:
         names = [entry.name for entry in store.entries()]
     except ListingUnsupportedError:
-        return
+        return None
+    if any(map(STEP_NAME.fullmatch, names)) and (checkpoint := _open_newest(store)):
+        return checkpoint
+    _refuse_uncommitted(store, names)
+    return None
+
+
+def _open_newest(store: Store) -> Checkpoint | None:
+    from .runs import newest_first, scan
+
+    run, skipped = scan(store), []
+    for saved in newest_first(run):
+        if saved.status == "unsupported":
+            raise NewerFormatError(saved.problem)
+        if saved.status != "ok":
+            skipped.append(f"Skipped step {saved.step}. {saved.problem}")
+            continue
+        checkpoint = Checkpoint(saved.store)
+        checkpoint.snapshot.notes.append(
+            f"{store.url} is a run, and step {saved.step} is its newest usable checkpoint."
+        )
+        for text in skipped:
+            warnings.warn(printable(text), ResilientOptimWarning, stacklevel=5)
+        return checkpoint
+    if run:
+        raise CorruptCheckpointError(
+            f"The run {store.url} has no usable checkpoint. {' '.join(skipped[:5])} "
+            "To open one all the same, give its own directory."
+        )
+    return None
+
+
+def _refuse_uncommitted(store: Store, names: list[str]) -> None:
     if any(map(SHARD_NAME.fullmatch, names)):
         raise CorruptCheckpointError(
             f"{store.url} has shards, but {MANIFEST} is missing: the save never finished, or the "

@@ -5,22 +5,24 @@ from __future__ import annotations
 import math
 import re
 import threading
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..schema.errors import CorruptCheckpointError
 from ..schema.records import MALFORMED, count, expect, shape_from_json
-from ..schema.snapshot import DTYPES, Snapshot, TensorRef
+from ..schema.snapshot import DTYPES, Snapshot
 from .document import unflatten
-from .manifest import MANIFEST, MAX_BYTES, checksum, unseal
-from .shards import CHECKSUM_BLOCK, SMALL, bytes_of
+from .manifest import MANIFEST, checksum, read_manifest
+from .names import SHARED
+from .progress import Advance, unseen
+from .shards import CHECKSUM_BLOCK, SMALL, RawTensor, bytes_of
 from .store import Store
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-SHARED = "shared"
-"""The directory, beside a checkpoint's own, of files that several checkpoints refer to."""
+Result = TypeVar("Result")
 _FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,200}\.safetensors")
 _MAX_HEADER = 100_000_008
 _WINDOW = 1 << 20
@@ -30,7 +32,7 @@ class File:
     """One shard. Its size and header are checked before the first read."""
 
     def __init__(self, store: Store, record: dict[str, Any]) -> None:
-        self.name = expect(record["name"], str)
+        self.record, self.name = record, expect(record["name"], str)
         if not _FILE_NAME.fullmatch(self.name):
             raise ValueError(f"{self.name!r:.80} is not a plain file name")
         self.shared = expect(record.get("shared", False), bool)
@@ -80,7 +82,7 @@ class File:
         return window
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        if len(buffer) > SMALL:
+        if len(buffer) > SMALL or not self._home.remote:
             self._read(offset, buffer)
         else:  # small tensors lie together, and a request for each would take long
             number, start = divmod(offset, _WINDOW)
@@ -97,9 +99,19 @@ class Piece(NamedTuple):
     checksums: str
 
 
-class StoredTensor(TensorRef):
+class _Block(NamedTuple):
+    """What one checksum covers. `start` is its place in the tensor, and `offset` in the file."""
+
+    file: File
+    offset: int
+    start: int
+    size: int
+    checksum: str
+
+
+class StoredTensor(RawTensor):
     def __init__(self, key: str, record: dict[str, Any], checkpoint: Checkpoint) -> None:
-        self.key, self._record, self._checkpoint = key, record, checkpoint
+        self.key, self.record, self._checkpoint = key, record, checkpoint
         self.shape, self.dtype = shape_from_json(record["shape"]), record["dtype"]
         self._row_bytes = math.prod(self.shape[1:]) * DTYPES[self.dtype][1]
 
@@ -108,7 +120,7 @@ class StoredTensor(TensorRef):
         """Checked only when they are needed, which keeps inspecting quick."""
         pieces, done = [], 0
         try:
-            for record in self._record["pieces"]:
+            for record in self.record["pieces"]:
                 file = self._checkpoint.files[count(record["file"])]
                 start, stop = (count(row) * self._row_bytes for row in record["rows"])
                 piece = Piece(
@@ -134,27 +146,56 @@ class StoredTensor(TensorRef):
         if rows is not None:
             start, stop = rows.start * self._row_bytes, rows.stop * self._row_bytes
             shape = (len(rows), *shape[1:])
-        pieces = [p for p in self.pieces if p.start < stop and start < p.start + p.size]
-        for piece in pieces:
-            piece.file.check()  # before allocating: the manifest's sizes are only claims so far
+        blocks = self._blocks(start, stop)
         tensor = torch.empty(shape, dtype=getattr(torch, self.dtype), device="cpu")
         buffer = bytes_of(tensor)
-        for piece in pieces:
-            low, high = max(start, piece.start), min(stop, piece.start + piece.size)
-            self._read_piece(piece, low - piece.start, buffer[low - start : high - start])
+
+        def fill(block: _Block) -> None:
+            wanted = buffer[max(block.start - start, 0) : block.start + block.size - start]
+            if len(wanted) == block.size:
+                self._fetch(block, wanted)
+            else:
+                wanted[:] = self._fetch(block)[max(start - block.start, 0) :][: len(wanted)]
+
+        for _ in self._each(fill, blocks):
+            pass
         return tensor
 
-    def _read_piece(self, piece: Piece, start: int, buffer: memoryview) -> None:
-        stop = start + len(buffer)
-        for number in range(start // CHECKSUM_BLOCK, -(-stop // CHECKSUM_BLOCK)):
-            low, high = number * CHECKSUM_BLOCK, min((number + 1) * CHECKSUM_BLOCK, piece.size)
-            wanted = buffer[max(low - start, 0) : high - start]
-            block = wanted if len(wanted) == high - low else memoryview(bytearray(high - low))
-            piece.file.read_into(piece.offset + low, block)
-            if checksum(block) != piece.checksums[16 * number : 16 * number + 16]:
-                raise piece.file.corrupt(f"is damaged: {self.key!r} fails its checksum")
-            if block is not wanted:
-                wanted[:] = block[max(start - low, 0) :][: len(wanted)]
+    def blocks(self) -> Iterator[memoryview]:
+        return iter(self._each(self._fetch, self._blocks(0, self.nbytes)))
+
+    def _blocks(self, start: int, stop: int) -> list[_Block]:
+        blocks = []
+        for piece in self.pieces:
+            low, high = max(start - piece.start, 0), min(stop - piece.start, piece.size)
+            if low >= high:
+                continue
+            piece.file.check()  # before allocating: the manifest's sizes are only claims so far
+            for number in range(low // CHECKSUM_BLOCK, -(-high // CHECKSUM_BLOCK)):
+                at, expected = (
+                    number * CHECKSUM_BLOCK,
+                    piece.checksums[16 * number : 16 * number + 16],
+                )
+                size = min(CHECKSUM_BLOCK, piece.size - at)
+                blocks.append(
+                    _Block(piece.file, piece.offset + at, piece.start + at, size, expected)
+                )
+        return blocks
+
+    def _each(self, task: Callable[[_Block], Result], blocks: list[_Block]) -> Iterable[Result]:
+        if len(blocks) < 2 or not self._checkpoint.store.remote:
+            return map(task, blocks)
+        from .store.threads import in_order
+
+        return in_order(task, blocks)
+
+    def _fetch(self, block: _Block, buffer: memoryview | None = None) -> memoryview:
+        buffer = memoryview(bytearray(block.size)) if buffer is None else buffer
+        block.file.read_into(block.offset, buffer)
+        if checksum(buffer) != block.checksum:
+            raise block.file.corrupt(f"is damaged: {self.key!r} fails its checksum")
+        self._checkpoint.advance(block.size)
+        return buffer
 
 
 class Checkpoint:
@@ -166,14 +207,38 @@ class Checkpoint:
     def __init__(self, store: Store) -> None:
         self.store = store
         self._where = f"{MANIFEST} in {store.url}"
-        self.document = unseal(store.read(MANIFEST, MAX_BYTES + 1), self._where)
+        self.document = read_manifest(store)
+        self.advance: Advance = unseen
+        """Told of all the bytes that are read."""
         try:
             self.files = [File(store, record) for record in self.document["files"]]
             records = self.document["tensors"].items()
             self.tensors = {key: StoredTensor(key, record, self) for key, record in records}
+            self.nbytes = sum(tensor.nbytes for tensor in self.tensors.values())
+            if self.nbytes > sum({file.name: file.size for file in self.files}.values()):
+                raise ValueError("its tensors are larger than its files")
             self.snapshot: Snapshot = unflatten(self.document, self.tensors.__getitem__, store.url)
         except MALFORMED as error:
             raise self.malformed(error) from None
+
+    def problems(self) -> Iterator[CorruptCheckpointError]:
+        """Read everything in bounded memory, and yield the first fault of each file."""
+        broken: set[File] = set()
+        for file in self.files:
+            try:
+                file.check()
+            except CorruptCheckpointError as error:
+                broken.add(file)
+                yield error
+        for tensor in self.tensors.values():
+            files = {piece.file for piece in tensor.pieces}
+            try:
+                if broken.isdisjoint(files):
+                    for _ in tensor.blocks():
+                        pass
+            except CorruptCheckpointError as error:
+                broken |= files
+                yield error
 
     def malformed(self, error: Exception) -> CorruptCheckpointError:
         return CorruptCheckpointError(

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+from abc import abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 
 from ..schema.snapshot import DTYPES, TensorRef
+from .health import Demand, meets
 from .manifest import checksum
 
 if TYPE_CHECKING:
@@ -18,6 +20,14 @@ CHECKSUM_BLOCK = 4 << 20
 """A tensor has one checksum for each run of this many bytes, so that part of it can be verified."""
 SMALL = 64 << 10
 _CHUNK_BYTES = 16 << 20
+_CACHED_BYTES = 1 << 20  # hashed, checked and written while they are in the processor's cache
+
+
+class RawTensor(TensorRef):
+    """A tensor whose bytes can be had without torch."""
+
+    @abstractmethod
+    def blocks(self) -> Iterator[memoryview]: ...
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
@@ -30,29 +40,43 @@ def bytes_of(tensor: Tensor) -> memoryview:
     return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
-class _Checksums:
-    def __init__(self) -> None:
-        self._done: list[str] = []
-        self._hash, self._room = xxhash.xxh3_64(), CHECKSUM_BLOCK
+def _blocks(ref: TensorRef) -> Iterator[memoryview]:
+    if isinstance(ref, RawTensor):
+        return ref.blocks()
+    from ..containers.refs import row_chunks
 
-    def update(self, data: memoryview) -> None:
-        while data:
-            head, data = data[: self._room], data[self._room :]
-            self._hash.update(head)
-            self._room -= len(head)
-            if not self._room:
-                self._done.append(self._hash.hexdigest())
-                self._hash, self._room = xxhash.xxh3_64(), CHECKSUM_BLOCK
+    elements = _CHUNK_BYTES // max(4, DTYPES[ref.dtype][1])
+    return (bytes_of(ref.read(rows)) for rows in row_chunks(ref.shape, elements))
 
-    def text(self) -> str:
-        return "".join(self._done) + self._hash.hexdigest() * (self._room < CHECKSUM_BLOCK)
+
+class Digest:
+    """Iterate over it for a tensor's bytes. After that, it has their checksums and health."""
+
+    def __init__(self, ref: TensorRef, demand: Demand | None) -> None:
+        self._ref, self._demand = ref, demand
+        self.checksums, self.healthy = "", True
+
+    def __iter__(self) -> Iterator[memoryview]:
+        done, hasher, room = [], xxhash.xxh3_64(), CHECKSUM_BLOCK
+        for data in _blocks(self._ref):
+            while data:
+                head = data[: min(room, _CACHED_BYTES)]
+                data, room = data[len(head) :], room - len(head)
+                hasher.update(head)
+                if self._demand and self.healthy:
+                    self.healthy = meets(head, self._ref.dtype, self._demand)
+                if not room:
+                    done.append(hasher.hexdigest())
+                    hasher, room = xxhash.xxh3_64(), CHECKSUM_BLOCK
+                yield head
+        self.checksums = "".join(done) + hasher.hexdigest() * (room < CHECKSUM_BLOCK)
 
 
 class Shard:
-    """One file to be written. `checksums` fills as `chunks` is consumed."""
+    """One file to be written. `digests` fills as `chunks` is consumed."""
 
-    def __init__(self, name: str, tensors: Mapping[str, TensorRef]) -> None:
-        self.name = name
+    def __init__(self, name: str, tensors: Mapping[str, TensorRef], shared: bool = False) -> None:
+        self.name, self.shared = name, shared
         self.tensors = dict(sorted(tensors.items(), key=lambda item: _place(item[1])))
         entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
         starts, end = {}, 0
@@ -68,19 +92,13 @@ class Shard:
         self.header = len(text).to_bytes(8, "little") + text
         self.offsets = {key: len(self.header) + start for key, start in starts.items()}
         self.size = len(self.header) + end
-        self.checksums: dict[str, str] = {}
+        self.digests: dict[str, Digest] = {}
 
-    def chunks(self) -> Iterator[bytes | memoryview]:
-        from ..containers.refs import row_chunks
-
+    def chunks(self, demands: Mapping[str, Demand]) -> Iterator[bytes | memoryview]:
         yield self.header
         for key, ref in self.tensors.items():
-            checksums = _Checksums()
-            for rows in row_chunks(ref.shape, _CHUNK_BYTES // max(4, DTYPES[ref.dtype][1])):
-                data = bytes_of(ref.read(rows))
-                checksums.update(data)
-                yield data
-            self.checksums[key] = checksums.text()
+            self.digests[key] = Digest(ref, demands.get(key))
+            yield from self.digests[key]
 
     def record(self) -> dict[str, Any]:
         return {
@@ -88,7 +106,7 @@ class Shard:
             "size": self.size,
             "header_size": len(self.header),
             "header_checksum": checksum(self.header),
-        }
+        } | ({"shared": True} if self.shared else {})
 
 
 def _place(ref: TensorRef) -> tuple[int, bool]:

@@ -2,50 +2,181 @@
 
 from __future__ import annotations
 
-import re
+import threading
 import time
-import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from concurrent.futures import FIRST_EXCEPTION, CancelledError, wait
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from .._version import __version__
-from ..schema.errors import CheckpointExistsError, ResilientOptimError
+from ..schema.errors import CheckpointExistsError, StorageError
 from ..schema.snapshot import TensorRef
 from .document import Flat
-from .manifest import MANIFEST, MAX_BYTES, seal
-from .reader import Checkpoint
-from .shards import Shard
+from .health import Demand, demands
+from .index import Index
+from .leftovers import abort_dead_uploads, running_save, sweep
+from .lineage import RUN
+from .manifest import MANIFEST, manifest_bytes, seal
+from .names import FROZEN, SHARD_NAME, SHARED, shard_name
+from .progress import progress
+from .runs import look_at
+from .shards import SMALL, Shard
 from .store import Store
+from .store.threads import LastingExecutor
 
-SHARD_NAME = re.compile(r"(model|optimizer|extras)-(?P<save>[0-9a-f]{12})-\d{5,}\.safetensors")
+__all__ = ["SHARD_NAME", "Draft", "drafting", "exists_error", "write_as_it_is", "write_checkpoint"]
+
+Sections = Mapping[str, Mapping[str, TensorRef]]
 _SHARD_BYTES = 2 << 30
 _SHARD_TENSORS = 100_000  # keeps a header far below the 100 MB that safetensors reads
+_WORTH_THREADS = 8 << 20
+_RIVAL = "Another writer committed it first. Give each job a location of its own."
 
 
 def write_checkpoint(store: Store, flat: Flat, *, overwrite: bool = False) -> None:
     """Until the commit, whatever checkpoint was there stays whole; on failure nothing is left."""
-    replaced = _files_to_replace(store, overwrite)
-    save = uuid.uuid4().hex[:12]
-    shards = [
-        Shard(f"{section}-{save}-{number:05d}.safetensors", tensors)
-        for section, everything in flat.sections.items()
-        for number, tensors in enumerate(_split(everything))
-    ]
-    manifest = None
-    try:
+    # What is made from a run's checkpoint does not take over its place in that run's history.
+    metadata = {key: value for key, value in flat.document["metadata"].items() if key != RUN}
+    write_as_it_is(store, flat._replace(document=flat.document | {"metadata": metadata}), overwrite)
+
+
+def write_as_it_is(store: Store, flat: Flat, overwrite: bool) -> None:
+    if overwrite:
+        abort_dead_uploads(store, run=False)
+    else:
+        with suppress(FileNotFoundError):
+            store.size(MANIFEST)
+            raise exists_error(store)
+    with drafting(store) as draft:
+        index = draft.write(flat.sections, demands(flat.document), Index())
+        draft.commit(flat.document, index, overwrite=overwrite)
+
+
+def exists_error(store: Store, why: str = "") -> CheckpointExistsError:
+    advice = why or "Choose another location, or pass overwrite=True."
+    return CheckpointExistsError(
+        f"{store.url} already holds a checkpoint, which was left as it is. {advice}"
+    )
+
+
+@contextmanager
+def drafting(store: Store) -> Iterator[Draft]:
+    """Begin a save. If the block fails before the commit, what it wrote is removed."""
+    with suppress(StorageError):
+        sweep(store)  # first, since saves that are killed again and again never get further
+    with running_save() as save:
+        draft = Draft(store, save)
+        try:
+            yield draft
+        except BaseException:
+            draft.discard()
+            raise
+
+
+class Draft:
+    """A checkpoint that no reader sees yet. `write` and `commit` share nothing but the index."""
+
+    def __init__(self, store: Store, save: str) -> None:
+        self.store, self.save = store, save
+        self._shards: list[Shard] = []
+        self._may_stand = False
+
+    def _home(self, shared: bool) -> Store:
+        return self.store.parent().child(SHARED) if shared else self.store
+
+    def write(self, sections: Sections, demands: Mapping[str, Demand], index: Index) -> Index:
+        """Write tensors, and add them to the index. The section "frozen" is shared by the run."""
+        shards = self._shards = [
+            Shard(shard_name(section, self.save, number), tensors, shared=section == FROZEN)
+            for section, everything in sections.items()
+            for number, tensors in enumerate(_split(everything))
+        ]
+        size, failed = sum(shard.size for shard in shards), threading.Event()
+
+        def chunks(shard: Shard) -> Iterator[bytes | memoryview]:
+            for chunk in shard.chunks(demands):
+                if failed.is_set():
+                    raise CancelledError
+                yield chunk
+                advance(len(chunk))
+
+        def send(shard: Shard) -> None:
+            self._home(shard.shared).write(shard.name, chunks(shard), shard.size)
+
+        with progress(f"Writing {self.store.name}", size) as advance:
+            if size < _WORTH_THREADS or not all(map(_is_in_host_memory, shards)):
+                for shard in shards:
+                    send(shard)
+            else:
+                with LastingExecutor(self.store.concurrency, "roptim-write") as pool:
+                    try:
+                        jobs = [pool.submit(send, shard) for shard in shards]
+                        for job in wait(jobs, return_when=FIRST_EXCEPTION).done:
+                            job.result()
+                    finally:
+                        failed.set()
         for shard in shards:
-            store.write(shard.name, shard.chunks(), shard.size)
-        stamp = {"id": save, "created": time.time(), "writer": __version__}
-        manifest = seal(stamp | flat.document | _index(shards))
-        store.commit(MANIFEST, manifest, overwrite=overwrite)
-    except BaseException as error:
-        if manifest is None or not _may_have_committed(store, manifest):
-            _remove(store, [shard.name for shard in shards])
-        if isinstance(error, FileExistsError):
-            raise _exists(store) from None
-        raise
-    _remove(store, replaced)
+            index.add_written(shard)
+        return index
+
+    def commit(
+        self,
+        document: Mapping[str, Any],
+        index: Index,
+        *,
+        overwrite: bool = False,
+        only_over: bytes | None = None,
+    ) -> dict[str, Any]:
+        """Publish the manifest, and return it. `only_over` is the one that it may replace."""
+        stamp = {"id": self.save, "created": time.time(), "writer": __version__}
+        whole = stamp | {k: v for k, v in document.items() if k not in stamp} | index.to_json()
+        manifest = seal(whole)
+        self._check_present(index)
+        replaced = look_at(self.store, 0) if overwrite else None
+        if only_over is not None and manifest_bytes(self.store) not in (only_over, None):
+            raise exists_error(self.store, _RIVAL)
+        self._may_stand = True
+        try:
+            self.store.commit(MANIFEST, manifest, overwrite=overwrite)
+        except FileExistsError:
+            self._may_stand = False
+            raise exists_error(self.store, _RIVAL) from None
+        except StorageError:
+            # A commit can fail after taking effect, and a server may yet carry it out later.
+            with suppress(StorageError):
+                self._may_stand = self.store.remote or manifest_bytes(self.store) == manifest
+            raise
+        if overwrite:
+            with suppress(StorageError):  # a file that no manifest names costs only space
+                sweep(self.store, replaced.files if replaced else ())
+        return whole
+
+    def _check_present(self, index: Index) -> None:
+        """A save that stalled for long may have been taken for dead, and cleared."""
+        for shared in {file.get("shared", False) for file in index.files.values()}:
+            names = {entry.name for entry in self._home(shared).entries()}
+            for name, file in index.files.items():
+                if file.get("shared", False) == shared and name not in names:
+                    raise StorageError(
+                        f"{name} was removed from {self._home(shared).url} during the save, so "
+                        "nothing was committed. Save again."
+                    )
+
+    def discard(self) -> None:
+        if self._may_stand:
+            return
+        with suppress(StorageError):
+            for shard in self._shards:
+                self._home(shard.shared).remove(shard.name)
+            if self._shards:
+                self.store.remove_if_empty()
+
+
+def _is_in_host_memory(shard: Shard) -> bool:
+    """Other tensors are computed or fetched as they are read, which is best done one by one."""
+    held = ((ref, getattr(ref, "tensor", None)) for ref in shard.tensors.values())
+    return all(getattr(tensor, "is_cpu", ref.nbytes <= SMALL) for ref, tensor in held)
 
 
 def _split(tensors: Mapping[str, TensorRef]) -> Iterator[dict[str, TensorRef]]:
@@ -59,60 +190,3 @@ def _split(tensors: Mapping[str, TensorRef]) -> Iterator[dict[str, TensorRef]]:
         size += ref.nbytes
     if batch:
         yield batch
-
-
-def _index(shards: list[Shard]) -> dict[str, Any]:
-    tensors = {
-        key: {
-            "dtype": ref.dtype,
-            "shape": ref.shape,
-            "pieces": [
-                {
-                    "file": number,
-                    "offset": shard.offsets[key],
-                    "rows": (0, ref.shape[0] if ref.shape else 1),
-                    "checksums": shard.checksums[key],
-                }
-            ],
-        }
-        for number, shard in enumerate(shards)
-        for key, ref in shard.tensors.items()
-    }
-    return {"files": [shard.record() for shard in shards], "tensors": tensors}
-
-
-def _exists(store: Store) -> CheckpointExistsError:
-    return CheckpointExistsError(
-        f"{store.url} already holds a checkpoint, which was left as it is. Choose another "
-        "location, or pass overwrite=True."
-    )
-
-
-def _files_to_replace(store: Store, overwrite: bool) -> list[str]:
-    try:
-        store.size(MANIFEST)
-    except FileNotFoundError:
-        return []
-    if not overwrite:
-        raise _exists(store)
-    try:
-        return [file.name for file in Checkpoint(store).files if not file.shared]
-    except ResilientOptimError:
-        return []  # a damaged manifest is no list to delete by
-
-
-def _may_have_committed(store: Store, manifest: bytes) -> bool:
-    """A commit can fail after taking effect, as when its reply is lost."""
-    try:
-        return store.read(MANIFEST, MAX_BYTES) == manifest
-    except OSError as error:
-        return not isinstance(error, FileNotFoundError)
-
-
-def _remove(store: Store, names: list[str]) -> None:
-    """Best effort: a file that no manifest names costs only space."""
-    with suppress(OSError):
-        for name in filter(SHARD_NAME.fullmatch, names):
-            store.remove(name)
-        if names:
-            store.remove_if_empty()

@@ -77,13 +77,9 @@ class S3Store(RemoteStore):
                     found.append(PendingUpload(path, upload["UploadId"], self._last_active(upload)))
         return sorted(found)
 
-    def abort_uploads(self, older_than: float) -> list[PendingUpload]:
-        pending = self.pending_uploads()
-        stale = [upload for upload in pending if time.time() - upload.active >= older_than]
-        for upload in stale:
-            abort = partial(self._abort, Key=self._key(upload.path), UploadId=upload.upload_id)
-            self._call("abort an upload in", None, abort)
-        return stale
+    def abort_upload(self, upload: PendingUpload) -> None:
+        abort = partial(self._abort, Key=self._key(upload.path), UploadId=upload.upload_id)
+        self._call("abort an upload in", None, abort)
 
     def _key(self, name: str) -> str:
         return "/".join((*self._parts, name))

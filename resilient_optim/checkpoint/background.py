@@ -1,0 +1,47 @@
+"""One job at a time in a thread that the interpreter waits for, and whose error is not lost."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+import traceback
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+
+from ..schema.text import printable
+
+_log = logging.getLogger("resilient_optim")
+_Job = Callable[[], list[str]]
+"""Returns its warnings."""
+
+
+class Background:
+    def __init__(self) -> None:
+        self._outcome: Future[list[str]] | None = None
+        self._process = os.getpid()
+
+    def start(self, title: str, job: _Job) -> None:
+        outcome: Future[list[str]] = Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(job())
+            except BaseException as error:
+                # Said at once too, for a program that ends without another call.
+                _log.error("%s failed: %s", printable(title), printable(str(error)))
+                traceback.clear_frames(error.__traceback__)
+                outcome.set_exception(error)
+
+        threading.Thread(target=run, name="roptim-save", daemon=False).start()
+        self._outcome, self._process = outcome, os.getpid()
+
+    def collect(self, *, block: bool = True) -> list[str]:
+        """The last job's warnings, or its error; either comes only once."""
+        outcome = self._outcome
+        # A forked child has no such thread, and would wait for ever.
+        if outcome is None or self._process != os.getpid() or not (block or outcome.done()):
+            return []
+        wait([outcome])  # if this is interrupted, the job is still there to be waited for
+        self._outcome = None
+        return outcome.result()

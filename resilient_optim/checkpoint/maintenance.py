@@ -1,0 +1,218 @@
+"""`verify`, `copy` and `prune`. None of them imports torch."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import suppress
+from typing import Any
+
+from ..schema.errors import (
+    CheckpointNotFoundError,
+    CorruptCheckpointError,
+    InvalidArgumentError,
+    ResilientOptimWarning,
+    UnsupportedFormatError,
+)
+from ..schema.snapshot import TensorRef
+from ..schema.text import printable
+from ..serialization.document import Flat
+from ..serialization.names import SECTIONS, section_of, step_name
+from ..serialization.opening import Location, StorageOptions, locate, open_checkpoint
+from ..serialization.progress import progress
+from ..serialization.pruning import carry_out, leftovers_in, step_directories, tidy
+from ..serialization.reader import Checkpoint
+from ..serialization.retention import Retention
+from ..serialization.runs import Saved, describe, latest_written, list_run, look_at, newest_first
+from ..serialization.store import ListingUnsupportedError, Store, open_store
+from ..serialization.writer import write_as_it_is, write_checkpoint
+
+_ORIGINAL = "copy_of"
+
+
+def verify(url: Location, *, storage_options: StorageOptions = None) -> dict[str, Any]:
+    """Check every byte of a checkpoint, or of each one in a run, in bounded memory.
+
+    Returns JSON data: `"ok"`, and under `"checkpoints"` the status and problems of each. Damage
+    and non-finite values are findings. A store that fails, or holds no checkpoint, raises.
+    """
+    store = locate(url, storage_options)
+    if run := list_run(url, storage_options):
+        results = [_verify(s.store, s.step) if s.id else _unreadable(s) for s in run]
+    else:
+        results = [_verify(store, None)]
+    statuses = {result["status"] for result in results} - {"unfinished"}
+    return {"ok": bool(statuses) and statuses <= {"ok", "weights-only"}, "checkpoints": results}
+
+
+def _result(
+    store: Store, step: int | None, status: str, problems: list[str], size: int = 0
+) -> dict[str, Any]:
+    return {"url": store.url, "step": step, "status": status, "problems": problems, "bytes": size}
+
+
+def _unreadable(saved: Saved) -> dict[str, Any]:
+    return _result(saved.store, saved.step, saved.status, [saved.problem])
+
+
+def _verify(store: Store, step: int | None) -> dict[str, Any]:
+    """`step` is None for a checkpoint that is not being verified as part of a run."""
+    try:
+        checkpoint = Checkpoint(store)
+        with progress(f"Verifying {store.name}", checkpoint.nbytes) as checkpoint.advance:
+            faults = [str(error) for error in checkpoint.problems()]
+    except CorruptCheckpointError as error:
+        return _result(store, step, "damaged", [str(error)])
+    except FileNotFoundError:
+        if step is not None:
+            return _result(store, step, "unfinished", ["It was pruned meanwhile."])
+        with suppress(ListingUnsupportedError):
+            if saved := look_at(store, 0):
+                return _result(store, step, saved.status, [saved.problem])
+        raise _not_found(store) from None
+    saved = describe(store, 0, checkpoint.document)
+    remarks = [saved.problem] if saved.status not in ("ok", "weights-only") else []
+    step = checkpoint.snapshot.step if step is None else step
+    status = "damaged" if faults else saved.status
+    return _result(store, step, status, faults + remarks, checkpoint.nbytes)
+
+
+def _not_found(store: Store) -> CheckpointNotFoundError:
+    return CheckpointNotFoundError(
+        f"{store.url} holds no checkpoint or run of this package. Other tools' files have no "
+        "checksums; `roptim convert` makes a checkpoint of them."
+    )
+
+
+def copy(
+    source: Location,
+    destination: Location,
+    *,
+    all_steps: bool = False,
+    overwrite: bool = False,
+    storage_options: StorageOptions = None,
+    destination_options: StorageOptions = None,
+) -> list[dict[str, Any]]:
+    """Copy a checkpoint, verifying it on the way. The copy stands alone, without its run.
+
+    Args:
+        source: a checkpoint, or a run, which means its newest one.
+        destination: the new checkpoint's directory, or with `all_steps` the new run's.
+        all_steps: copy each readable checkpoint of a run, with its history. Steps that an earlier
+            call has copied are left as they are.
+        overwrite: replace a checkpoint that is there.
+        storage_options: passed to fsspec, for both locations.
+        destination_options: for the destination, where it needs others.
+
+    Returns the step, source, destination and bytes of each copy that was made.
+    """
+    options = storage_options if destination_options is None else destination_options
+    target = open_store(destination, options)
+    if not all_steps:
+        checkpoint = open_checkpoint(source, storage_options)
+        if checkpoint is None:
+            raise _not_found(locate(source, storage_options))
+        if list_run(destination, options):
+            raise InvalidArgumentError(
+                f"{target.url} is a run, which a checkpoint in its place would hide. Copy to a "
+                f"directory in it, such as {step_name(checkpoint.snapshot.step or 0)}."
+            )
+        write_checkpoint(target, _as_flat(checkpoint), overwrite=overwrite)
+        return [_copied(checkpoint, target)]
+    copies = []
+    for saved in reversed(latest_written(_run_at(source, storage_options))):
+        if not saved.id:
+            text = f"Step {saved.step} was not copied. {saved.problem}"
+            warnings.warn(printable(text), ResilientOptimWarning, stacklevel=2)
+        elif not _is_copied(saved, home := target.child(saved.store.name)):
+            checkpoint = Checkpoint(saved.store)
+            flat = _as_flat(checkpoint)
+            flat.document["metadata"] = flat.document["metadata"] | {_ORIGINAL: saved.id}
+            write_as_it_is(home, flat, overwrite)
+            copies.append(_copied(checkpoint, home))
+    return copies
+
+
+def _is_copied(saved: Saved, home: Store) -> bool:
+    try:
+        return Checkpoint(home).snapshot.metadata.get(_ORIGINAL) == saved.id
+    except (FileNotFoundError, CorruptCheckpointError):
+        return False
+
+
+def _as_flat(checkpoint: Checkpoint) -> Flat:
+    sections: dict[str, dict[str, TensorRef]] = {section: {} for section in SECTIONS}
+    for key, tensor in checkpoint.tensors.items():
+        section = section_of(tensor.pieces[0].file.name) if tensor.pieces else "extras"
+        sections[section][key] = tensor
+    return Flat(dict(checkpoint.document), sections)
+
+
+def _copied(checkpoint: Checkpoint, target: Store) -> dict[str, Any]:
+    return {
+        "step": checkpoint.snapshot.step,
+        "source": checkpoint.store.url,
+        "destination": target.url,
+        "bytes": checkpoint.nbytes,
+    }
+
+
+def _run_at(url: Location, storage_options: StorageOptions) -> list[Saved]:
+    if run := list_run(url, storage_options):
+        return run
+    raise CheckpointNotFoundError(
+        f"{open_store(url, storage_options).url} is not a run: no checkpoint lies in a directory "
+        "step-<N> below it."
+    )
+
+
+def prune(
+    url: Location,
+    *,
+    keep_last: int | None = None,
+    keep_every: int | None = None,
+    keep_best: int | None = None,
+    best_metric: str = "loss",
+    best_mode: str = "min",
+    keep_optimizer_last: int | None = None,
+    dry_run: bool = False,
+    storage_options: StorageOptions = None,
+) -> dict[str, Any]:
+    """Apply a manager's retention rules to a run, and clear what dead saves left in it.
+
+    The newest checkpoint is verified first, and one that is damaged displaces no other. Returns
+    JSON data: the action and reason for each step, and the leftovers.
+    """
+    rules = Retention(keep_last, keep_every, keep_best, keep_optimizer_last, best_metric, best_mode)
+    run, store = _run_at(url, storage_options), open_store(url, storage_options)
+    if keep_best and not any(best_metric in saved.metrics for saved in run):
+        raise InvalidArgumentError(
+            f"No checkpoint of {store.url} has the metric {best_metric!r}, so nothing was pruned. "
+            "`roptim inspect` shows which there are."
+        )
+    verdicts = rules.judge(run)
+    if any(verdict.action != "keep" for verdict in verdicts):
+        verdicts = rules.judge(run, _damaged_newest(run))
+    kept = [verdict.saved for verdict in verdicts if verdict.action != "remove"]
+    if dry_run:
+        leftovers = leftovers_in(store, step_directories(store), kept)
+    else:
+        leftovers = tidy(store, kept, carry_out(verdicts), thorough=True)
+    return {
+        "run": store.url,
+        "dry_run": dry_run,
+        "steps": [{"step": s.step, "action": act, "reason": why} for s, act, why in verdicts],
+        "leftovers": [{"file": f"{d.name}/{e.name}", "bytes": e.size} for d, e in leftovers],
+    }
+
+
+def _damaged_newest(run: list[Saved]) -> set[str]:
+    """The ids of those that a resume would try in vain."""
+    damaged = set()
+    for saved in newest_first(run):
+        if saved.status == "unsupported":
+            raise UnsupportedFormatError(f"{saved.problem} Nothing was pruned.")
+        if saved.status == "ok":
+            if _verify(saved.store, saved.step)["status"] == "ok":
+                break
+            damaged.add(saved.id)
+    return damaged

@@ -1,0 +1,68 @@
+"""The copy that a background save waits for, into host memory that is used again each time."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..containers.refs import Held, row_chunks, torch_dtype
+from ..migration.fingerprint import fingerprint, sample
+from ..schema.snapshot import Snapshot, TensorRef
+from ..serialization.document import Flat, flatten
+
+_LATER = "later"
+
+
+class Staging:
+    """Holds one copy. It is overwritten by the next, so its writer must have ended by then."""
+
+    def __init__(self) -> None:
+        self._buffers: dict[str, Held] = {}
+
+    def copy(self, snapshot: Snapshot) -> Flat:
+        """The snapshot's values as they are now. Pass the result to `finish` before writing it."""
+        for weight in snapshot.weights.values():
+            if "" in weight.parts and not weight.fingerprint:
+                weight.fingerprint = _LATER
+        flat = flatten(snapshot)
+        refs = {key: ref for section in flat.sections.values() for key, ref in section.items()}
+        # What no longer fits goes first, so that an edit of the model never needs two copies.
+        self._buffers = {k: held for k, held in self._buffers.items() if _fits(held, refs.get(k))}
+        with torch.inference_mode(False), torch.no_grad():
+            devices = {self._stage(key, ref) for key, ref in refs.items()}
+        for device in devices:
+            if device.type == "cuda":
+                torch.cuda.current_stream(device).synchronize()
+        for section in flat.sections.values():
+            section.update({key: self._buffers[key] for key in section})
+        return flat
+
+    def _stage(self, key: str, ref: TensorRef) -> torch.device:
+        source: Tensor | None = ref.tensor if isinstance(ref, Held) else None
+        pinned = source is not None and source.is_cuda
+        if key not in self._buffers:
+            dtype = torch_dtype(ref.dtype)
+            empty = torch.empty(ref.shape, dtype=dtype, device="cpu", pin_memory=pinned)
+            self._buffers[key] = Held(empty)
+        buffer = self._buffers[key]
+        if source is not None:
+            buffer.tensor.copy_(source, non_blocking=pinned)
+            return source.device
+        for rows in row_chunks(ref.shape):
+            buffer.read(rows).copy_(ref.read(rows))
+        return buffer.tensor.device
+
+    def release(self) -> None:
+        self._buffers = {}
+
+
+def _fits(buffer: Held, ref: TensorRef | None) -> bool:
+    return ref is not None and (buffer.shape, buffer.dtype) == (tuple(ref.shape), ref.dtype)
+
+
+def finish(flat: Flat) -> Flat:
+    """Work out from the copy what `Staging.copy` put off."""
+    for weight in flat.document["weights"].values():
+        if weight["fingerprint"] == _LATER:
+            weight["fingerprint"] = fingerprint(sample(flat.sections["model"][weight["parts"][""]]))
+    return flat

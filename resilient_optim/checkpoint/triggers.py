@@ -1,0 +1,85 @@
+"""When a save is due: by steps, by time, or because a signal came."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterable
+from types import FrameType
+from typing import Any
+
+from ..schema.errors import InvalidArgumentError
+
+_USER = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
+_USUAL = [signal.SIGTERM, *_USER[:1]]
+
+
+class Intervals:
+    def __init__(self, steps: int | None, seconds: float | None) -> None:
+        if steps is not None and (type(steps) is not int or steps < 1):
+            raise InvalidArgumentError(
+                f"every_steps must be a whole number, 1 or more, or None, not {steps!r}."
+            )
+        if seconds is not None and not (isinstance(seconds, int | float) and seconds > 0):
+            raise InvalidArgumentError(f"every_seconds must be above 0, or None, not {seconds!r}.")
+        self._steps, self._seconds = steps, seconds
+        self.restart(None)
+
+    def restart(self, step: int | None) -> None:
+        self._step, self._time = step, time.monotonic()
+
+    def due(self, step: int) -> bool:
+        """Passing a multiple counts too, for loops that do not ask at every step."""
+        if self._seconds and time.monotonic() - self._time >= self._seconds:
+            return True
+        if self._step is None:
+            self._step = max(step - 1, 0)
+        return self._steps is not None and step // self._steps > self._step // self._steps
+
+
+class Signals:
+    """Notes signals for the training loop to act on. Handlers that were there still run."""
+
+    def __init__(self, numbers: bool | Iterable[int]) -> None:
+        self._received: list[int] = []
+        self._previous: dict[int, Any] = {}
+        self._process, self._open = os.getpid(), True
+        try:
+            chosen = _USUAL * numbers if isinstance(numbers, bool) else list(numbers)
+            for number in dict.fromkeys(chosen):
+                self._previous[number] = signal.signal(number, self._handle)
+        except (ValueError, OSError, TypeError) as error:
+            self.close()
+            raise InvalidArgumentError(
+                f"Cannot catch save_on_signals={numbers!r}: {error}. Pass True or a list of "
+                "signals, and build the manager in the main thread."
+            ) from None
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        previous = self._previous.get(number)
+        listening = self._open and os.getpid() == self._process  # not in a data loader's worker
+        if listening:
+            self._received.append(number)
+        if callable(previous):
+            if not listening or previous is not signal.default_int_handler:
+                previous(number, frame)
+        elif not listening and previous != signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    def take(self) -> list[int]:
+        """The signals that came since the last call."""
+        return [self._received.pop(0) for _ in range(len(self._received))]
+
+    def close(self) -> None:
+        self._open = False
+        if threading.current_thread() is threading.main_thread():
+            for number, previous in self._previous.items():
+                if signal.getsignal(number) == self._handle:
+                    signal.signal(number, signal.SIG_DFL if previous is None else previous)
+
+
+def asks_to_stop(numbers: Iterable[int]) -> bool:
+    return any(number not in _USER for number in numbers)

@@ -1,0 +1,47 @@
+"""The manifest's account of where each tensor lies, put together from the files of a save."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from .reader import StoredTensor
+from .shards import Shard
+
+
+@dataclass
+class Index:
+    """Plain data. Until `to_json`, a piece refers to its file by name."""
+
+    files: dict[str, dict[str, Any]] = field(default_factory=dict)
+    tensors: dict[str, dict[str, Any]] = field(default_factory=dict)
+    nonfinite: list[str] = field(default_factory=list)
+
+    def add_written(self, shard: Shard) -> None:
+        self.files[shard.name] = shard.record()
+        for key, ref in shard.tensors.items():
+            piece = {
+                "file": shard.name,
+                "offset": shard.offsets[key],
+                "rows": (0, ref.shape[0] if ref.shape else 1),
+                "checksums": shard.digests[key].checksums,
+            }
+            self.tensors[key] = {"dtype": ref.dtype, "shape": ref.shape, "pieces": [piece]}
+            if not shard.digests[key].healthy:
+                self.nonfinite.append(key)
+
+    def add_stored(self, key: str, tensor: StoredTensor) -> None:
+        """Refer to a tensor where it lies already."""
+        pieces = []
+        for piece, record in zip(tensor.pieces, tensor.record["pieces"], strict=True):
+            self.files[piece.file.name] = piece.file.record
+            pieces.append(record | {"file": piece.file.name})
+        self.tensors[key] = tensor.record | {"pieces": pieces}
+
+    def to_json(self) -> dict[str, Any]:
+        numbers = {name: number for number, name in enumerate(self.files)}
+        tensors = {
+            key: record | {"pieces": [p | {"file": numbers[p["file"]]} for p in record["pieces"]]}
+            for key, record in self.tensors.items()
+        }
+        return {"nonfinite": self.nonfinite, "files": [*self.files.values()], "tensors": tensors}

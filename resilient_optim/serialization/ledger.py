@@ -1,0 +1,133 @@
+"""One writer's view of a run: where its history stands, and what it may replace or prune.
+
+Every decision is taken here, from listings alone, and comes out as plain data.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..schema.errors import CorruptCheckpointError, InvalidArgumentError
+from .leftovers import IDLE_SECONDS
+from .lineage import Lineage
+from .manifest import MANIFEST, manifest_bytes
+from .names import step_name
+from .pruning import carry_out, tidy
+from .reader import Checkpoint
+from .retention import Retention
+from .runs import Saved, placed, scan
+from .store import Store
+from .writer import exists_error
+
+
+class Placement(NamedTuple):
+    """Where in the run's history a new checkpoint goes."""
+
+    step: int
+    lineage: Lineage
+    replaces: bytes | None
+    """The manifest that is there now, and has to give way."""
+    replaces_healthy: bool
+    previous: int | None
+    """The step that was saved or resumed last."""
+
+
+class Ledger:
+    def __init__(self, store: Store, retention: Retention) -> None:
+        self.store, self.retention = store, retention
+        self.lineage = Lineage.start()
+        self.step: int | None = None
+        """The step that was saved or resumed last."""
+        self._listing: list[Saved] = []
+        self._ours: set[str] = set()
+        """What was written here, or was there at the resume. The rest is another writer's."""
+        self._distrusted: set[str] = set()
+        self._tidied: float | None = None
+
+    def home(self, step: int) -> Store:
+        return self.store.child(step_name(step))
+
+    def survey(self) -> list[Saved]:
+        """The run as it is now, with every manifest read afresh."""
+        if any(entry.name == MANIFEST for entry in self.store.entries()):
+            raise InvalidArgumentError(
+                f"{self.store.url} has a {MANIFEST}, so it is one checkpoint and not a run. Give "
+                "the manager the directory above it or a new one, or use resilient_optim.load."
+            )
+        self._listing = scan(self.store)
+        return self._listing
+
+    def resumed(self, saved: Saved | None, damaged: Iterable[Saved] = ()) -> None:
+        """Go on from a checkpoint of the last survey, or from nothing."""
+        self.lineage = saved.lineage.fork(saved.step) if saved else Lineage.start()
+        self.step = saved.step if saved else None
+        self._ours |= {each.id for each in self._listing if each.id}
+        self._distrusted |= {each.id for each in damaged}
+
+    def place(self, step: int, *, overwrite: bool = False) -> Placement:
+        """Raises `CheckpointExistsError` if the step is taken by one that must stay."""
+        lineage = self.lineage
+        if self.step is not None and step <= self.step:
+            lineage = lineage.fork(step - 1)
+        # Read before it is judged, so that one which arrives in between is never replaced.
+        manifest = manifest_bytes(self.home(step))
+        self._listing = scan(self.store, (s for s in self._listing if s.step != step))
+        run = placed(self._listing, self.lineage)
+        there = next((s for s in run if s.step == step and s.status != "unfinished"), None)
+        if there and not overwrite and not self._may_replace(there):
+            raise exists_error(there.store, self._advice(there))
+        sequence = 1 + max((saved.lineage.sequence for saved in run), default=0)
+        lineage = lineage.at(sequence, {saved.lineage.branch for saved in run if saved.id})
+        healthy = bool(there and overwrite and there.status == "ok" and there.history == "current")
+        return Placement(step, lineage, manifest if there else None, healthy, self.step)
+
+    def _may_replace(self, saved: Saved) -> bool:
+        if not saved.id:
+            return saved.status == "damaged"
+        if saved.id in self._ours:
+            if saved.history == "abandoned" or saved.status == "non-finite":
+                return True
+        elif saved.lineage.branch == self.lineage.branch:
+            return True  # our own commit, which took effect although it was reported as failed
+        try:
+            return any(Checkpoint(saved.store).problems())
+        except (CorruptCheckpointError, FileNotFoundError):
+            return True
+
+    def _advice(self, saved: Saved) -> str:
+        if saved.status == "unsupported":
+            return saved.problem
+        if saved.id not in self._ours:
+            return (
+                "Another writer saved it. Call resume() to go on from it, or give each job a "
+                "location of its own."
+            )
+        if saved.history == "other":
+            return "It is of another start in this location. Move it, or pass overwrite=True."
+        return "Save a later step, roll back with resume(step=...), or pass overwrite=True."
+
+    def committed(self, placement: Placement, saved: Saved) -> None:
+        self.lineage, self.step = placement.lineage, placement.step
+        self._ours |= {s.id for s in self._listing if s.lineage.branch == self.lineage.branch}
+        self._ours.add(saved.id)
+        self._listing = [*(s for s in self._listing if s.step != saved.step), saved]
+
+    def make_room(self) -> None:
+        """Before a first save, since a job that is killed in each of them never gets to prune."""
+        if self._tidied is None:
+            tidy(self.store, self._listing, thorough=False)
+
+    def prune(self) -> None:
+        """Only after a commit."""
+        run = placed(self._listing, self.lineage)
+        ours = [saved for saved in run if saved.id in self._ours and saved.managed]
+        verdicts = [v for v in self.retention.judge(ours, self._distrusted) if v.action != "keep"]
+        changed = {verdict.saved.step for verdict in verdicts}
+        self._listing = [saved for saved in self._listing if saved.step not in changed]
+        released = carry_out(verdicts)
+        thorough = self._tidied is None or time.monotonic() - self._tidied > IDLE_SECONDS
+        tidy(self.store, self._listing, released, thorough=thorough)
+        if thorough:
+            self._tidied = time.monotonic()

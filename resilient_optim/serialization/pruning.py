@@ -1,0 +1,96 @@
+"""Remove checkpoints, state and leftovers from a run. A kill at any point leaves it sound."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+
+from .index import Index
+from .leftovers import abort_dead_uploads, find_leftovers, of_ended_saves, sweep
+from .manifest import MANIFEST, seal
+from .names import SHARED, SHARED_NAME, STEP_NAME, section_of
+from .reader import Checkpoint
+from .retention import Verdict
+from .runs import WEIGHTS_ONLY, Saved, look_at
+from .store import Entry, Store
+
+Leftover = tuple[Store, Entry]
+
+
+def carry_out(verdicts: Iterable[Verdict]) -> set[str]:
+    """Returns the shared files that the removed checkpoints referred to."""
+    released: set[str] = set()
+    for saved, action, _ in verdicts:
+        if action == "keep":
+            continue
+        now = look_at(saved.store, saved.step)
+        if now is None or now.id != saved.id:
+            continue  # what was judged has been removed or replaced since
+        if action == "remove":
+            saved.store.remove(MANIFEST)  # first: half a checkpoint must not look like a whole one
+            released.update(saved.shared)
+        else:
+            with suppress(FileNotFoundError):
+                _forget_state(Checkpoint(saved.store))
+        sweep(saved.store, saved.files)
+        saved.store.remove_if_empty()
+    return released
+
+
+def _forget_state(checkpoint: Checkpoint) -> None:
+    index, document = Index(), checkpoint.document
+    for key, tensor in checkpoint.tensors.items():
+        if all(section_of(piece.file.name) != "optimizer" for piece in tensor.pieces):
+            index.add_stored(key, tensor)
+    metadata = document["metadata"] | {WEIGHTS_ONLY: True}
+    changes = {"optimizers": {}, "declarations": [], "metadata": metadata} | index.to_json()
+    checkpoint.store.commit(MANIFEST, seal(document | changes), overwrite=True)
+
+
+def step_directories(run: Store) -> list[Store]:
+    return [run.child(e.name) for e in run.entries() if e.is_dir and STEP_NAME.fullmatch(e.name)]
+
+
+def leftovers_in(
+    run: Store, directories: Iterable[Store], kept: Iterable[Saved], released: Collection[str] = ()
+) -> list[Leftover]:
+    """What dead saves left in some directories, and the shared files that nothing refers to."""
+    found = [(d, entry) for d in directories if not d.is_link() for entry in find_leftovers(d)]
+    shared = run.child(SHARED)
+    entries = [entry for entry in shared.entries() if SHARED_NAME.fullmatch(entry.name)]
+    unused = of_ended_saves(entries, SHARED_NAME) | set(released)
+    unused -= {name for saved in kept for name in saved.shared}
+    if unused and not shared.is_link():
+        # Twice, since a checkpoint may be committed and its parent pruned during one listing.
+        first, second = _references(run), _references(run)
+        if first is not None and first == second:
+            unused -= set().union(*first.values())
+            found += [(shared, entry) for entry in entries if entry.name in unused]
+    return found
+
+
+def _references(run: Store) -> dict[str, set[str]] | None:
+    """By directory, also one that was renamed to keep it. None if a manifest cannot be read."""
+    references = {}
+    for entry in run.entries():
+        if entry.is_dir and (saved := look_at(run.child(entry.name), 0)):
+            if saved.status in ("damaged", "unsupported"):
+                return None
+            references[f"{entry.name}/{saved.id}"] = set(saved.shared)
+    return references
+
+
+def tidy(
+    run: Store, kept: list[Saved], released: Collection[str] = (), *, thorough: bool
+) -> list[Leftover]:
+    """Clear leftovers, and return them. Unless `thorough`, committed steps are not looked into."""
+    unfinished = [saved.store for saved in kept if saved.status == "unfinished"]
+    directories = step_directories(run) if thorough else unfinished
+    found = leftovers_in(run, directories, kept, released)
+    for store, entry in found:
+        store.remove(entry.name)
+    for directory in directories:
+        directory.remove_if_empty()
+    if thorough:
+        abort_dead_uploads(run, run=True)
+    return found

@@ -1,0 +1,90 @@
+"""Which checkpoints of a run to keep. This only decides; `pruning` carries it out."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ..schema.errors import InvalidArgumentError
+from .names import section_of
+from .runs import Saved, latest_written
+
+Action = Literal["keep", "remove", "remove state"]
+
+
+class Verdict(NamedTuple):
+    saved: Saved
+    action: Action
+    reason: str
+
+
+@dataclass(frozen=True)
+class Retention:
+    """A checkpoint stays if any rule keeps it. With none of the first three, all of them stay."""
+
+    keep_last: int | None = None
+    keep_every: int | None = None
+    keep_best: int | None = None
+    keep_optimizer_last: int | None = None
+    best_metric: str = "loss"
+    best_mode: str = "min"
+
+    def __post_init__(self) -> None:
+        for name in ("keep_last", "keep_every", "keep_best", "keep_optimizer_last"):
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or value < 1):
+                raise InvalidArgumentError(
+                    f"{name} must be a whole number, 1 or more, or None, not {value!r}."
+                )
+        if self.best_mode not in ("min", "max"):
+            raise InvalidArgumentError(f"best_mode must be 'min' or 'max', not {self.best_mode!r}.")
+
+    @property
+    def removes(self) -> bool:
+        return bool(self.keep_last or self.keep_every or self.keep_best)
+
+    def judge(self, run: list[Saved], distrusted: Collection[str] = ()) -> list[Verdict]:
+        """A verdict on each step. `distrusted` are the ids of those known to have damaged shards."""
+        family = latest_written(s for s in run if s.history in ("current", "abandoned"))
+        sound = [s for s in family if s.status != "non-finite" and s.id not in distrusted]
+        line = sorted((s for s in sound if s.history == "current"), key=lambda s: -s.step)
+        resumable = [saved for saved in line if saved.status == "ok"]
+        reasons = self._reasons(family, sound, line) | {s.step: "the newest" for s in resumable[:1]}
+        count = self.keep_optimizer_last
+        whole = {saved.step for saved in resumable[:count] + family[:count]}
+
+        def verdict(saved: Saved) -> tuple[Action, str]:
+            if not saved.id:
+                return "keep", saved.status
+            if saved.history == "other":
+                return "keep", "of another start"
+            if not resumable:
+                return "keep", "no healthy checkpoint follows it"
+            if saved.store.is_link():
+                return "keep", "a link"
+            if self.removes and saved.step not in reasons:
+                return "remove", "no rule keeps it"
+            strip = count and saved.status == "ok" and saved.step not in whole
+            action: Action = "remove state" if strip and _has_weights(saved) else "keep"
+            return action, reasons.get(saved.step, "no rule removes it")
+
+        return [Verdict(saved, *verdict(saved)) for saved in run]
+
+    def _reasons(
+        self, family: list[Saved], sound: list[Saved], line: list[Saved]
+    ) -> dict[int, str]:
+        last = self.keep_last or 1
+        # The abandoned and the unhealthy take no place from the others, and leave as they age.
+        reasons = {saved.step: f"among the last {last}" for saved in line[:last] + family[:last]}
+        if every := self.keep_every:
+            reasons |= {s.step: f"a multiple of {every}" for s in sound if s.step % every == 0}
+        sign = 1 if self.best_mode == "min" else -1
+        scores = ((saved.metrics.get(self.best_metric), saved.step) for saved in sound)
+        ranking = sorted((sign * score, step) for score, step in scores if score is not None)
+        best = ranking[: self.keep_best or 0]
+        return reasons | {step: f"among the best by {self.best_metric}" for _, step in best}
+
+
+def _has_weights(saved: Saved) -> bool:
+    return any(section_of(name) == "model" for name in saved.files | saved.shared)

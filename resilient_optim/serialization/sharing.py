@@ -1,0 +1,83 @@
+"""Write a run's frozen weights once, and refer to them from then on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..schema.errors import CorruptCheckpointError, UnsupportedFormatError
+from ..schema.snapshot import TensorRef
+from .document import Flat
+from .health import Demand
+from .index import Index
+from .names import FROZEN
+from .reader import Checkpoint, StoredTensor
+from .shards import Digest
+from .store import Store
+
+_LARGE_BUFFER = 1 << 20
+
+
+def _frozen_keys(document: Mapping[str, Any], tensors: Mapping[str, TensorRef]) -> list[str]:
+    """Small buffers are mostly running statistics; large ones, a quantised model's weights."""
+    return [
+        key
+        for weight in document["weights"].values()
+        for key in weight["parts"].values()
+        if (tensors[key].nbytes >= _LARGE_BUFFER if weight["buffer"] else weight["frozen"])
+    ]
+
+
+class Sharing:
+    """Tensors are compared by their checksums, since `tensor.data` can change one unnoticed."""
+
+    def __init__(self) -> None:
+        self._sound: set[tuple[str, int]] = set()
+        """The file and offset of each tensor that was written or verified here."""
+
+    def divide(
+        self, flat: Flat, previous: Store | None, demands: Mapping[str, Demand]
+    ) -> tuple[dict[str, dict[str, TensorRef]], Index]:
+        """The sections that have to be written, and an index of what lies there already."""
+        model, frozen, index = dict(flat.sections["model"]), {}, Index()
+        keys = _frozen_keys(flat.document, model)
+        stored = _tensors_of(previous) if keys and previous else {}
+        for key in keys:
+            ref = model.pop(key)
+            digest = Digest(ref, demands.get(key))
+            if key in stored and self._holds(stored[key], ref, digest):
+                index.add_stored(key, stored[key])
+                if not digest.healthy:
+                    index.nonfinite.append(key)
+            else:
+                frozen[key] = ref
+        return flat.sections | {"model": model, FROZEN: frozen}, index
+
+    def note(self, index: Index) -> None:
+        pieces = (piece for record in index.tensors.values() for piece in record["pieces"])
+        self._sound = {(piece["file"], piece["offset"]) for piece in pieces}
+
+    def _holds(self, stored: StoredTensor, ref: TensorRef, digest: Digest) -> bool:
+        try:
+            alike = (stored.shape, stored.dtype) == (ref.shape, ref.dtype)
+            if not alike or len(stored.pieces) != 1 or not stored.pieces[0].file.shared:
+                return False
+            piece = stored.pieces[0]
+            for _ in digest:
+                pass
+            if digest.checksums != piece.checksums:
+                return False
+            piece.file.check()
+            if (piece.file.name, piece.offset) not in self._sound:
+                for _ in stored.blocks():  # a new checkpoint must not rest on a damaged file
+                    pass
+        except CorruptCheckpointError:
+            return False
+        return True
+
+
+def _tensors_of(store: Store) -> dict[str, StoredTensor]:
+    try:
+        return Checkpoint(store).tensors
+    except (FileNotFoundError, CorruptCheckpointError, UnsupportedFormatError):
+        return {}
