@@ -3,46 +3,31 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, TypedDict
 
 import torch
-import xxhash
 from torch import Tensor, nn
 
-from ..containers import Dense
-from ..containers.coding import holding, initial
+from ..containers.quanto import is_quanto
 from ..kernels import dispatch
-from ..kernels.update import Encoded, Operand, Rule, Update, arguments
-from ..migration.names import strip_wrappers
-from ..migration.report import Report
-from ..schema.errors import InvalidArgumentError, MismatchError, UnsupportedGradientError
-from ..schema.slots import (
-    KEY,
-    KEY_SLOT,
-    STATE_FORMATS,
-    STEP,
-    STEP_SLOT,
-    ResolvedSlot,
-    Role,
-    Shape,
-    Slot,
-)
-from ..schema.snapshot import SlotState
-from . import stock
+from ..kernels.update import Operand, Rule, Update, arguments
+from ..schema.errors import UnsupportedGradientError
+from ..schema.slots import STATE_FORMATS
+from .accumulation import Accumulation
+from .declared import DeclaredOptimizer
 from .limits import BOOLEAN, Limits, check_limits
-from .live.parking import PARKING, parking_of
-from .live.state_dict import export_state_dict, import_state_dict
-from .state import State, held_slots, place, settled
-
-Group = dict[str, Any]
-Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]
+from .naming import Group as Group
+from .naming import Params as Params
+from .naming import name_alike, unpacked
+from .state import State
 
 _COMMON_LIMITS: Limits = {
     "state_format": STATE_FORMATS,
     "backend": dispatch.BACKENDS,
     "seed": "int (-inf, inf)",
     "migrate": BOOLEAN,
+    "stochastic_accumulation": BOOLEAN,
 }
 
 
@@ -53,9 +38,10 @@ class CommonOptions(TypedDict, total=False):
     backend: str
     seed: int
     migrate: bool
+    stochastic_accumulation: bool
 
 
-class ResilientOptimizer(torch.optim.Optimizer):
+class ResilientOptimizer(DeclaredOptimizer):
     """Base class. A subclass declares `slots` and gives a `rule`, or overrides `update`.
 
     Args:
@@ -65,6 +51,7 @@ class ResilientOptimizer(torch.optim.Optimizer):
         backend: `"auto"` (a fused Numba kernel on the CPU), `"torch"` or `"numba"`.
         seed: for stochastic rounding, which leaves torch's generators alone.
         migrate: whether `load_state_dict` adapts state to an edited model or refuses it.
+        stochastic_accumulation: add up 16-bit gradients over backward passes without bias.
     """
 
     rule: ClassVar[Rule | None] = None
@@ -84,9 +71,16 @@ class ResilientOptimizer(torch.optim.Optimizer):
         backend: str = "auto",
         seed: int = 0,
         migrate: bool = False,
+        stochastic_accumulation: bool = False,
     ) -> None:
-        common = {"state_format": state_format, "backend": backend, "seed": seed}
-        defaults = {**defaults, **common, "migrate": migrate}
+        defaults = {
+            **defaults,
+            "state_format": state_format,
+            "backend": backend,
+            "seed": seed,
+            "migrate": migrate,
+            "stochastic_accumulation": stochastic_accumulation,
+        }
         self.validate(defaults)
         self._reset_caches()
         if isinstance(params, nn.Module):
@@ -94,15 +88,7 @@ class ResilientOptimizer(torch.optim.Optimizer):
             params = params.named_parameters()
         super().__init__(params, defaults)
 
-    # What a subclass supplies
-
-    def slots(self, shape: Shape, group: Group) -> dict[str, Slot]:
-        """Declare the state of a parameter. The base class adds `step` and `rounding_key`."""
-        return {}
-
-    def slots_of(self, param: Tensor, shape: Shape, group: Group) -> dict[str, Slot]:
-        """Override this instead of `slots` where the shape alone does not decide."""
-        return self.slots(shape, group)
+    # What a subclass supplies, besides `slots`
 
     def validate(self, group: Group) -> None:
         """Raise `InvalidArgumentError` for options that make no sense. Checks `limits`."""
@@ -119,6 +105,10 @@ class ResilientOptimizer(torch.optim.Optimizer):
         """Update one parameter at once, or return `elementwise(...)` to be run in a batch."""
         return self.elementwise(self._rule(), state, param, self.operands(group, state))
 
+    def step_hook(self) -> None:
+        """Runs in each `step` once the gradients are complete. Ends a round of accumulation."""
+        self._accumulation.follow(self)
+
     def init_optimizer_states(self) -> None:
         """A hook before the run's first update, without gradient tracking. Not again on resume."""
 
@@ -127,7 +117,7 @@ class ResilientOptimizer(torch.optim.Optimizer):
         pending: dict[str, list[Update]] = {}
         for group, state, param in self.loop_params():
             state.advance()
-            if update := self.update(group, state, param):
+            if state.size and (update := self.update(group, state, param)):
                 pending.setdefault(group["backend"], []).append(update)
         for backend, updates in pending.items():
             dispatch.run(updates, backend)
@@ -141,10 +131,6 @@ class ResilientOptimizer(torch.optim.Optimizer):
                 if not check_grad or param.grad is not None:
                     yield group, self.state_of(param, group), param
 
-    def weight(self, param: Tensor) -> Encoded:
-        """The parameter as a container, to `decode` in fp32 and `store` with rounding."""
-        return Dense.of(param)
-
     def elementwise(
         self, rule: Rule, state: State, param: Tensor, operands: Mapping[str, Operand]
     ) -> Update:
@@ -157,14 +143,6 @@ class ResilientOptimizer(torch.optim.Optimizer):
     def optim_steps(self) -> int:
         """The number of calls of `step` in this run, across resumes."""
         return max(group.get("optim_steps", 0) for group in self.param_groups)
-
-    def name_of(self, param: Tensor) -> str | None:
-        """The parameter's name, if the optimizer was given names."""
-        return self._locate(param)[1]
-
-    def is_frozen(self, param: Tensor) -> bool:
-        """Whether the user has frozen a parameter, as opposed to the algorithm resting it."""
-        return not param.requires_grad
 
     # The step
 
@@ -181,6 +159,7 @@ class ResilientOptimizer(torch.optim.Optimizer):
                 self.init_optimizer_states()
             for group in self.param_groups:
                 group["optim_steps"] = done + 1
+            self.step_hook()
             self.optimizer_step()
         return loss
 
@@ -211,6 +190,11 @@ class ResilientOptimizer(torch.optim.Optimizer):
             problem = "is left over from before it was resized or moved. Call zero_grad()"
         elif type(grad) is not Tensor and hasattr(grad, "device_mesh"):
             problem = "is a DTensor, and sharded parameters are not supported. Use DDP"
+        elif hasattr(param, "__tensor_flatten__") and not is_quanto(param):
+            problem = (
+                f"cannot be applied to a {type(param).__name__}. Of quantised weights, only "
+                "quanto's plain qint8 and qfloat8 can be trained. Freeze it"
+            )
         else:
             return
         raise UnsupportedGradientError(
@@ -223,159 +207,29 @@ class ResilientOptimizer(torch.optim.Optimizer):
             raise NotImplementedError(f"{type(self).__name__} needs a `rule` or an `update`.")
         return type(self).rule  # type: ignore[return-value]
 
-    # State
-
-    def declare(
-        self, param: Tensor, group: Group, shape: Shape | None = None
-    ) -> dict[str, ResolvedSlot]:
-        """Every slot that the parameter has under these options."""
-        shape = tuple(param.shape if shape is None else shape)
-        slots = {STEP: STEP_SLOT, KEY: KEY_SLOT, **self.slots_of(param, shape, group)}
-        return {name: slot.resolve(shape, group["state_format"]) for name, slot in slots.items()}
-
-    def state_of(self, param: Tensor, group: Group) -> State:
-        """The typed view of a parameter's state, which is allocated on first use."""
-        flat, view = self.state[param], self._views.get(param)
-        if view is None or not view.is_view_of(flat, param) or param in self._stale:
-            view = self._views[param] = self._bind(param, group, flat)
-            self._stale.discard(param)
-        return view
-
-    def _bind(self, param: Tensor, group: Group, flat: dict[str, Any]) -> State:
-        dispatch.check_backend(group["backend"], param.device)
-        declared = self.declare(param, group)
-        held = held_slots(flat, declared, tuple(param.shape))
-        misfits = {key.partition("::")[0] for key in flat} & set(declared) - set(held)
-        if misfits or (flat and self._state_shape(param) != param.shape):
-            raise MismatchError(
-                f"The state of {self.label(param)} was made for another shape or other options.",
-                advice="No weight was changed. Call resilient_optim.rebind(optimizer, model).",
-            )
-        slots = {name: slot for name, (slot, _) in held.items()} | declared
-        containers = {}
-        for name, slot in slots.items():
-            device = torch.device("cpu") if name in (STEP, KEY) else param.device
-            if name in held:
-                containers[name] = settled(held[name][1], slot, device)
-            elif name == KEY:
-                containers[name] = Dense.of(torch.tensor(self._key(param, group), device=device))
-            else:
-                weight = self.weight(param).decode() if slot.role is Role.WEIGHTS else None
-                containers[name] = initial(slot, device, weight)
-        for name, container in containers.items():
-            place(flat, name, container)
-        return State(flat, param, slots, containers)
-
-    def _key(self, param: Tensor, group: Group) -> int:
-        position, name = self._locate(param)
-        return xxhash.xxh3_64_intdigest(f"{int(group['seed'])}/{name or position}".encode()) >> 1
-
-    def _state_shape(self, param: Tensor) -> Shape:
-        view = self._views.get(param)
-        current = view is not None and view.flat is self.state.get(param)
-        return tuple(view.shape if view is not None and current else param.shape)
-
-    def describe(self, param: Tensor, group: Group) -> tuple[Shape, dict[str, SlotState]]:
-        """The shape that a parameter's state was made for, and its slots. Changes nothing."""
-        flat, shape = self.state.get(param, {}), self._state_shape(param)
-        if not flat:
-            return tuple(param.shape), {}
-        view = self._views.get(param)
-        held = held_slots(flat, view.slots, shape) if view is not None else {}
-        held |= held_slots(flat, self.declare(param, group, shape), shape)
-        rest = {key: value for key, value in flat.items() if key.partition("::")[0] not in held}
-        slots = {name: holding(slot, container) for name, (slot, container) in held.items()}
-        return shape, slots | stock.describe("", shape, group, rest, self.label(param))
-
-    def refresh(self) -> None:
-        """Take note of state or parameters that were put in from outside."""
-        self._views.clear()
-        self.forget_names()
-        for group in self.param_groups:
-            for param in group["params"]:
-                if STEP in self.state.get(param, ()):
-                    self.state_of(param, group)
-
-    # Parameters and their names
+    # Groups
 
     def add_param_group(self, param_group: Group) -> None:
-        if isinstance(param_group, dict) and isinstance(param_group.get("params"), nn.Module):
-            param_group = {**param_group, "params": param_group["params"].named_parameters()}
-        if isinstance(param_group, dict) and "params" in param_group:
-            param_group = self._named_like_the_others(param_group)
+        if isinstance(param_group, dict) and "params" in param_group:  # or else torch objects
+            param_group = unpacked(param_group)
             self.validate(self.defaults | param_group)
+            name_alike(param_group, self.param_groups, self.module)
         super().add_param_group(param_group)
         self.param_groups[-1]["optim_steps"] = self.optim_steps
+        if self.param_groups[-1]["stochastic_accumulation"]:
+            self._accumulation.follow(self)
 
-    def _named_like_the_others(self, group: Group) -> Group:
-        """Torch wants names in all groups or in none."""
-        members = group["params"]
-        if isinstance(members, Tensor | set):
-            members = [members] if isinstance(members, Tensor) else members
-        if isinstance(members, set):
-            raise InvalidArgumentError("Pass parameters as a list: a set has no fixed order.")
-        members = list(members)
-        params = [member[1] if isinstance(member, tuple) else member for member in members]
-        if len(set(map(id, params))) < len(params):
-            raise InvalidArgumentError("A group lists a parameter twice. List tied weights once.")
-        names = [member[0] for member in members if isinstance(member, tuple)]
-        names = names or list(group.get("param_names", ()))
-        group = {k: v for k, v in group.items() if k != "param_names"} | {"params": params}
-        first = self.param_groups[0] if self.param_groups else None
-        if not (names if first is None else "param_names" in first):
-            if first is not None and not any(other["params"] for other in self.param_groups):
-                for other in self.param_groups * bool(names):
-                    other["param_names"] = []
-                return group | ({"param_names": names} if names else {})
-            return group
-        model = self._model() if self._model else None
-        known = {param: name for name, param in model.named_parameters()} if model else {}
-        names = names or [f"group{len(self.param_groups)}.{i}" for i in range(len(params))]
-        return group | {
-            "param_names": [known.get(p, n) for p, n in zip(params, names, strict=True)]
-        }
+    @property
+    def module(self) -> nn.Module | None:
+        """The module that the optimizer was built from, if it was and that still exists."""
+        return self._model() if self._model else None
 
-    def forget_names(self) -> None:
-        """Look names up anew, after the groups' parameters were changed from outside."""
-        self._positions.clear()
-
-    def _locate(self, param: Tensor) -> tuple[int, str | None]:
-        if param not in self._positions:
-            self._positions.clear()
-            for group in self.param_groups:
-                names = group.get("param_names") or ()
-                for index, member in enumerate(group["params"]):
-                    name = strip_wrappers(names[index]) if index < len(names) else None
-                    self._positions[member] = len(self._positions), name
-        return self._positions[param]
-
-    def label(self, param: Tensor) -> str:
-        """How a message refers to a parameter."""
-        position, name = self._locate(param)
-        return name or f"parameter {position} of shape {tuple(param.shape)}"
-
-    # Copies and state dictionaries
+    def refresh(self) -> None:
+        super().refresh()
+        self._accumulation.follow(self)
 
     def _reset_caches(self) -> None:
+        super()._reset_caches()
         self._model: weakref.ref[nn.Module] | None = None
-        self._views: dict[Tensor, State] = {}
-        self._stale: set[Tensor] = set()
         self._options: dict[int, str] = {}
-        self._positions: dict[Tensor, tuple[int, str | None]] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {PARKING: parking_of(self)}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._reset_caches()
-        parking_of(self).watch(self)
-        self.refresh()
-
-    def state_dict(self) -> dict[str, Any]:
-        """As torch's, with the declarations and shapes that loading by name needs."""
-        return export_state_dict(self)
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> Report:  # type: ignore[override]
-        """Load by parameter name, whole or not at all. No state is cast to the weights' dtype."""
-        return import_state_dict(self, state_dict)
+        self._accumulation = Accumulation()

@@ -12,6 +12,9 @@ Limits = Mapping[str, str | tuple[Any, ...]]
 
 BOOLEAN = (True, False)
 NOT_NEGATIVE = "[0, inf)"
+POSITIVE = "(0, inf)"
+FRACTION = "[0, 1)"
+COUNT = "int [1, inf)"
 BETAS = "pair [0, 1)"
 
 

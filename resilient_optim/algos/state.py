@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import reduce
@@ -87,7 +88,7 @@ class State(Mapping[str, Container]):
         slots: dict[str, ResolvedSlot],
         containers: dict[str, Container],
     ) -> None:
-        self.shape, self.device = param.shape, param.device
+        self.shape, self.device, self.size = param.shape, param.device, param.numel()
         self.slots = slots
         self._containers = containers
         self.flat, self._tensors = flat, list(flat.values())
@@ -114,6 +115,10 @@ class State(Mapping[str, Container]):
             and param.device == self.device
         )
 
+    def tensor(self, name: str) -> Tensor:
+        """The tensor of a dense slot, to be changed in place."""
+        return self._containers[name].parts[""]
+
     @property
     def step(self) -> int:
         """The number of this parameter's updates, the one under way included."""
@@ -130,18 +135,31 @@ class State(Mapping[str, Container]):
         """Bits for `Container.store`. Give each value that is rounded in a step its own lane."""
         return noise(self.seed, lane, shape, self.device)
 
+    def births(self, axis: int) -> Tensor | None:
+        """For each index of an axis, the step at which an edit added it; None if none did."""
+        births = self._births[axis]
+        return births.parts[""] if births else None
+
+    def correction_since(self, births: Tensor, decay: float, power: float = 1.0) -> Tensor:
+        """`bias_correction` for statistics that began at these steps."""
+        age = (self.step - births).clamp(min=1).float()
+        if decay == 0:
+            return torch.ones_like(age)
+        return (-torch.expm1(age * math.log(decay))) ** -power
+
     def bias_correction(self, decay: float, power: float = 1.0) -> float | Outer:
         """`(1 - decay**t) ** -power`, where t counts from an element's birth."""
         if not any(self._births):
             return (1 - decay**self.step) ** -power
 
         def factors(axis: int) -> Tensor:
-            births = self._births[axis]
-            born = births.parts[""].cpu() if births else torch.zeros(self.shape[axis])
-            return ((1 - decay ** (self.step - born.double()).clamp(min=1)) ** -power).float()
+            births = self.births(axis)
+            if births is None:
+                births = torch.zeros(self.shape[axis], dtype=torch.int64, device=self.device)
+            return self.correction_since(births, decay, power)
 
         # The factor falls with age, so the largest among an element's indices is its own.
-        first, *others = [factors(axis).to(self.device) for axis in range(len(self.shape))]
+        first, *others = map(factors, range(len(self.shape)))
         if not others:
             return Outer(first.new_zeros(1), first, "max")
         columns = reduce(lambda a, b: torch.maximum(a[:, None], b[None, :]).flatten(), others)

@@ -1,0 +1,241 @@
+"""Adam-mini: Adam with one second moment for each head or neuron, instead of each weight.
+
+Keeps 4 bytes per weight, or 1.03 with `state_format="8bit"`, and takes AdamW's rates. It needs the
+parameters' names.
+
+Zhang et al., 2024, arXiv:2406.16793. The default partition is the official package's (1.1.1), with
+two additions: GPT-2's fused projection is cut by heads, and a head may have any width.
+`partition="gist"` is that of Timothe Laborie's version for Qwen2.
+"""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from typing_extensions import Unpack
+
+from ..kernels.ops import Value
+from ..kernels.update import Operand, Outer, Update, matrix_shape
+from ..schema.errors import InvalidArgumentError
+from ..schema.slots import FP32, Fill, Shape, Slot
+from .adam import ADAM_LIMITS, adam_operands, adam_rule, adam_slots
+from .base import CommonOptions, Group, Params, ResilientOptimizer
+from .limits import COUNT, Limits, check_limits
+from .naming import unpacked
+from .partition import OFFICIAL, Blocks, check_overrides, choose_blocks, geometry_of, is_decayed
+from .state import State
+from .statistics import by_column, by_row, square
+
+_log = logging.getLogger(__name__)
+
+
+def adam_mini_rule(
+    weight: Value,
+    grad: Value,
+    m: Value,
+    *,
+    scale: Value,
+    correction1: Value,
+    lr: float,
+    beta1: float,
+    weight_decay: float,
+) -> tuple[Value, Value]:
+    m = beta1 * m + (1 - beta1) * grad
+    return weight * (1 - lr * weight_decay) - (lr * correction1) * m * scale, m
+
+
+class _Substrings:
+    """One of the official class's editable sets. It lives in the groups, so that it is saved."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.key = name
+
+    def __get__(self, optimizer: AdamMini | None, owner: type) -> Any:
+        if optimizer is None:
+            return self
+        self.__set__(optimizer, optimizer.param_groups[0][self.key])
+        return optimizer.defaults[self.key]
+
+    def __set__(self, optimizer: AdamMini, substrings: set[str]) -> None:
+        shared = substrings if isinstance(substrings, set) else set(substrings)
+        for group in (optimizer.defaults, *optimizer.param_groups):
+            group[self.key] = shared
+
+
+class AdamMini(ResilientOptimizer):
+    """The width and head counts that are not given come from the model's `config`.
+
+    `overrides` maps parts of names to `"element"`, `"row"`, `"column"`, `"head"`, `"qkv"`,
+    `"pieces"`, `"tensor"` or a number of consecutive elements, and comes before the `partition`.
+    `partition_table()` shows the result, and `verbose` logs it. `model_sharding` is ignored.
+    """
+
+    limits: ClassVar[Limits] = {
+        **ADAM_LIMITS,
+        "dim": COUNT,
+        "n_heads": COUNT,
+        "partition": ("official", "gist"),
+    }
+    adam_block_names, fused_qkv_names, wqk_names = _Substrings(), _Substrings(), _Substrings()
+    embd_names, output_names, wv_names = _Substrings(), _Substrings(), _Substrings()
+    attn_proj_names, mlp_names = _Substrings(), _Substrings()
+
+    def __init__(
+        self,
+        named_parameters: Params,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        dim: int | None = None,
+        n_heads: int | None = None,
+        n_kv_heads: int | None = None,
+        head_dim: int | None = None,
+        partition: str = "official",
+        overrides: Mapping[str, str | int] | None = None,
+        verbose: bool = True,
+        model_sharding: bool | None = None,
+        **common: Unpack[CommonOptions],
+    ) -> None:
+        params: Any = named_parameters
+        params = params if isinstance(params, nn.Module | Tensor) else list(params)
+        given = {"dim": dim, "n_heads": n_heads, "n_kv_heads": n_kv_heads, "head_dim": head_dim}
+        defaults = {
+            "lr": lr,
+            "betas": betas,
+            "eps": eps,
+            "weight_decay": weight_decay,
+            **_geometry(params, {key: n for key, n in given.items() if n is not None}),
+            "partition": partition,
+            "overrides": _as_pairs(overrides or {}),
+            **{key: set(substrings) for key, (_, substrings) in OFFICIAL.items()},
+        }
+        super().__init__(params, defaults, **common)
+        if verbose and _log.isEnabledFor(logging.INFO):
+            _log.info("Adam-mini's blocks:\n%s", self.partition_table())
+
+    def validate(self, group: Group) -> None:
+        super().validate(group)
+        optional = {key: COUNT for key in ("n_kv_heads", "head_dim") if group[key] is not None}
+        check_limits("AdamMini", group, optional)
+        check_overrides(group["overrides"])
+        dim, heads, kv_heads = group["dim"], group["n_heads"], group["n_kv_heads"]
+        if (not group["head_dim"] and dim * dim % heads) or heads % (kv_heads or 1):
+            raise InvalidArgumentError(
+                f"AdamMini: n_heads must divide dim squared, and n_kv_heads must divide n_heads, "
+                f"but dim={dim}, n_heads={heads} and n_kv_heads={kv_heads}."
+            )
+
+    def add_param_group(self, param_group: Group) -> None:
+        group = unpacked(param_group)
+        if "overrides" in group:
+            group["overrides"] = _as_pairs(group["overrides"])
+        if self.module is None and group["params"] and not group["param_names"]:
+            raise InvalidArgumentError(
+                "AdamMini chooses its blocks by name. Pass the model, or model.named_parameters()."
+            )
+        super().add_param_group(group)
+
+    def _blocks(self, param: Tensor, shape: Shape, group: Group) -> Blocks:
+        return choose_blocks(self.name_of(param) or "", tuple(shape), group)
+
+    def _partition(self) -> list[tuple[Tensor, Blocks]]:
+        groups = self.param_groups
+        return [(p, self._blocks(p, p.shape, group)) for group in groups for p in group["params"]]
+
+    def blocks(self) -> dict[str, str]:
+        """What shares a second moment, for each parameter by name."""
+        return {self.label(p): blocks.describe(p.shape) for p, blocks in self._partition()}
+
+    def count_block(self) -> dict[str, int]:
+        """How many parameters are cut in each way."""
+        return dict(Counter(self.blocks().values()))
+
+    def partition_table(self) -> str:
+        """`blocks()` as text, one parameter to a line."""
+        blocks = self.blocks()
+        width = max(map(len, blocks), default=0)
+        return "\n".join(f"{name:{width}}  {text}" for name, text in blocks.items())
+
+    def slots_of(self, param: Tensor, shape: Shape, group: Group) -> dict[str, Slot]:
+        m, v = adam_slots(group).values()
+        along, number = self._blocks(param, shape, group)
+        if along == "element":
+            return {"m": m, "v": v}
+        layouts: dict[str, dict[str, Any]] = {
+            "rows": {"axes": (0, None), "shape": (number, 1)},
+            "columns": {"axes": (None, 1), "shape": (1, number)},
+            "flat": {"axes": "opaque", "shape": (number, 1), "fill": Fill.RESET},
+            "tensor": {"axes": ()},
+        }
+        return {"m": m, "vmean": replace(v, storage=FP32, **layouts[along])}
+
+    def update(self, group: Group, state: State, param: Tensor) -> Update:
+        assert param.grad is not None
+        operands = adam_operands(group, state)
+        if not is_decayed(self.name_of(param) or "", group):
+            operands["weight_decay"] = 0.0
+        if "vmean" not in state.slots:
+            moments = {"exp_avg": state["m"], "exp_avg_sq": state["v"]}
+            return Update(adam_rule, self.weight(param), param.grad, moments, operands, state.seed)
+        operands = {key: operands[key] for key in ("correction1", "lr", "beta1", "weight_decay")}
+        operands["scale"] = _scale(param.grad, state, group)
+        return self.elementwise(adam_mini_rule, state, param, operands)
+
+
+def _scale(grad: Tensor, state: State, group: Group) -> Operand:
+    """Update the blocks' second moments, and return the inverse of Adam's denominator."""
+    vmean, axes = state.tensor("vmean").view(-1), state.slots["vmean"].axes
+    beta2, number = float(group["betas"][1]), len(vmean)
+    axis = {(0, None): 0, (None, 1): 1}.get(axes)  # type: ignore[arg-type]
+    matrix = grad.reshape(number, -1) if axes == "opaque" else grad
+    sums = (by_column if axis == 1 else by_row)(square, matrix, group["backend"])
+    sums = sums if len(sums) == number else sums.view(number, -1).sum(1)
+    vmean.lerp_(sums.mul_(number / grad.numel()), 1 - beta2)
+
+    correction: Tensor | float = 1 / (1 - beta2**state.step)
+    if axis is not None and (births := state.births(axis)) is not None:
+        # A block is as old as its oldest member, however young the others are.
+        correction = state.correction_since(births.view(number, -1).amin(1), beta2)
+    scale = (vmean * correction).sqrt_().add_(group["eps"]).reciprocal_()
+
+    def spread(length: int) -> Tensor:
+        return scale[:, None].expand(-1, length // number).contiguous().view(-1)
+
+    if axes == "opaque":
+        return spread(math.prod(grad.shape)).view(grad.shape)
+    rows, columns = matrix_shape(grad.shape)
+    if axis == 1:
+        return Outer(torch.ones(rows, device=grad.device), spread(columns), "mul")
+    return Outer(spread(rows), torch.ones(columns, device=grad.device), "mul")
+
+
+def _as_pairs(overrides: Any) -> Any:
+    """As a tuple, since some tools flatten a group's dictionaries and lose the empty ones."""
+    return tuple(overrides.items()) if isinstance(overrides, Mapping) else overrides
+
+
+def _geometry(params: Any, given: dict[str, int]) -> dict[str, int | None]:
+    """The arguments, or else what the config says, or else the official defaults."""
+    members = params if isinstance(params, list) else [params]
+    members = [m.get("params") if isinstance(m, dict) else m for m in members]
+    known = next((geometry_of(m) for m in members if isinstance(m, nn.Module)), {})
+    if any(known.get(key) != given[key] for key in given.keys() & {"dim", "n_heads"}):
+        known = {key: known[key] for key in known.keys() & {"dim", "n_heads"}}
+    geometry: Group = {"dim": 2048, "n_heads": 32, "n_kv_heads": None} | known | given
+    check_limits("AdamMini", geometry, {"dim": COUNT, "n_heads": COUNT})
+    dim, heads = geometry["dim"], geometry["n_heads"]
+    # The queries tell how wide a head is, which need not be dim / n_heads.
+    named = [m for m in members if isinstance(m, tuple)]
+    named += [pair for m in members if isinstance(m, nn.Module) for pair in m.named_parameters()]
+    queries = (p for name, p in named if name.endswith(("q_proj.weight", "wq.weight")))
+    width = next((len(p) for p in queries if p.shape[1:] == (dim,)), dim)
+    return {"head_dim": None if width % heads else width // heads} | geometry

@@ -1,0 +1,234 @@
+"""Automagic: a learning rate per weight, which grows while the update keeps its sign.
+
+Keeps an 8-bit rate, one bit of sign and a factored second moment: 1.2 bytes per weight at most. It
+needs no schedule: `lr` is only where the rates start, and they stay within `min_lr` and `max_lr`.
+
+By Ostris (AI Toolkit); the factoring is Adafactor's (Shazeer and Stern, 2018, arXiv:1804.04235).
+Unlike the original's, the rates are rounded stochastically, so that small bumps still add up.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from typing_extensions import Unpack
+
+from ..containers import BITS, Factored
+from ..containers.refs import row_chunks
+from ..kernels.ops import Value, maximum, minimum, where
+from ..kernels.update import Outer, Update
+from ..schema.errors import InvalidArgumentError, ResilientOptimWarning
+from ..schema.slots import FP32, Fill, Role, Shape, Slot
+from .base import CommonOptions, Group, Params
+from .limits import FRACTION, NOT_NEGATIVE, POSITIVE, Limits, check_limits
+from .state import State
+from .statistics import by_row, by_row_and_column, finite, square
+from .swapping import ENABLED, FACTOR, SWAPPING_LIMITS, SwappingOptimizer, respelled
+
+_TINY = torch.finfo(torch.float32).tiny
+
+
+def automagic_rule(
+    weight: Value,
+    grad: Value,
+    lr_mask: Value,
+    last_polarity: Value,
+    *,
+    scale: Value,
+    lr_bump: float,
+    min_lr: float,
+    max_lr: float,
+    weight_decay: float,
+) -> tuple[Value, Value, Value]:
+    direction = grad * scale
+    polarity = where(direction > 0, 1.0, 0.0)
+    lr_mask = where(polarity == last_polarity, lr_mask + lr_bump, lr_mask - lr_bump)
+    lr_mask = minimum(maximum(lr_mask, min_lr), max_lr)
+    return weight - lr_mask * (direction + weight_decay * weight), lr_mask, polarity
+
+
+def _direction_squared(grad: Value, *, scale: Value) -> Value:
+    direction = finite(grad) * scale
+    return direction * direction
+
+
+class Automagic(SwappingOptimizer):
+    """Tunes its own rates. The first entry of `eps` is added to the squared gradient."""
+
+    limits: ClassVar[Limits] = {
+        **dict.fromkeys(("lr", "min_lr", "max_lr", "lr_bump", "weight_decay"), NOT_NEGATIVE),
+        **SWAPPING_LIMITS,
+        "clip_threshold": POSITIVE,
+        "beta2": FRACTION,
+    }
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-6,
+        min_lr: float = 1e-7,
+        max_lr: float = 1e-3,
+        lr_bump: float = 1e-6,
+        eps: float | tuple[float, float] = (1e-30, 1e-3),
+        clip_threshold: float = 1.0,
+        beta2: float = 0.999,
+        weight_decay: float = 0.0,
+        do_parameter_swapping: bool = False,
+        parameter_swapping_factor: float = 0.1,
+        *,
+        do_paramiter_swapping: bool = False,
+        paramiter_swapping_factor: float | None = None,
+        **common: Unpack[CommonOptions],
+    ) -> None:
+        common.setdefault("state_format", "8bit")
+        if paramiter_swapping_factor is not None:
+            parameter_swapping_factor = paramiter_swapping_factor
+        defaults = {
+            "lr": lr,
+            "min_lr": min_lr,
+            "max_lr": max_lr,
+            "lr_bump": lr_bump,
+            "eps": eps,
+            "clip_threshold": clip_threshold,
+            "beta2": beta2,
+            "weight_decay": weight_decay,
+            ENABLED: do_parameter_swapping or do_paramiter_swapping,
+            FACTOR: parameter_swapping_factor,
+        }
+        super().__init__(params, defaults, **common)
+
+    def validate(self, group: Group) -> None:
+        super().validate(group)
+        pair = isinstance(group["eps"], Sequence)
+        check_limits("Automagic", group, {"eps": "pair [0, inf)" if pair else NOT_NEGATIVE})
+        if group["min_lr"] > group["max_lr"]:
+            raise InvalidArgumentError("Automagic: min_lr must not be above max_lr.")
+
+    def add_param_group(self, param_group: Group) -> None:
+        param_group = respelled(param_group)
+        group = self.defaults | param_group
+        self.validate(group)
+        if not group["min_lr"] <= group["lr"] <= group["max_lr"]:
+            raise InvalidArgumentError(
+                f"Automagic: lr is the starting rate, and must lie between "
+                f"min_lr={group['min_lr']} and max_lr={group['max_lr']}, not {group['lr']!r}."
+            )
+        super().add_param_group(param_group)
+
+    def slots(self, shape: Shape, group: Group) -> dict[str, Slot]:
+        def second_moment(*axes: int) -> Slot:
+            # There is no bias correction, so an empty average would make a new entry leap.
+            return Slot(Role.AVERAGE, 2, group["beta2"], axes=axes, fill=Fill.MEAN, storage=FP32)
+
+        bounds = float(group["min_lr"]), float(group["max_lr"])
+        slots = {
+            "lr_mask": Slot(Role.RATE, init=self._starting_rate(group), bounds=bounds),
+            "last_polarity": Slot(Role.SIGN, storage=BITS if len(shape) > 1 else FP32),
+        }
+        if len(shape) < 2:
+            return slots | {"exp_avg_sq": second_moment(*range(len(shape)))}
+        *batch, rows, columns = range(len(shape))
+        return slots | {
+            "exp_avg_sq_row": second_moment(*batch, rows),
+            "exp_avg_sq_col": second_moment(*batch, columns),
+        }
+
+    def _starting_rate(self, group: Group) -> float:
+        rate = float(group.get("initial_lr", group["lr"]))
+        if rate < group["min_lr"]:  # set to 0 from outside, to allocate the state
+            rate = float(self.defaults["lr"])
+        return float(min(max(rate, group["min_lr"]), group["max_lr"]))
+
+    def update(self, group: Group, state: State, param: Tensor) -> Update:
+        assert param.grad is not None
+        scaling = _matrix_scale if param.ndim == 2 else _tensor_scale
+        operands = {name: float(group[name]) for name in ("lr_bump", "min_lr", "max_lr")}
+        # A step at lr=0 is how torch.distributed.checkpoint allocates state: it must not decay.
+        idle = not group["lr"] and (group["min_lr"] > 0 or state.step == 1)
+        operands["weight_decay"] = 0.0 if idle else float(group["weight_decay"])
+        scale = scaling(param.grad, state, group)
+        return self.elementwise(automagic_rule, state, param, {**operands, "scale": scale})
+
+    def get_learning_rates(self) -> list[float]:
+        """For each group, the mean over its tensors of their mean rates."""
+        rates = []
+        for group in self.param_groups:
+            stepped = [p for p in group["params"] if self.state.get(p) and p.numel()]
+            means = [_mean_rate(self.state_of(param, group)) for param in stepped]
+            rates.append(fmean(means) if means else self._starting_rate(group))
+        return rates
+
+    def get_avg_learning_rate(self) -> float:
+        """The mean over the groups."""
+        return fmean(self.get_learning_rates())
+
+    def _prepare(self) -> None:
+        for index, group in enumerate(self.param_groups):
+            lr = float(group["lr"])
+            if not lr or self._warned:
+                continue
+            if lr != float(group.get("initial_lr", self._rates.setdefault(index, lr))):
+                self._warned = True
+                warnings.warn(
+                    "Automagic tunes its own rates: lr is only where they start, so a scheduler "
+                    "has no effect. Remove it, or change max_lr instead.",
+                    ResilientOptimWarning,
+                    stacklevel=5,
+                )
+        super()._prepare()
+
+    def refresh(self) -> None:
+        super().refresh()
+        self._rates.clear()
+
+    def _reset_caches(self) -> None:
+        super()._reset_caches()
+        self._rates: dict[int, float] = {}
+        self._warned = False
+
+
+def _mean_rate(state: State) -> float:
+    rates = state["lr_mask"]
+    chunks = ((rows and rates.rows(rows)) or rates for rows in row_chunks(rates.shape))
+    return sum(float(chunk.decode().sum(dtype=torch.float64)) for chunk in chunks) / state.size
+
+
+def _average(state: State, name: str, mean_square: Tensor, group: Group) -> Tensor:
+    eps: Any = group["eps"]
+    eps = eps[0] if isinstance(eps, Sequence) else eps
+    return state.tensor(name).lerp_(mean_square.add_(eps), 1 - float(group["beta2"]))
+
+
+def _clipping(grad: Tensor, scale: Outer | Tensor, group: Group) -> Tensor:
+    """What to divide the update by, so that its RMS is at most `clip_threshold`."""
+    total = by_row(_direction_squared, grad, group["backend"], scale=scale).sum()
+    return total.div_(grad.numel() * float(group["clip_threshold"]) ** 2).clamp_(min=1).sqrt_()
+
+
+def _matrix_scale(grad: Tensor, state: State, group: Group) -> Outer:
+    """Update the second moment, and return the factor that turns the gradient into the update."""
+    rows, columns = by_row_and_column("sum", square, grad, group["backend"])
+    rows = _average(state, "exp_avg_sq_row", rows.div_(grad.shape[1]), group)
+    columns = _average(state, "exp_avg_sq_col", columns.div_(grad.shape[0]), group)
+    rows, columns, _ = Factored.of([rows, columns]).outer()
+    scale = Outer(rows.clamp(min=_TINY).rsqrt_(), columns.clamp(min=_TINY).rsqrt_(), "mul")
+    scale.rows.div_(_clipping(grad, scale, group))
+    return scale
+
+
+def _tensor_scale(grad: Tensor, state: State, group: Group) -> Tensor:
+    """The same for a vector, and for a batch of matrices such as a convolution's kernels."""
+    squares = grad.float().nan_to_num(0.0, 0.0, 0.0).square_()
+    if grad.ndim < 2:
+        scale = _average(state, "exp_avg_sq", squares, group).clamp(min=_TINY).rsqrt_()
+    else:
+        rows = _average(state, "exp_avg_sq_row", squares.mean(-1), group).clamp(min=_TINY)
+        columns = _average(state, "exp_avg_sq_col", squares.mean(-2), group).clamp(min=_TINY)
+        rows = rows.div_(rows.mean(-1, keepdim=True)).clamp_(min=_TINY).rsqrt_()
+        scale = torch.mul(rows.unsqueeze(-1), columns.rsqrt_().unsqueeze(-2), out=squares)
+    return scale.div_(_clipping(grad, scale, group))

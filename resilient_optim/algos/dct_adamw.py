@@ -1,0 +1,102 @@
+"""DCT-AdamW: AdamW in a subspace of cosine directions, chosen anew from the gradient.
+
+A matrix keeps two moments of `rank` numbers for each index of its longer side. Vectors, and
+matrices with a side of `max_shape` or more, take plain AdamW. Error feedback adds a buffer of the
+weights' size, which `state_format` narrows. Rates are AdamW's, or a few times more at a low rank.
+
+Modoranu et al., 2025, arXiv:2505.17967. The moments always follow a change of subspace, as in the
+paper. Its basis is orthonormal, so that rotation is a choice of columns and needs no product.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import ClassVar, cast
+
+from torch import Tensor
+from typing_extensions import Unpack
+
+from ..containers import LowRank, low_rank
+from ..containers.lowrank import upright
+from ..kernels.update import Update, matrix_shape
+from ..schema.slots import Fill, Role, Shape, Slot
+from .adam import ADAM_LIMITS, adam_operands, adam_rule, adam_slots
+from .base import CommonOptions, Group, Params, ResilientOptimizer
+from .descent import descend_in_subspace, write_back
+from .limits import BOOLEAN, COUNT, Limits
+from .state import State
+
+
+class DCTAdamW(ResilientOptimizer):
+    """The subspace is chosen at the first step and at every multiple of `update_proj_gap`.
+
+    With `use_ef`, what the projection leaves out of a gradient is added to the next one.
+    """
+
+    limits: ClassVar[Limits] = {
+        **ADAM_LIMITS,
+        **dict.fromkeys(("rank", "update_proj_gap", "max_shape"), COUNT),
+        "use_ef": BOOLEAN,
+    }
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        *,
+        rank: int = 128,
+        update_proj_gap: int = 1,
+        use_ef: bool = False,
+        max_shape: int = 32_000,
+        **common: Unpack[CommonOptions],
+    ) -> None:
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        subspace = {"rank": rank, "update_proj_gap": update_proj_gap, "max_shape": max_shape}
+        super().__init__(params, {**defaults, **subspace, "use_ef": use_ef}, **common)
+
+    def slots(self, shape: Shape, group: Group) -> dict[str, Slot]:
+        slots = adam_slots(group)
+        if len(shape) < 2 or 0 in shape or max(matrix_shape(shape)) >= group["max_shape"]:
+            return slots
+        # Opaque, as an edit changes the basis: the moments and their step count then start again.
+        storage = low_rank(group["rank"], "dct3")
+        slots = {
+            name: replace(slot, axes="opaque", shape=shape, fill=Fill.RESET, storage=storage)
+            for name, slot in slots.items()
+        }
+        return slots | ({"error": Slot(Role.RESIDUAL, 1)} if group["use_ef"] else {})
+
+    def update(self, group: Group, state: State, param: Tensor) -> Update | None:
+        first, second = state["exp_avg"], cast(LowRank, state["exp_avg_sq"])
+        if not isinstance(first, LowRank):
+            return self.elementwise(adam_rule, state, param, adam_operands(group, state))
+        assert param.grad is not None
+        projected = _project(param.grad, second, state, group)
+        first.rotate(projected.indices)
+        second.rotate(projected.indices)
+
+        (beta1, beta2), grad = map(float, group["betas"]), projected.coefficients
+        mean = first.coefficients.lerp_(grad, 1 - beta1)
+        variance = second.coefficients.abs_().mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
+        deviation = (variance / (1 - beta2**state.step)).sqrt_().add_(group["eps"])
+        rate = float(group["lr"]) / (1 - beta1**state.step)
+        descend_in_subspace(self.weight(param), projected, mean / deviation, rate, group, state)
+        return None
+
+
+def _project(grad: Tensor, current: LowRank, state: State, group: Group) -> LowRank:
+    """The gradient and any fed-back error in this step's subspace. Needs the whole matrix."""
+    projected = LowRank.zeros(current.storage, current.shape, grad.device)
+    total = state["error"].decode().contiguous().add_(grad) if group["use_ef"] else grad.float()
+    if state.step == 1 or state.step % group["update_proj_gap"] == 0:
+        projected.fit(total, backend=group["backend"])
+    else:
+        projected.parts["indices"].copy_(current.indices)
+        projected.coefficients.addmm_(upright(total), projected.vectors().T)
+    if group["use_ef"]:
+        upright(total).addmm_(projected.coefficients, projected.vectors(), alpha=-1)
+        write_back(state["error"], total, group, state)
+    return projected

@@ -1,0 +1,164 @@
+"""`DeclaredOptimizer`: state that is allocated, viewed and saved by its declared slots."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from ..containers import Dense
+from ..containers.coding import holding, initial
+from ..containers.quanto import QuantoWeight, is_quanto
+from ..kernels import dispatch
+from ..kernels.update import Encoded
+from ..migration.report import Report
+from ..schema.errors import MismatchError
+from ..schema.slots import KEY, KEY_SLOT, STEP, STEP_SLOT, ResolvedSlot, Role, Shape, Slot
+from ..schema.snapshot import SlotState
+from . import stock
+from .live.parking import PARKING, parking_of
+from .live.state_dict import export_state_dict, import_state_dict
+from .naming import Group, locations
+from .state import State, held_slots, place, settled
+
+
+class DeclaredOptimizer(torch.optim.Optimizer):
+    """The half of `ResilientOptimizer` that knows nothing of steps."""
+
+    def slots(self, shape: Shape, group: Group) -> dict[str, Slot]:
+        """Declare the state of a parameter. The base class adds `step` and `rounding_key`."""
+        return {}
+
+    def slots_of(self, param: Tensor, shape: Shape, group: Group) -> dict[str, Slot]:
+        """Override this instead of `slots` where the shape alone does not decide."""
+        return self.slots(shape, group)
+
+    def weight(self, param: Tensor) -> Encoded:
+        """The parameter as a container, to `decode` in fp32 and `store` with rounding."""
+        if type(param) is not nn.Parameter and is_quanto(param):
+            return QuantoWeight(param._data, param._scale)  # type: ignore[attr-defined]
+        return Dense.of(param)
+
+    # State
+
+    def declare(
+        self, param: Tensor, group: Group, shape: Shape | None = None
+    ) -> dict[str, ResolvedSlot]:
+        """Every slot that the parameter has under these options."""
+        shape = tuple(param.shape if shape is None else shape)
+        slots = {STEP: STEP_SLOT, KEY: KEY_SLOT, **self.slots_of(param, shape, group)}
+        return {name: slot.resolve(shape, group["state_format"]) for name, slot in slots.items()}
+
+    def state_of(self, param: Tensor, group: Group) -> State:
+        """The typed view of a parameter's state, which is allocated on first use."""
+        flat, view = self.state[param], self._views.get(param)
+        if view is None or not view.is_view_of(flat, param) or param in self._stale:
+            view = self._views[param] = self._bind(param, group, flat)
+            self._stale.discard(param)
+        return view
+
+    def _bind(self, param: Tensor, group: Group, flat: dict[str, Any]) -> State:
+        dispatch.check_backend(group["backend"], param.device)
+        declared = self.declare(param, group)
+        held = held_slots(flat, declared, tuple(param.shape))
+        misfits = {key.partition("::")[0] for key in flat} & set(declared) - set(held)
+        if misfits or (flat and self._state_shape(param) != param.shape):
+            raise MismatchError(
+                f"The state of {self.label(param)} was made for another shape or other options.",
+                advice="No weight was changed. Call resilient_optim.rebind(optimizer, model).",
+            )
+        slots = {name: slot for name, (slot, _) in held.items()} | declared
+        containers = {}
+        for name, slot in slots.items():
+            device = torch.device("cpu") if name in (STEP, KEY) else param.device
+            if name in held:
+                containers[name] = settled(held[name][1], slot, device)
+            elif name == KEY:
+                containers[name] = Dense.of(torch.tensor(self.key_of(param, group), device=device))
+            else:
+                weight = self.weight(param).decode() if slot.role is Role.WEIGHTS else None
+                containers[name] = initial(slot, device, weight)
+        for name, container in containers.items():
+            place(flat, name, container)
+        return State(flat, param, slots, containers)
+
+    def key_of(self, param: Tensor, group: Group) -> int:
+        """A random number from the seed and the parameter's name, the same in every process."""
+        position, name = self._locate(param)
+        return xxhash.xxh3_64_intdigest(f"{int(group['seed'])}/{name or position}".encode()) >> 1
+
+    def _state_shape(self, param: Tensor) -> Shape:
+        view = self._views.get(param)
+        current = view is not None and view.flat is self.state.get(param)
+        return tuple(view.shape if view is not None and current else param.shape)
+
+    def describe(self, param: Tensor, group: Group) -> tuple[Shape, dict[str, SlotState]]:
+        """The shape that a parameter's state was made for, and its slots. Changes nothing."""
+        flat, shape = self.state.get(param, {}), self._state_shape(param)
+        if not flat:
+            return tuple(param.shape), {}
+        view = self._views.get(param)
+        held = held_slots(flat, view.slots, shape) if view is not None else {}
+        held |= held_slots(flat, self.declare(param, group, shape), shape)
+        rest = {key: value for key, value in flat.items() if key.partition("::")[0] not in held}
+        slots = {name: holding(slot, container) for name, (slot, container) in held.items()}
+        return shape, slots | stock.describe("", shape, group, rest, self.label(param))
+
+    def refresh(self) -> None:
+        """Take note of state or parameters that were put in from outside."""
+        self._views.clear()
+        self.forget_names()
+        for group in self.param_groups:
+            for param in group["params"]:
+                if STEP in self.state.get(param, ()):
+                    self.state_of(param, group)
+
+    # Names
+
+    def name_of(self, param: Tensor) -> str | None:
+        """The parameter's name, if the optimizer was given names."""
+        return self._locate(param)[1]
+
+    def is_frozen(self, param: Tensor) -> bool:
+        """Whether the user has frozen a parameter, as opposed to the algorithm resting it."""
+        return not param.requires_grad
+
+    def label(self, param: Tensor) -> str:
+        """How a message refers to a parameter."""
+        position, name = self._locate(param)
+        return name or f"parameter {position} of shape {tuple(param.shape)}"
+
+    def forget_names(self) -> None:
+        """Look names up anew, after the groups' parameters were changed from outside."""
+        self._locations.clear()
+
+    def _locate(self, param: Tensor) -> tuple[int, str | None]:
+        if param not in self._locations:
+            self._locations = locations(self.param_groups)
+        return self._locations[param]
+
+    # Copies and state dictionaries
+
+    def _reset_caches(self) -> None:
+        self._views: dict[Tensor, State] = {}
+        self._stale: set[Tensor] = set()
+        self._locations: dict[Tensor, tuple[int, str | None]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {PARKING: parking_of(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._reset_caches()
+        parking_of(self).watch(self)
+        self.refresh()
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's, with the declarations and shapes that loading by name needs."""
+        return export_state_dict(self)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> Report:  # type: ignore[override]
+        """Load by parameter name, whole or not at all. No state is cast to the weights' dtype."""
+        return import_state_dict(self, state_dict)
