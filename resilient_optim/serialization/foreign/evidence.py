@@ -53,7 +53,7 @@ def give_names(
     trainer: bool,
 ) -> str | None:
     """Name every entry that can be named. Returns the explanation if some cannot."""
-    rosters = [roster for roster in (own, given, _of_optimizers(live)) if roster is not None]
+    rosters = [roster for roster in (own, given, of_optimizers(live)) if roster is not None]
     lives = [o for o in live.optimizers.values() if o.named] if live else []
 
     def settle(members: list[Saved]) -> None:
@@ -99,7 +99,7 @@ def _explaining(rosters: list[Roster], groups: list[SavedGroup]) -> Roster:
     raise UnsettledError("No weights or config lie beside it.")
 
 
-def _of_optimizers(live: Snapshot | None) -> Roster | None:
+def of_optimizers(live: Snapshot | None) -> Roster | None:
     """Without a model, live optimizers still know some parameters, and one group knows an order."""
     named = [o for o in live.optimizers.values() if o.named] if live else []
     known = {

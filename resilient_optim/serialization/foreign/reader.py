@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from ...containers.coding import decoded
@@ -55,7 +56,7 @@ def _snapshot(found: Found, given: Roster | None, live: Snapshot | None) -> Snap
     optimizers = {}
     for key, (state_dict, source) in found.optimizers.items():
         with _well_formed(source):
-            optimizers[key] = parse(state_dict, source)
+            optimizers[key] = replace(parse(state_dict, source), step=found.step)
             dialects.recognise(optimizers[key], live)
     own = evidence.combined(found.roster, given)
     unnamed = evidence.give_names(optimizers, own, given, live, found.trainer)
@@ -65,9 +66,10 @@ def _snapshot(found: Found, given: Roster | None, live: Snapshot | None) -> Snap
     snapshot.metadata = {"stored": {}} | ({"unnamed": unnamed} if unnamed else {})
     if own is not None and found.owns_weights:
         snapshot.weights = weights.in_order(own)
+    rosters = [roster for roster in (own, given, evidence.of_optimizers(live)) if roster]
     for key, saved in _with_live_keys(optimizers, live).items():
         with _well_formed(saved.source):
-            _add_optimizer(snapshot, key, saved, [roster for roster in (own, given) if roster])
+            _add_optimizer(snapshot, key, saved, rosters)
     _add_extras(snapshot, found)
     snapshot.step = _last_step(snapshot) if found.step is None else found.step
     snapshot.notes = list(dict.fromkeys(map(printable, snapshot.notes)))

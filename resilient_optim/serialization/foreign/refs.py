@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...containers.refs import Held, dtype_name, own, torch_dtype
+from ...containers.refs import Computed, Held, dtype_name, own, torch_dtype
 from ...schema.slots import Shape
 from ...schema.snapshot import TensorRef
 from .files import File
@@ -118,6 +118,22 @@ class Stored(TensorRef):
 
 def flat(ref: TensorRef) -> TensorRef:
     return ref.flat() if isinstance(ref, Stored) else Held(ref.read().reshape(-1))
+
+
+def reshaped(ref: TensorRef, shape: Shape) -> TensorRef:
+    if ref.shape == shape:
+        return ref
+    if math.prod(ref.shape) != math.prod(shape):
+        raise ValueError(f"a slot has the shape {ref.shape} instead of {shape}")
+
+    def compute(rows: range | None) -> Tensor:
+        if rows is None:
+            return own(ref).reshape(shape)
+        width = math.prod(shape[1:])
+        values = flat(ref).read(range(rows.start * width, rows.stop * width))
+        return values.reshape(len(rows), *shape[1:]).clone()
+
+    return Computed(shape, ref.dtype, compute)
 
 
 def identity(ref: TensorRef) -> Hashable:

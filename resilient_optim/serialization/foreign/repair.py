@@ -1,7 +1,8 @@
-"""Mends imported state that would wreck the next step if it were used as it is."""
+"""Mends imported state that cannot be trained from as it is."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -9,36 +10,34 @@ from torch import Tensor
 
 from ...containers.coding import decoded
 from ...containers.refs import Computed
-from ...schema.slots import STEP
-from ...schema.snapshot import ParamState, Snapshot
+from ...schema.slots import STEP, STEP_SLOT
+from ...schema.snapshot import ParamState, SlotState, Snapshot
 from ...schema.text import plural
 from .codes import Linear
+from .saved import counter
 
 
 def repaired(snapshot: Snapshot) -> Snapshot:
-    """The snapshot to train from. Any other than AI Toolkit's Adam8bit comes back as it is."""
-    optimizers, count = dict(snapshot.optimizers), 0
-    for key, optimizer in optimizers.items():
-        mended = {name: _mended(p) for name, p in optimizer.params.items() if _is_zeroed(p)}
-        optimizers[key] = replace(optimizer, params=optimizer.params | mended)
-        count += len(mended)
-    if not count:
-        return snapshot
-    note = (
-        "AI Toolkit rounds small second moments to zero, which would blow up the next step. "
-        f"Any such zeros in {plural(count, 'parameter')} were raised to a quarter of one code."
-    )
-    return replace(snapshot, optimizers=optimizers, notes=[*snapshot.notes, note])
+    """The snapshot to train from. One that needs nothing comes back as it is."""
+    for needs, mend, note in _REPAIRS:
+        for key, optimizer in snapshot.optimizers.items():
+            params = optimizer.params.items()
+            if mended := {n: mend(p) for n, p in params if needs(optimizer.family, p.slots)}:
+                optimizer = replace(optimizer, params=optimizer.params | mended)
+                snapshot = replace(
+                    snapshot,
+                    optimizers=snapshot.optimizers | {key: optimizer},
+                    notes=[*snapshot.notes, note.format(plural(len(mended), "parameter"))],
+                )
+    return snapshot
 
 
-def _is_zeroed(param: ParamState) -> bool:
-    slots = param.slots
-    return {STEP, "exp_avg", "exp_avg_sq"} <= set(slots) and isinstance(
-        slots["exp_avg_sq"].parts.get(""), Linear
-    )
+def _is_zeroed(family: str, slots: dict[str, SlotState]) -> bool:
+    second = slots.get("exp_avg_sq")
+    return family == "adam" and second is not None and isinstance(second.parts.get(""), Linear)
 
 
-def _mended(param: ParamState) -> ParamState:
+def _without_zeros(param: ParamState) -> ParamState:
     first, second = param.slots["exp_avg"], param.slots["exp_avg_sq"]
     codes = second.parts[""]
     assert isinstance(codes, Linear)
@@ -55,3 +54,33 @@ def _mended(param: ParamState) -> ParamState:
 
     state = replace(second, parts={"": Computed(codes.shape, "float32", compute)})
     return replace(param, slots=param.slots | {"exp_avg_sq": state})
+
+
+def _without_statistics(param: ParamState) -> ParamState:
+    return replace(param, slots={n: s for n, s in param.slots.items() if n not in _STATISTICS})
+
+
+def _with_counter(param: ParamState) -> ParamState:
+    step = SlotState(STEP_SLOT.resolve(()), {"": counter(0)})
+    return replace(param, slots=param.slots | {STEP: step})
+
+
+_STATISTICS = {"avg_lr", "RMS"}
+_REPAIRS: tuple[tuple[Callable[..., bool], Callable[[ParamState], ParamState], str], ...] = (
+    (
+        _is_zeroed,
+        _without_zeros,
+        "AI Toolkit rounds small second moments to zero, which would blow up the next step. "
+        "Any such zeros in {} were raised to a quarter of one code.",
+    ),
+    (
+        lambda family, slots: family == "Automagic" and not _STATISTICS.isdisjoint(slots),
+        _without_statistics,
+        "The avg_lr and RMS of {} are left behind: no step uses them.",
+    ),
+    (
+        lambda family, slots: family == "Lion" and bool(slots) and STEP not in slots,
+        _with_counter,
+        "The step counts of {} start at 0: Lion saved none, and its steps do not depend on them.",
+    ),
+)

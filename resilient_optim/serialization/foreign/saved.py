@@ -6,12 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from ...algos import stock
-from ...containers.values import to_portable
+from ...containers.refs import Held
+from ...containers.values import from_portable, to_portable
 from ...migration.names import strip_wrappers
 from ...schema.errors import UnsupportedFormatError
 from ...schema.slots import Shape
-from ...schema.snapshot import ParamState, SlotState, TensorRef
+from ...schema.snapshot import ParamState, SlotState, Snapshot, TensorRef
 from ...schema.text import printable
 from .codes import Coded, decoded_slots
 from .pickles import objects
@@ -50,6 +53,8 @@ class Saved:
     groups: list[SavedGroup]
     shared: dict[Any, Any]
     notes: list[str] = field(default_factory=list)
+    step: int | None = None
+    """The run's, if something beside the optimizer tells."""
     name: str = "an unknown optimizer"
     family: str = "undeclared:unknown"
     parked: dict[str, ParamState] = field(default_factory=dict)
@@ -85,6 +90,17 @@ def stock_slots(family: str, entry: Entry, options: dict[str, Any]) -> dict[str,
     refs = {name: value for name, value in entry.values.items() if isinstance(value, TensorRef)}
     slots = stock.describe(family, entry.shape or (), options, entry.stand_ins(), "state")
     return slots | {name: replace(slots[name], parts={"": ref}) for name, ref in refs.items()}
+
+
+def counter(steps: int) -> TensorRef:
+    return Held(torch.tensor(steps, dtype=torch.int64, device="cpu"))
+
+
+def live_options(live: Snapshot | None, family: str) -> dict[str, Any]:
+    """What a live optimizer of the family has for the options that a file leaves out."""
+    optimizers = live.optimizers.values() if live else ()
+    groups = (group for state in optimizers if state.family == family for group in state.groups)
+    return next((from_portable(group.options) for group in groups), {})
 
 
 def is_optimizer(value: Any) -> bool:
