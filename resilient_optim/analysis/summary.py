@@ -18,7 +18,12 @@ _UNSHOWN_OPTIONS = ("backend", "migrate", "optim_steps", "foreach", "fused")
 
 def summarise(snapshot: Snapshot, param: str | None = None) -> dict[str, Any]:
     """The summary as JSON data. `param` is a glob that narrows the parameters and the totals."""
-    optimizers = {key: _optimizer(state, param) for key, state in snapshot.optimizers.items()}
+    sizes = snapshot.metadata.get("stored", {})
+    optimizers = {
+        key: _optimizer(state, param, sizes.get(key, {}))
+        for key, state in snapshot.optimizers.items()
+    }
+    unnamed = snapshot.metadata.get("unnamed")
     params = [p for state in optimizers.values() for p in state["params"].values() if p["slots"]]
     elements = sum(math.prod(p["shape"] or ()) for p in params)
     size = sum(p["bytes"] for p in params)
@@ -39,25 +44,30 @@ def summarise(snapshot: Snapshot, param: str | None = None) -> dict[str, Any]:
             "bytes_per_parameter": size / elements if elements else 0.0,
             "fp32_adam_bytes": FP32_ADAM_BYTES * elements,
         },
-        "notes": list(snapshot.notes),
+        "notes": [*snapshot.notes, *([unnamed] if unnamed else ())],
     }
 
 
-def _optimizer(state: OptimizerState, glob: str | None) -> dict[str, Any]:
+def selects(glob: str | None, name: str) -> bool:
+    return glob is None or name == glob or fnmatchcase(name, glob)
+
+
+def _optimizer(state: OptimizerState, glob: str | None, stored: dict[str, Any]) -> dict[str, Any]:
     homes = {name: index for index, group in enumerate(state.groups) for name in group.params}
     return {
         "name": state.name,
         "named": state.named,
         "groups": [{"params": g.params, "options": simplify(g.options)} for g in state.groups],
         "params": {
-            name: _param(param, homes.get(name))
+            name: _param(param, homes.get(name), stored.get(name, {}))
             for name, param in state.params.items()
-            if glob is None or name == glob or fnmatchcase(name, glob)
+            if selects(glob, name)
         },
     }
 
 
-def _param(state: ParamState, group: int | None) -> dict[str, Any]:
+def _param(state: ParamState, group: int | None, stored: dict[str, Any]) -> dict[str, Any]:
+    """`stored` has the label and size of the slots that another tool keeps in codes of its own."""
     slots: dict[str, Any] = {
         name: {
             "role": held.slot.role.value,
@@ -67,6 +77,8 @@ def _param(state: ParamState, group: int | None) -> dict[str, Any]:
         }
         for name, held in state.slots.items()
     }
+    for name in slots.keys() & stored.keys():
+        slots[name]["container"], slots[name]["bytes"] = stored[name]
     return {
         "shape": None if state.shape is None else list(state.shape),
         "dtype": state.dtype,
@@ -119,7 +131,8 @@ def _groups(groups: list[dict[str, Any]]) -> Iterator[str]:
         return f"as group 0{', but ' * bool(text)}{text}" if index else text
 
     for index, group in enumerate(groups[:8]):
-        yield f"  group {index}   {plural(len(group['params']), 'tensor')}: {words(index, group['options'])}"
+        size = plural(len(group["params"]), "tensor")
+        yield f"  group {index}   {size}: {words(index, group['options'])}"
     if groups[8:]:
         yield f"  and {plural(len(groups) - 8, 'more group')}, which --json lists"
 

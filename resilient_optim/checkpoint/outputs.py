@@ -1,19 +1,17 @@
-"""Where a command may write: never into what it reads, and over nothing unless told to."""
+"""Write a checkpoint that is made from others."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ..schema.errors import CheckpointExistsError, InvalidArgumentError
 from ..schema.snapshot import Snapshot
 from ..serialization.document import flatten
-from ..serialization.manifest import MANIFEST
+from ..serialization.guards import output_folder
 from ..serialization.opening import Location, StorageOptions
-from ..serialization.store import Store, open_store
-from ..serialization.store.local import LocalStore
-from ..serialization.writer import SHARD_NAME, write_checkpoint
+from ..serialization.writer import write_checkpoint
+
+__all__ = ["output_folder", "write_output"]
 
 _OF_THE_SOURCE = ("stored", "unnamed")
 """Metadata that describes another tool's file, and would be false of ours."""
@@ -31,72 +29,3 @@ def write_output(
     store = output_folder(url, inputs=inputs, overwrite=overwrite, storage_options=storage_options)
     metadata = {key: value for key, value in snapshot.metadata.items() if key not in _OF_THE_SOURCE}
     write_checkpoint(store, flatten(replace(snapshot, metadata=metadata)), overwrite=overwrite)
-
-
-def output_folder(
-    url: Location, *, inputs: Iterable[Location], overwrite: bool, storage_options: StorageOptions
-) -> Store:
-    """The folder to write into, or an error. Cheap: call it before any long work."""
-    store = _apart_from(inputs, url, storage_options)
-    if _is_file(store):
-        raise CheckpointExistsError(
-            f"{store.url} is a file, and the output is a folder. Choose another location."
-        )
-    # Shards with no manifest are what a killed run leaves, and must not stand in its way.
-    if not overwrite and any(not SHARD_NAME.fullmatch(entry.name) for entry in store.entries()):
-        raise _taken(store)
-    return store
-
-
-def output_file(
-    url: Location, *, inputs: Iterable[Location], overwrite: bool, storage_options: StorageOptions
-) -> Store:
-    """The same for an output that is one file: `store.name` in `store.parent()`."""
-    store = _apart_from(inputs, url, storage_options)
-    if store.entries() or (isinstance(store, LocalStore) and os.path.isdir(store.path)):
-        raise CheckpointExistsError(
-            f"{store.url} is a folder, and the output is one file. Add the file's name."
-        )
-    if not overwrite and _is_file(store):
-        raise _taken(store)
-    return store
-
-
-def _apart_from(
-    inputs: Iterable[Location], url: Location, storage_options: StorageOptions
-) -> Store:
-    store = open_store(url, storage_options)
-    here = _canonical(store)
-    for location in inputs:
-        source = open_store(location, storage_options)
-        source = source.parent() if source.name in (MANIFEST, ".metadata") else source
-        there = _canonical(source)
-        if here.startswith(there) or there.startswith(here):
-            relation = "is" if here == there else "lies in" if len(here) > len(there) else "holds"
-            raise InvalidArgumentError(
-                f"The output {store.url} {relation} the input {source.url}, and an input is never "
-                "changed. Choose another location."
-            )
-    return store
-
-
-def _canonical(store: Store) -> str:
-    """One spelling for each place, ending in a separator."""
-    if isinstance(store, LocalStore):
-        return os.path.join(os.path.normcase(os.path.realpath(store.path)), "")
-    return store.url.replace("s3a://", "s3://").replace("gcs://", "gs://").rstrip("/") + "/"
-
-
-def _is_file(store: Store) -> bool:
-    parent = store.parent() if store.name else store
-    try:
-        return parent.url != store.url and parent.size(store.name) >= 0
-    except FileNotFoundError:
-        return False
-
-
-def _taken(store: Store) -> CheckpointExistsError:
-    return CheckpointExistsError(
-        f"{store.url} already exists, and was left as it is. Choose another location, or pass "
-        "--overwrite (overwrite=True)."
-    )

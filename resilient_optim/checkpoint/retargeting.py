@@ -1,0 +1,227 @@
+"""Saved state as another of our optimizers would keep it, with no model at hand.
+
+The class is built over meta tensors of the saved names and shapes, and declares its own slots.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from ..algos.base import CommonOptions, ResilientOptimizer
+from ..algos.live.optimizer import LiveOptimizer
+from ..containers.refs import torch_dtype
+from ..containers.values import from_portable
+from ..migration.conversion import convert_param, why_not
+from ..migration.groups import PROGRESS
+from ..migration.merging import settings
+from ..migration.moments import POWERS
+from ..schema.errors import InvalidArgumentError, MismatchError, NamingError
+from ..schema.plain import simplify
+from ..schema.snapshot import Extra, Group, OptimizerState, Snapshot
+
+_RATES = ("lr", "initial_lr", "max_lr", "min_lr")
+"""The keys of a group that a scheduler keeps rates in."""
+_SCHEDULED = ("base_lrs", "_last_lr", "max_lrs", "min_lrs", "eta_min")
+
+
+def optimizer_class(name: str | type[ResilientOptimizer]) -> type[ResilientOptimizer]:
+    """One of our optimizers by name, in any case and with any dashes: `adam-mini`."""
+    if isinstance(name, type) and issubclass(name, ResilientOptimizer):
+        return name
+    package = import_module("..", __package__)
+    known = [n for n, home in package._HOMES.items() if home.startswith("algos.")]
+    known.remove(ResilientOptimizer.__name__)
+    wanted = str(name).lower().replace("-", "").replace("_", "")
+    for candidate in known:
+        if candidate.lower() == wanted:
+            return getattr(package, candidate)
+    raise InvalidArgumentError(f"There is no optimizer {name!r}. Choose from {', '.join(known)}.")
+
+
+def retargeted(
+    snapshot: Snapshot,
+    kind: type[ResilientOptimizer],
+    options: Mapping[str, Any],
+    geometry: Callable[[], Mapping[str, int]],
+) -> tuple[Snapshot, dict[str, int]]:
+    """The converted snapshot, and for each remark on a slot, the number of tensors it is true of.
+
+    `geometry` gives the model's width and head counts, for a class that cuts tensors by head.
+    """
+    _check_options(kind, options)
+    result = replace(snapshot, optimizers={}, extras=dict(snapshot.extras), notes=[*snapshot.notes])
+    groups = [group for state in snapshot.optimizers.values() for group in state.groups]
+    if "n_heads" in _arguments(kind) and not any("n_heads" in group.options for group in groups):
+        options = options if {"dim", "n_heads"} <= set(options) else {**geometry(), **options}
+        if "n_heads" not in options:
+            result.notes.append(
+                f"No config was found, so {kind.__name__} assumes its default width and number of "
+                "heads. Pass --model, or --set dim=D --set n_heads=H."
+            )
+    remarks = Counter[str]()
+    for key, saved in snapshot.optimizers.items():
+        target = _Target(saved, kind, options, snapshot)
+        result.optimizers[key] = target.convert(remarks)
+        result.notes += target.notes()
+        for name, extra in snapshot.extras.items():
+            if extra.optimizer == key and target.factor != 1:
+                result.extras[name] = _rescheduled(extra, target.factor)
+                result.notes.append(f"The rates in {name!r} were scaled likewise.")
+    return result, dict(remarks)
+
+
+def _arguments(kind: type) -> dict[str, Any]:
+    """The constructor's hyperparameters, with their defaults."""
+    arguments = list(inspect.signature(kind).parameters.values())[1:]
+    return {a.name: a.default for a in arguments if a.kind not in (a.VAR_KEYWORD, a.VAR_POSITIONAL)}
+
+
+def _check_options(kind: type, options: Mapping[str, Any]) -> None:
+    known = [*_arguments(kind), *CommonOptions.__annotations__]
+    if unknown := [name for name in options if name not in known]:
+        raise InvalidArgumentError(
+            f"{kind.__name__} has no option {unknown[0]!r}. It has {', '.join(known)}."
+        )
+
+
+class _Target:
+    def __init__(
+        self,
+        saved: OptimizerState,
+        kind: type[ResilientOptimizer],
+        options: Mapping[str, Any],
+        snapshot: Snapshot,
+    ) -> None:
+        self.saved, self.kind, self.snapshot = saved, kind, snapshot
+        self.family = kind.family or kind.__name__
+        self._refuse()
+        self.kin = saved.family == self.family
+        self.same_rule = self.kin or POWERS[saved.family] == POWERS[self.family] == (1, 2)
+        self.arguments = _arguments(kind)
+        rates = (simplify(g.options.get("initial_lr", g.options.get("lr"))) for g in saved.groups)
+        self.old_rate = max((rate for rate in rates if isinstance(rate, float)), default=0.0)
+        self.options = dict(options)
+        default = self.arguments.get("lr")
+        # Under another rule a rate means something else. The lower guess does less harm.
+        guess = min(default, self.old_rate or default) if isinstance(default, float) else None
+        self.rate = self.options.pop("lr", self.old_rate if self.same_rule else guess)
+        if not isinstance(self.rate, int | float) or self.rate < 0:
+            raise InvalidArgumentError(f"lr must be a number, 0 or more, not {self.rate!r}.")
+        self.factor = self.rate / self.old_rate if self.old_rate else 1.0
+
+    def _refuse(self) -> None:
+        saved, source = self.saved, self.snapshot.source
+        if reason := why_not(saved.family, self.family):
+            raise MismatchError(
+                f"{source} holds the state of {saved.name}, which cannot become "
+                f"{self.kind.__name__}'s: {reason}. Start {self.kind.__name__} afresh."
+            )
+        by_name = self.kind.slots_of is not ResilientOptimizer.slots_of
+        if not saved.named and by_name and saved.family != self.family:
+            raise NamingError(
+                self.snapshot.metadata.get("unnamed")
+                or f"{source} has no parameter names, which {self.kind.__name__} goes by."
+            )
+
+    def _group(self, names: Iterable[str], options: dict[str, Any]) -> dict[str, Any]:
+        """A saved group in the target's terms, before its place in the schedule is put back."""
+        saved = from_portable(options)
+        if "decoupled_weight_decay" in saved:
+            saved["decouple"] = saved.pop("decoupled_weight_decay")
+        carried = {*self.arguments, "seed"} if self.same_rule else {"weight_decay"}
+        group = {k: v for k, v in saved.items() if k in carried and k != "lr"} | self.options
+        if base := saved.get("initial_lr", saved.get("lr")):
+            group["lr"] = float(base) * self.factor
+        params = []
+        for name in names:
+            state = self.saved.params[name]
+            dtype = torch_dtype(state.dtype if "float" in state.dtype else "float32")
+            params.append((name, torch.empty(state.shape or (), dtype=dtype, device="meta")))
+        return group | {"params": params}
+
+    def _build(self, groups: list[Group]) -> LiveOptimizer:
+        members = [self._group(group.params, group.options) for group in groups]
+        rate = {"lr": self.rate} if "lr" in self.arguments and self.rate else {}
+        # Groups hold what they inherit, but a constructor may insist on seeing it too.
+        shared = {k: v for k, v in members[0].items() if k in self.arguments and k != "lr"}
+        optimizer = self.kind(members, **shared | self.options | rate)
+        return LiveOptimizer("", optimizer, None)
+
+    def convert(self, remarks: Counter[str]) -> OptimizerState:
+        saved = self.saved
+        grouped = {name for group in saved.groups for name in group.params}
+        parked = [name for name in saved.params if name not in grouped]
+        resting = [Group(parked, saved.groups[0].options)] if parked else []
+        live = self._build([*saved.groups, *resting])
+        params = {}
+        for name, state in saved.params.items():
+            param, group = live.members[name]
+            weight = self.snapshot.weights.get(name)
+            declared = live.optimizer.declare(param, group) if state.slots else {}
+            params[name], said = convert_param(
+                state, saved.family, self.family, declared, weight and weight.values
+            )
+            remarks.update(said)
+        groups = [
+            Group(old.params, self._scheduled(new.options, old.options))
+            for old, new in zip(saved.groups, live.outline().groups, strict=False)
+        ]
+        shared = saved.shared if self.kin else {}
+        return OptimizerState(live.name, self.family, groups, params, saved.named, shared)
+
+    def _scheduled(self, options: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+        """Put back what schedulers and the user have added to a group, and how far the run is."""
+        rates = {
+            key: value * self.factor
+            for key in _RATES
+            if (key == "lr" or ("initial_lr" in saved and key not in options))
+            and isinstance(value := simplify(saved.get(key)), float)
+        }
+        kept = {key: saved[key] for key in ("name",) if key in saved and key not in options}
+        counts = {key: saved.get(key, self.snapshot.step or 0) for key in PROGRESS}
+        return options | rates | kept | counts
+
+    def notes(self) -> list[str]:
+        name, notes = self.kind.__name__, []
+        if self.factor != 1:
+            notes.append(f"The base learning rate was {self.old_rate:g}, and is now {self.rate:g}.")
+        if not self.kin:
+            rest = "The other hyperparameters are kept where it has them"
+            if not self.same_rule:
+                rest = "The weight decay is kept, and the other hyperparameters are its defaults"
+            notes.append(
+                f"{name} takes other steps than {self.saved.name}, so the learning rate needs a "
+                f"new look: --set lr=RATE changes it. {rest}."
+            )
+        for option, what in self._variants():
+            if option not in self.options and not (self.same_rule and option in self.arguments):
+                notes.append(f"{self.saved.name} {what}, which {name} will not do.")
+        return notes
+
+    def _variants(self) -> Iterator[tuple[str, str]]:
+        """Switches in the saved groups that change what is optimised."""
+        groups = list(map(settings, self.saved.groups))
+        if any(group.get("maximize") for group in groups):
+            yield "maximize", "maximised the loss"
+        if any(g.get("weight_decay") and g.get("decoupled_weight_decay") is False for g in groups):
+            yield "decouple", "added the weight decay to the gradient"
+
+
+def _rescheduled(extra: Extra, factor: float) -> Extra:
+    """A scheduler's saved state would otherwise bring the old rate back at its next step."""
+
+    def scale(value: Any, is_rate: bool = False) -> Any:
+        if isinstance(value, dict):
+            return type(value)({k: scale(v, k in _SCHEDULED) for k, v in value.items()})
+        if isinstance(value, list):
+            return [scale(member, is_rate) for member in value]
+        return value * factor if is_rate and isinstance(value, float) else value
+
+    return replace(extra, load=lambda: scale(extra.load()))

@@ -1,0 +1,254 @@
+"""Average branches of one run. Each slot merges by what its declaration says that it means."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from ..containers import container_type
+from ..containers.coding import decoded, encoded
+from ..containers.refs import Computed, torch_dtype
+from ..schema.errors import InvalidArgumentError
+from ..schema.slots import FP32, PLAIN, ResolvedSlot, Role
+from ..schema.snapshot import OptimizerState, ParamState, SlotState, Snapshot, TensorRef, Weight
+from ..schema.text import plural
+from .carry import step_of, without_births
+from .merging import mixed_optimizers, refuse, settings
+from .moments import filled, floats, mapped, scaled
+from .precision import in_format
+from .union import same_weight
+
+_UNCOMPARED = (Role.KEY, Role.BIRTH)
+
+
+def average(
+    snapshots: Sequence[Snapshot], weights: Sequence[float] | None = None, *, exact: bool = False
+) -> Snapshot:
+    """The weighted mean of the state and of the model. Its `notes` say what was decided.
+
+    A slot stays in its container if all inputs share it, and is otherwise fp32, as with `exact`.
+
+    What has no mean (hyperparameters, extras, random generators) comes from the leader: the input
+    with the highest step, then the highest weight, then the first.
+    """
+    shares = _shares(weights, len(snapshots))
+    refuse(mixed_optimizers(snapshots), "Convert them to one optimizer first.")
+    refuse(
+        [problem for other in snapshots[1:] for problem in _differences(snapshots[0], other)],
+        "An average needs the same parameters in each. Migrate them to one model first, or pass "
+        "--mode union for different parameters.",
+    )
+    snapshots = [in_format(s, "fp32") for s in snapshots] if exact else snapshots
+    ranked = sorted(
+        (pair for pair in zip(snapshots, shares, strict=True) if pair[1]),
+        key=lambda pair: (-(pair[0].step or 0), -pair[1]),
+    )
+    snapshots, shares = [snapshot for snapshot, _ in ranked], [share for _, share in ranked]
+    leader, remarks = snapshots[0], Counter[str]()
+    optimizers = {
+        key: replace(
+            state,
+            params={
+                name: _param([s.optimizers[key].params[name] for s in snapshots], shares, remarks)
+                for name in state.params
+            },
+        )
+        for key, state in leader.optimizers.items()
+    }
+    holders = [snapshot for snapshot in snapshots if snapshot.weights]
+    model = {
+        name: _weight(name, [s.weights[name] for s in snapshots], shares, remarks)
+        for name in (leader.weights if len(holders) == len(ranked) else ())
+    }
+    notes = [f"In {plural(count, 'tensor')}, {remark}." for remark, count in remarks.items()]
+    if 0 < len(holders) < len(ranked):
+        notes.append("Not every input has the model's weights, so the result has none.")
+    notes += _from_the_leader(snapshots)
+    return replace(leader, optimizers=optimizers, weights=model, metadata={}, notes=notes)
+
+
+def _shares(weights: Sequence[float] | None, count: int) -> list[float]:
+    weights = [1.0] * count if weights is None else list(weights)
+    if len(weights) != count:
+        raise InvalidArgumentError(
+            f"There are {count} checkpoints, so give {count} weights, not {len(weights)}."
+        )
+    if not all(weight >= 0 for weight in weights) or not 0 < sum(weights) < float("inf"):
+        raise InvalidArgumentError(
+            f"The weights must be finite, 0 or more, and not all 0, but are {weights}."
+        )
+    return [weight / sum(weights) for weight in weights]
+
+
+def _differences(one: Snapshot, other: Snapshot) -> Iterator[str]:
+    def missing(what: str, left: set[str], right: set[str]) -> Iterator[str]:
+        for name in sorted(left ^ right):
+            yield f"{what}{name}  is only in {(one if name in left else other).source}"
+
+    def unequal(name: str, left: object, right: object) -> str:
+        return f"{name}  is {left} in {one.source}, {right} in {other.source}"
+
+    yield from missing("the optimizer ", set(one.optimizers), set(other.optimizers))
+    seen: set[str] = set()
+    for key, state in one.optimizers.items():
+        theirs = other.optimizers.get(key, state)
+        if state.named != theirs.named:
+            yield unequal(key, *("by name" if s.named else "by position" for s in (state, theirs)))
+            continue
+        seen |= {*state.params, *theirs.params}
+        yield from missing("", set(state.params), set(theirs.params))
+        for name, param in state.params.items():
+            twin = theirs.params.get(name, param)
+            if None not in (param.shape, twin.shape) and param.shape != twin.shape:
+                yield unequal(name, param.shape, twin.shape)
+            elif param.slots and twin.slots and _layout(param) != _layout(twin):
+                yield unequal(f"the state of {name}", _layout(param), _layout(twin))
+    if one.weights and other.weights:
+        yield from missing("", set(one.weights) - seen, set(other.weights) - seen)
+        for name in seen & (set(one.weights) ^ set(other.weights)):
+            if all(_has(snapshot, name) for snapshot in (one, other)):
+                yield from missing(
+                    "the weight ", {name} & {*one.weights}, {name} & {*other.weights}
+                )
+        for name, weight in one.weights.items():
+            if name not in seen and weight.shape != other.weights.get(name, weight).shape:
+                yield unequal(name, weight.shape, other.weights[name].shape)
+
+
+def _has(snapshot: Snapshot, name: str) -> bool:
+    return any(name in state.params for state in snapshot.optimizers.values())
+
+
+def _layout(state: ParamState) -> dict[str, tuple[int, ...]]:
+    slots = sorted(state.slots.items())
+    return {name: held.slot.shape for name, held in slots if held.slot.role not in _UNCOMPARED}
+
+
+def _param(
+    states: Sequence[ParamState], shares: Sequence[float], remarks: Counter[str]
+) -> ParamState:
+    pairs = [(state, share) for state, share in zip(states, shares, strict=True) if state.slots]
+    if 0 < len(pairs) < len(states):
+        remarks["some inputs have no state yet, and the others were averaged"] += 1
+    if len(pairs) < 2:
+        return pairs[0][0] if pairs else states[0]
+    pairs.sort(key=lambda pair: -step_of(pair[0]))
+    if not all(_has_a_mean(held.slot) for held in pairs[0][0].slots.values()):
+        remarks["the state has no mean, and is that of the input with the most steps"] += 1
+        return pairs[0][0]
+    states = [without_births(state) for state, _ in pairs]
+    total = sum(share for _, share in pairs)
+    shares, steps = [share / total for _, share in pairs], list(map(step_of, states))
+    slots = {
+        name: held
+        if held.slot.role in (Role.COUNTER, Role.KEY, Role.OTHER) or held.slot.storage == PLAIN
+        else _slot([state.slots[name] for state in states], shares, steps)
+        for name, held in states[0].slots.items()
+    }
+    return replace(states[0], slots=slots)
+
+
+def _has_a_mean(slot: ResolvedSlot) -> bool:
+    """Not so a window of indices, or coefficients in a basis that each branch chose for itself."""
+    if slot.axes == () or slot.role is Role.BIRTH:
+        return True
+    if slot.role is Role.OTHER or slot.storage == PLAIN:
+        return False
+    return slot.axes != "opaque" or slot.storage.kind == "dense"
+
+
+def _slot(helds: Sequence[SlotState], shares: Sequence[float], steps: Sequence[int]) -> SlotState:
+    slot, refs = helds[0].slot, [decoded(held) for held in helds]
+    if slot.role is Role.AVERAGE or slot.bias_corrected:
+        # Each estimate is freed of its own bias, and the mean gets that of the merged count.
+        refs = [
+            scaled(ref, filled(slot, steps[0]) / filled(held.slot, step))
+            for ref, held, step in zip(refs, helds, steps, strict=True)
+        ]
+    if slot.role is Role.MAXIMUM:
+        values = _folded(refs, lambda chunks: reduce(torch.maximum, chunks))
+    elif slot.role is Role.SIGN:
+        values = mapped(_majority, _mean(refs, shares), refs[0])
+    else:
+        values = _mean(refs, shares)
+    mixed = any(held.slot.storage != slot.storage for held in helds)
+    if not slot.pinned and (mixed or not container_type(slot.storage).rowwise):
+        slot = replace(slot, storage=FP32)
+    return encoded(slot, values)
+
+
+def _majority(votes: Tensor, leader: Tensor) -> Tensor:
+    return torch.where((votes - 0.5).abs() < 1e-6, leader > 0, votes > 0.5)
+
+
+def _folded(
+    refs: Sequence[TensorRef], fold: Callable[[Iterator[Tensor]], Tensor], dtype: str = "float32"
+) -> TensorRef:
+    """`fold` gets one input's rows at a time, so memory does not grow with their number."""
+
+    def compute(rows: range | None) -> Tensor:
+        return fold(floats(ref, rows) for ref in refs).to(torch_dtype(dtype))
+
+    return Computed(refs[0].shape, dtype, compute)
+
+
+def _mean(
+    refs: Sequence[TensorRef], shares: Sequence[float], dtype: str | None = None
+) -> TensorRef:
+    def fold(chunks: Iterator[Tensor]) -> Tensor:
+        first = next(chunks)
+        total, same = first * shares[0], torch.ones_like(first, dtype=torch.bool)
+        for chunk, share in zip(chunks, shares[1:], strict=True):
+            total.add_(chunk, alpha=share)
+            same &= chunk == first
+        return torch.where(same, first, total)  # a frozen weight must not move by a rounding
+
+    wide = refs[0].dtype in ("float64", "complex64")
+    return _folded(refs, fold, dtype or (refs[0].dtype if wide else "float32"))
+
+
+def _weight(
+    name: str, weights: Sequence[Weight], shares: Sequence[float], remarks: Counter[str]
+) -> Weight:
+    first = weights[0]
+    if not all(weight.parts for weight in weights):
+        if any(weight.parts for weight in weights):
+            remarks["not every input has the weight's values, so the result has none"] += 1
+        agreed = all(weight.fingerprint == first.fingerprint for weight in weights)
+        return replace(first, parts={}, live=None, fingerprint=first.fingerprint * agreed)
+    if any(set(weight.parts) != {""} for weight in weights):
+        differing = not all(same_weight(first, weight) for weight in weights[1:])
+        refuse([f"{name}  is quantised, and differs"] * differing, "Save the weights unquantised.")
+        return first
+    refs = [weight.parts[""] for weight in weights]
+    if not ("float" in refs[0].dtype or "complex" in refs[0].dtype):
+        return first  # a count or a table of indices
+    dtype = refs[0].dtype if all(ref.dtype == refs[0].dtype for ref in refs) else "float32"
+    return replace(
+        first, dtype=dtype, parts={"": _mean(refs, shares, dtype)}, fingerprint="", live=None
+    )
+
+
+def _from_the_leader(snapshots: Sequence[Snapshot]) -> list[str]:
+    leader = snapshots[0]
+
+    def by_name(state: OptimizerState) -> dict[str, dict[str, object]]:
+        return {name: own for g in state.groups for own in [settings(g)] for name in g.params}
+
+    differing: set[str] = set()
+    for key, state in leader.optimizers.items():
+        ours = by_name(state)
+        for other in snapshots[1:]:
+            for name, theirs in by_name(other.optimizers[key]).items():
+                differing |= {k for k, v in ours.get(name, {}).items() if theirs.get(k, v) != v}
+    notes = [f"The step, the hyperparameters and any extras are those of {leader.source}."]
+    if differing:
+        notes.append(f"The inputs differ in {', '.join(sorted(differing))}.")
+    if not all(state.named for state in leader.optimizers.values()):
+        notes.append("The inputs have no parameter names, and were matched by position.")
+    return notes

@@ -1,0 +1,167 @@
+"""Fill one optimizer's slots from another's, by what they say about the gradient.
+
+Each moment is freed of the source's bias, then given the bias that the target would have at the
+same step under its own decay. With a constant gradient the result is the target's own state.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from ..containers.coding import decoded, encoded, recoded
+from ..schema.slots import STEP, Fill, ResolvedSlot, Role
+from ..schema.snapshot import ParamState, SlotState, TensorRef
+from .carry import initial_state, step_of, without_births
+from .moments import POWERS, covers, filled, holders, mapped, moment, pooled, scaled
+
+_SOURCE_ONLY = ("nadam",)
+"""NAdam's `mu_product` is a history of its own schedule, which nobody else keeps."""
+
+
+def can_convert(source_family: str, target_family: str) -> bool:
+    """Whether the source has the moment that the target cannot do without."""
+    return why_not(source_family, target_family) is None
+
+
+def why_not(source_family: str, target_family: str) -> str | None:
+    if source_family == target_family:
+        return None
+    if source_family not in POWERS:
+        return "its state is no plain average of gradients"
+    if target_family not in POWERS or target_family in _SOURCE_ONLY:
+        return "the target keeps state that does not follow from averages of gradients"
+    needed = max(POWERS[target_family])
+    if needed not in POWERS[source_family]:
+        return f"it keeps no {'first' if needed == 1 else 'second'} moment of the gradient"
+    return None
+
+
+def convert_param(
+    state: ParamState,
+    source_family: str,
+    target_family: str,
+    declared: Mapping[str, ResolvedSlot],
+    weight: TensorRef | None,
+) -> tuple[ParamState, list[str]]:
+    """The slots in `declared`, for the saved shape, and what became of each.
+
+    Nothing large is read until the result is. The rounding key is left out unless the source has
+    one, since an optimizer makes its own.
+    """
+    if not state.slots:
+        return state, []
+    if source_family == target_family and _same_meaning(state, declared):
+        return _relabelled(state, declared)
+    state = without_births(state)
+    powers = set(POWERS.get(source_family, ())) & set(POWERS.get(target_family, ()))
+    kin = source_family == target_family
+    slots, remarks, used = {}, [], {STEP}
+    for name, slot in declared.items():
+        held = state.slots.get(name)
+        if slot.role is Role.KEY:
+            slots |= {name: held} if held else {}
+        elif held and (name == STEP or (kin and _fits(held.slot, slot) and not slot.power)):
+            slots[name] = _as(held, slot)
+            used.add(name)
+        elif derived := _derived(state, name, slot, powers):
+            slots[name], sources, remark = derived
+            used |= sources
+            remarks.append(f"{name} {remark}")
+        else:
+            slots[name] = initial_state(slot, weight)
+            remarks += [f"{name} reset"] * (slot.axes != () or name == STEP)
+    remarks += [
+        f"{name} dropped"
+        for name, held in state.slots.items()
+        if name not in used and held.slot.axes != ()
+    ]
+    return replace(state, slots=slots), remarks
+
+
+def _fits(old: ResolvedSlot, new: ResolvedSlot) -> bool:
+    return (old.role, old.power, old.axes, old.shape) == (new.role, new.power, new.axes, new.shape)
+
+
+def _as(held: SlotState, slot: ResolvedSlot) -> SlotState:
+    return replace(recoded(held, slot.storage), slot=slot)
+
+
+def _same_meaning(state: ParamState, declared: Mapping[str, ResolvedSlot]) -> bool:
+    aside = (Role.KEY, Role.BIRTH)
+    saved = {name: held.slot for name, held in state.slots.items() if held.slot.role not in aside}
+    wanted = {name: slot for name, slot in declared.items() if slot.role not in aside}
+    return saved.keys() == wanted.keys() and all(
+        _fits(saved[name], slot) and saved[name].decay == slot.decay
+        for name, slot in wanted.items()
+    )
+
+
+def _relabelled(
+    state: ParamState, declared: Mapping[str, ResolvedSlot]
+) -> tuple[ParamState, list[str]]:
+    """Only the containers change. Those that do not keep every code."""
+    if not any(slot.fill is Fill.NEWBORN for slot in declared.values()):
+        state = without_births(state)
+    slots = {
+        name: _as(held, declared[name]) if name in declared else held
+        for name, held in state.slots.items()
+        if name in declared or held.slot.role is Role.BIRTH
+    }
+    remarks = [f"{name} carried" for name in slots if name in declared and declared[name].axes]
+    return replace(state, slots=slots), remarks
+
+
+def _derived(
+    state: ParamState, name: str, slot: ResolvedSlot, powers: set[int]
+) -> tuple[SlotState, set[str], str] | None:
+    """A slot, the names of those that it came from, and how."""
+    shape, step = state.shape, step_of(state)
+    if shape is None or not covers(slot, shape):
+        return None
+    if slot.role is Role.SIGN:
+        return _signs(state, slot)
+    if slot.role not in (Role.AVERAGE, Role.SUM, Role.MAXIMUM) or slot.power not in powers:
+        return None
+    sources = holders(state, slot.power)
+    own = state.slots.get(name)
+    if slot.role is Role.MAXIMUM and own and _fits(own.slot, slot):
+        sources = {name: own}
+    twins = {n: held for n, held in sources.items() if held.slot.axes == slot.axes}
+    for source, held in twins.items():
+        if held.slot.shape == slot.shape:
+            factor = filled(slot, step) / filled(held.slot, step)
+            result = (
+                _as(held, slot) if factor == 1 else encoded(slot, scaled(decoded(held), factor))
+            )
+            words = "carried" + f" from {source}" * (source != name)
+            return result, {source}, words + _correction(held.slot, slot)
+    if (estimate := moment(state, slot.power)) is None:
+        return None
+    old = next(iter(sources.values())).slot
+    finer = math.prod(slot.shape) > math.prod(old.shape)
+    how = "spread over each element" if finer and slot.is_elementwise(shape) else "averaged"
+    verb = "carried" if how == "averaged" and old.is_elementwise(shape) else "approximated"
+    result = encoded(slot, scaled(pooled(estimate, slot), filled(slot, step)))
+    return (
+        result,
+        set(sources),
+        f"{verb} from {' and '.join(sources)}, {how}{_correction(old, slot)}",
+    )
+
+
+def _correction(old: ResolvedSlot, new: ResolvedSlot) -> str:
+    if (old.decay, old.role is Role.SUM) == (new.decay, new.role is Role.SUM):
+        return ""
+    was, now = ("a varying one" if s.decay is None else f"{s.decay:g}" for s in (old, new))
+    return f", rescaled for the decay (was {was}, now {now})"
+
+
+def _signs(state: ParamState, slot: ResolvedSlot) -> tuple[SlotState, set[str], str] | None:
+    """The last update had the sign of the momentum."""
+    momentum, sources = moment(state, 1), set(holders(state, 1))
+    if momentum is None or not slot.is_elementwise(momentum.shape):
+        return None
+    signs = encoded(slot, mapped(lambda values: values > 0, momentum))
+    return signs, sources, f"approximated by the signs of {' and '.join(sources)}"

@@ -1,0 +1,41 @@
+"""What both kinds of merge share: which checkpoints may meet, and how a refusal reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..schema.errors import MismatchError
+from ..schema.plain import simplify
+from ..schema.snapshot import Group, Snapshot
+from ..schema.text import plural
+from .groups import LIVE_OPTIONS, PROGRESS
+
+
+def mixed_optimizers(snapshots: Sequence[Snapshot]) -> list[str]:
+    """One line for each optimizer that is of another family than its namesake."""
+    problems, first = [], {}
+    for snapshot in snapshots:
+        for key, state in snapshot.optimizers.items():
+            source, other = first.setdefault(key, (snapshot.source, state))
+            if other.family != state.family:
+                problems.append(
+                    f"{key}  is {other.name} in {source}, {state.name} in {snapshot.source}"
+                )
+    return problems
+
+
+def refuse(problems: Sequence[str], advice: str) -> None:
+    if problems:
+        headline = (
+            f"The checkpoints cannot be merged: they differ in {plural(len(problems), 'place')}."
+        )
+        raise MismatchError(headline, problems, f"Nothing was written. {advice}")
+
+
+def settings(group: Group) -> dict[str, Any]:
+    """A group's hyperparameters, to compare: without how it runs, or how far it has come."""
+    options = simplify(group.options)
+    if "decouple" in options:
+        options["decoupled_weight_decay"] = options.pop("decouple")
+    return {k: v for k, v in options.items() if k not in LIVE_OPTIONS and k not in PROGRESS}

@@ -1,0 +1,184 @@
+"""What a parameter's slots say about its gradients, whichever optimizer filled them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from ..containers.coding import decoded
+from ..containers.refs import Computed, row_chunks
+from ..schema.slots import PLAIN, ResolvedSlot, Role, Shape
+from ..schema.snapshot import ParamState, SlotState, TensorRef
+from .carry import step_of
+
+POWERS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("adam", "radam", "nadam", "sparse_adam", "AdamMini"), (1, 2)),
+    **dict.fromkeys(("Automagic", "adafactor", "transformers_adafactor", "rmsprop"), (2,)),
+    **dict.fromkeys(("Lion", "sgd", "muon"), (1,)),
+}
+"""By family, the powers of the gradient itself that it averages.
+
+A declaration cannot tell this: RMSprop's momentum, say, is of gradients that were already scaled.
+"""
+
+
+def filled(slot: ResolvedSlot, step: int) -> float:
+    """What `step` gradients of 1 leave in a slot. Without a count, it is taken to be full."""
+    if slot.decay is None or slot.decay >= 1:
+        return 1.0
+    share = 1 - slot.decay**step if step > 0 else 1.0
+    return share / (1 - slot.decay) if slot.role is Role.SUM else share
+
+
+def floats(ref: TensorRef, rows: range | None = None) -> Tensor:
+    """Values on the CPU, in fp32 or wider. They may be someone else's memory."""
+    values = ref.read(rows).cpu()
+    return values if values.dtype == torch.float64 or values.is_complex() else values.float()
+
+
+def mapped(function: Callable[..., Tensor], *refs: TensorRef) -> TensorRef:
+    """An elementwise function of tensors of one shape, worked out as it is read."""
+
+    def compute(rows: range | None) -> Tensor:
+        return function(*(floats(ref, rows) for ref in refs)).float()
+
+    return Computed(refs[0].shape, "float32", compute)
+
+
+def scaled(ref: TensorRef, factor: float) -> TensorRef:
+    return ref if factor == 1 else mapped(lambda values: values * factor, ref)
+
+
+def holders(state: ParamState, power: int) -> dict[str, SlotState]:
+    """The slots that average this power of the gradient."""
+    return {
+        name: held
+        for name, held in state.slots.items()
+        if held.slot.role in (Role.AVERAGE, Role.SUM)
+        and held.slot.power == power
+        and held.slot.storage != PLAIN
+    }
+
+
+def moment(state: ParamState, power: int) -> TensorRef | None:
+    """The mean of gradient**power for each element, free of bias. `state` has no births."""
+    found, shape = list(holders(state, power).values()), state.shape
+    if shape is None or not found or not all(covers(held.slot, shape) for held in found):
+        return None
+    whole = [held for held in found if held.slot.is_elementwise(shape)]
+    if whole or len(found) == 1:
+        values = spread((whole or found)[0], shape)
+    elif len(found) == 2 and len(shape) > 1:
+        values = _unfactored(*found, shape=shape)
+    else:
+        return None
+    return scaled(values, 1 / filled((whole or found)[0].slot, step_of(state)))
+
+
+def covers(slot: ResolvedSlot, shape: Shape) -> bool:
+    """Whether each entry of a slot stands for a block of the parameter, all of one size."""
+    return _grid(slot, shape) is not None or _run(slot, shape) > 0
+
+
+def _run(slot: ResolvedSlot, shape: Shape) -> int:
+    """The length of a block, if the slot is a column with an entry for each run of elements."""
+    column = slot.axes == "opaque" and slot.storage.kind == "dense" and slot.shape[1:] == (1,)
+    size = math.prod(shape)
+    return size // slot.shape[0] if column and shape and size % (slot.shape[0] or -1) == 0 else 0
+
+
+def _runs_of(rows: range | None, shape: Shape, run: int) -> Tensor:
+    rows, width = range(shape[0]) if rows is None else rows, math.prod(shape[1:])
+    return (torch.arange(rows.start * width, rows.stop * width) // run).view(-1, *shape[1:])
+
+
+def _grid(slot: ResolvedSlot, shape: Shape) -> Shape | None:
+    """The number of blocks along each of the parameter's axes."""
+    if slot.axes == "opaque":
+        return None
+    lengths = {a: n for a, n in zip(slot.axes, slot.shape, strict=True) if a is not None}
+    grid = tuple(lengths.get(axis, 1) for axis in range(len(shape)))
+    even = all(n == whole or (n and whole % n == 0) for n, whole in zip(grid, shape, strict=True))
+    ordered = list(lengths) == sorted(lengths)
+    return grid if even and ordered and math.prod(grid) == math.prod(slot.shape) else None
+
+
+def spread(held: SlotState, shape: Shape) -> TensorRef:
+    """A slot that `covers` the parameter, with each entry repeated over its block."""
+    if held.slot.is_elementwise(shape):
+        return decoded(held)
+    if run := _run(held.slot, shape):
+        column = cache(lambda: floats(decoded(held)).float().flatten())
+        return Computed(shape, "float32", lambda rows: column()[_runs_of(rows, shape, run)])
+    table = cache(lambda: _table(held, shape))
+    return Computed(shape, "float32", lambda rows: _repeated(table(), shape, rows))
+
+
+def _table(held: SlotState, shape: Shape) -> Tensor:
+    return floats(decoded(held)).float().reshape(_grid(held.slot, shape) or ())
+
+
+def _repeated(table: Tensor, shape: Shape, rows: range | None) -> Tensor:
+    if not shape:
+        return table.clone()
+    rows = range(shape[0]) if rows is None else rows
+    values = table[torch.arange(rows.start, rows.stop) // max(1, shape[0] // len(table))]
+    for axis in range(1, len(shape)):
+        if 1 < values.shape[axis] < shape[axis]:
+            values = values.repeat_interleave(shape[axis] // values.shape[axis], axis)
+    return values.expand(len(rows), *shape[1:]).contiguous()
+
+
+def _unfactored(first: SlotState, second: SlotState, *, shape: Shape) -> TensorRef:
+    """Adafactor's estimate: the product of the row and column means, over the mean of all."""
+
+    @cache
+    def tables() -> tuple[Tensor, Tensor]:
+        one, other = _table(first, shape), _table(second, shape)
+        mean = one.mean([axis for axis, n in enumerate(other.shape) if n == 1] or None, True)
+        return torch.where(mean == 0, 0.0, one / mean), other
+
+    def compute(rows: range | None) -> Tensor:
+        one, other = tables()
+        return _repeated(one, shape, rows) * _repeated(other, shape, rows)
+
+    return Computed(shape, "float32", compute)
+
+
+def pooled(values: TensorRef, slot: ResolvedSlot) -> TensorRef:
+    """The reverse of `spread`: the mean of each block, in one pass over `values`."""
+    if slot.is_elementwise(values.shape):
+        return values
+
+    @cache
+    def means() -> Tensor:
+        size = math.prod(values.shape)
+        if not (values.shape and size):
+            return floats(values).sum().float().expand(slot.shape)
+        sums = _block_sums(values, slot)
+        return (sums * (sums.numel() / size)).float().reshape(slot.shape)
+
+    def compute(rows: range | None) -> Tensor:
+        return (means() if rows is None else means()[rows.start : rows.stop]).clone()
+
+    return Computed(slot.shape, "float32", compute)
+
+
+def _block_sums(values: TensorRef, slot: ResolvedSlot) -> Tensor:
+    shape, grid = values.shape, _grid(slot, values.shape)
+    sums = torch.zeros(grid or slot.shape[0], dtype=torch.float64)
+    for rows in (rows or range(shape[0]) for rows in row_chunks(shape)):
+        chunk = floats(values, rows)
+        if grid is None:
+            places, chunk = _runs_of(rows, shape, _run(slot, shape)).flatten(), chunk.flatten()
+        else:
+            places = torch.arange(rows.start, rows.stop) // (shape[0] // grid[0])
+            # Each later axis becomes two: the blocks, and the entries of one, which are summed.
+            axes = [n for a in range(1, len(shape)) for n in (grid[a], shape[a] // grid[a])]
+            chunk = chunk.reshape(len(rows), *axes, 1).sum([*range(2, len(axes) + 1, 2), -1])
+        sums.index_add_(0, places, chunk.double())
+    return sums

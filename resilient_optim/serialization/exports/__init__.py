@@ -1,0 +1,1 @@
+"""A way out: snapshots in the formats that stock PyTorch loads."""

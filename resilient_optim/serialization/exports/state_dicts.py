@@ -1,0 +1,156 @@
+"""A snapshot in stock PyTorch's terms. The trees built here hold `TensorRef`s for tensors."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ...containers.coding import cast, decoded, recoded
+from ...containers.values import from_portable
+from ...migration.carry import without_births
+from ...schema.slots import FP32, PLAIN, STEP, Role, Storage
+from ...schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, Snapshot
+from ...schema.text import plural
+
+_OURS = ("backend", "state_format", "seed", "migrate", "optim_steps", "decouple")
+_ADAM_OPTIONS = {
+    "amsgrad": False,
+    "maximize": False,
+    "foreach": None,
+    "capturable": False,
+    "differentiable": False,
+    "fused": None,
+}
+
+
+def as_stock(snapshot: Snapshot, dtype: str | None = None) -> Snapshot:
+    """Dense state under one step count, with torch's option names. `notes` say what that cost.
+
+    Adam's moments get `dtype`, or else their weight's, which is what torch casts them to on load.
+    """
+    notes = list(snapshot.notes)
+    optimizers = {
+        key: _optimizer(state, dtype, notes) for key, state in snapshot.optimizers.items()
+    }
+    return replace(snapshot, optimizers=optimizers, notes=list(dict.fromkeys(notes)))
+
+
+def _optimizer(state: OptimizerState, dtype: str | None, notes: list[str]) -> OptimizerState:
+    grouped = [name for group in state.groups for name in group.params]
+    if parked := sum(bool(state.params[name].slots) for name in state.params.keys() - grouped):
+        notes.append(
+            f"The parked state of {plural(parked, 'frozen parameter')} is left behind: torch keeps "
+            "none outside its groups."
+        )
+    slots = [held.slot for name in grouped for held in state.params[name].slots.values()]
+    if any(slot.role is Role.BIRTH for slot in slots):
+        notes.append("Entries that a model edit added were rescaled to their tensor's step count.")
+    adam = state.family == "adam"
+    params = {name: _param(state.params[name], dtype, adam) for name in grouped}
+    if not adam:
+        if not state.name.startswith(("torch.", "transformers.")):
+            notes.append(
+                f"No torch.optim class takes the state of {state.name}. It is written as plain "
+                "tensors under its own slot names."
+            )
+        return replace(state, params=params)
+    groups = [Group(group.params, _adam_options(group.options)) for group in state.groups]
+    coupled = any(
+        g.options.get("weight_decay") and not g.options["decoupled_weight_decay"] for g in groups
+    )
+    if coupled:
+        notes.append(
+            "The weight decay is not decoupled, so load this into torch.optim.Adam: AdamW would "
+            "decouple it."
+        )
+    name = "torch.optim.Adam" if coupled else "torch.optim.AdamW"
+    return replace(state, name=name, groups=groups, params=params)
+
+
+def _adam_options(options: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in options.items() if key not in _OURS}
+    decoupled = {"decoupled_weight_decay": options.get("decouple", True)}
+    return _ADAM_OPTIONS | decoupled | kept
+
+
+def _param(state: ParamState, dtype: str | None, adam: bool) -> ParamState:
+    def dense(name: str, held: SlotState) -> SlotState:
+        slot = held.slot
+        if adam and name == STEP:
+            return SlotState(replace(slot, storage=FP32), {"": cast(decoded(held), "float32")})
+        if slot.storage == PLAIN or (slot.pinned and slot.storage.kind == "dense"):
+            return held
+        weights = state.dtype if state.dtype in ("bfloat16", "float16", "float64") else "float32"
+        wanted = dtype or (weights if adam else None)
+        if wanted and slot.power and slot.role is not Role.OTHER and "complex" not in state.dtype:
+            return recoded(held, Storage("dense", wanted))
+        return held if slot.storage.kind == "dense" else recoded(held, FP32)
+
+    slots = without_births(state).slots.items()
+    return replace(state, slots={n: dense(n, s) for n, s in slots if s.slot.role is not Role.KEY})
+
+
+def state_dict(state: OptimizerState, *, by_name: bool = False) -> dict[str, Any]:
+    """`optimizer.state_dict()`: ids count through the groups, or are names as in torch's DCP."""
+    held: dict[Any, Any] = {}
+    groups, count = [], 0
+    for group in state.groups:
+        ids = group.params if by_name else range(count, count + len(group.params))
+        count += len(ids)
+        for key, name in zip(ids, group.params, strict=True):
+            param = state.params[name]
+            if param.slots:
+                held[key] = {slot: _value(value) for slot, value in param.slots.items()}
+            elif by_name and state.family == "adam" and not param.frozen:
+                held |= _unused(key, param, group)
+        names = {"param_names": list(group.params)} if state.named else {}
+        groups.append(from_portable(group.options) | {"params": list(ids)} | names)
+    return {"state": held | from_portable(state.shared), "param_groups": groups}
+
+
+def _value(held: SlotState) -> Any:
+    return from_portable(held.value) if held.slot.storage == PLAIN else held.parts[""]
+
+
+def _unused(name: Any, param: ParamState, group: Group) -> dict[str, Any]:
+    """DCP wants state for a parameter that never had a gradient. This is Adam's before step 1."""
+    if param.shape is None:
+        return {}
+    zeros = torch.zeros((), dtype=getattr(torch, param.dtype)).expand(param.shape)
+    slots = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group.options["amsgrad"])]
+    return {name: {STEP: torch.tensor(0.0), **dict.fromkeys(slots, zeros)}}
+
+
+def optimizer_tree(snapshot: Snapshot, *, by_name: bool = False) -> dict[str, Any]:
+    """Each optimizer's `state_dict` under its key, which is `"optimizer"` for a single one."""
+    sole = len(snapshot.optimizers) == 1
+    return {
+        SOLE if sole else key: state_dict(state, by_name=by_name)
+        for key, state in snapshot.optimizers.items()
+    }
+
+
+def training_tree(snapshot: Snapshot, notes: list[str], *, by_name: bool = False) -> dict[str, Any]:
+    """The usual training dictionary: `"model"`, `"optimizer"`, the schedulers and `"step"`."""
+    model = {
+        alias: weight.parts[""]
+        for name, weight in snapshot.weights.items()
+        if set(weight.parts) == {""}
+        for alias in (name, *weight.aliases)
+    }
+    tree = ({"model": model} if model else {}) | optimizer_tree(snapshot, by_name=by_name)
+    tree |= {} if snapshot.step is None else {"step": snapshot.step}
+    left = [f"{n} (quantised)" for n, w in snapshot.weights.items() if set(w.parts) - {""}]
+    for name, extra in snapshot.extras.items():
+        if extra.optimizer is not None and name not in tree:
+            tree[name] = from_portable(extra.load())
+        elif name != "step":
+            left.append(name)
+    left += ["the random generators"] * ("rng" in snapshot.runtime)
+    left += ["the modules' extra state"] * ("modules" in snapshot.runtime)
+    if left:
+        more = f" and {len(left) - 8:,} more" if left[8:] else ""
+        notes.append(f"Left behind: {', '.join(left[:8])}{more}.")
+    return tree
