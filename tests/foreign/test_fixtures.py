@@ -19,6 +19,7 @@ from tests.foreign.cases import (
     assert_same,
     copy_of,
     expected,
+    llama,
     values,
     why_unnamed,
 )
@@ -74,9 +75,7 @@ def test_carries_weights_with_their_ties(case):
     snapshot = foreign.read(FIXTURES / case)
     prefix = "model." * (case == "lightning")
     assert snapshot.step == 8
-    assert list(snapshot.weights) == list(snapshot.optimizers["optimizer"].params) or (
-        case == "hf_trainer_adamw" and len(snapshot.weights) == 20
-    )
+    assert list(snapshot.weights) == [prefix + name for name, _ in llama().named_parameters()]
     embedding = snapshot.weights[f"{prefix}model.embed_tokens.weight"]
     assert embedding.aliases == (f"{prefix}lm_head.weight",)
     assert embedding.parts[""].read().shape == (131, 32)

@@ -91,6 +91,12 @@ def micro_adam(states, optimizer):
         name: {"index": STEPS % 3} | {key: state[part] for key, part in parts.items()}
         for name, state in zip(states, optimizer.state.values(), strict=True)
     }
+    for state, param in zip(held.values(), optimizer.state, strict=True):
+        whole = max(1, param.numel() // 64)
+        state |= {"d": param.numel(), "quant_full_blocks_count": whole}
+        state["d_index_quant"] = min(param.numel(), whole * 64)
+        for key in ("min_vals", "max_vals"):
+            state[key] = nn.functional.pad(state[key], (0, whole + 1 - len(state[key])))
     return packed([({"lr": 1e-3, "weight_decay": 0, "eps": 1e-8, "alpha": 0}, states)], held)
 
 
@@ -113,7 +119,7 @@ def test_the_run_goes_on(layout, tmp_path):
     states = {name: dict(known[name]) for name, _ in model.named_parameters()}
     content = {"model": model.state_dict(), "optimizer": layout(states, original)}
     torch.save(content, tmp_path / "a.pt")
-    assert list(ro.read_state(tmp_path / "a.pt")).count("model.norm.weight") == 1
+    assert set(ro.read_state(tmp_path / "a.pt")) == set(states)
     optimizer = LAYOUTS[layout](resumed)
     ro.load(tmp_path / "a.pt", optimizer, resumed)
     train(original, seed=1)

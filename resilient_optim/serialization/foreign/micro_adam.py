@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ...algos.micro_adam import MicroAdam
+from ...containers.refs import Held
 from ...kernels.compression import MAX_SELECTION_BLOCK, kept
 from ...schema.slots import STEP, STEP_SLOT
 from ...schema.snapshot import SlotState, Snapshot
@@ -32,10 +33,12 @@ def adopt(saved: Saved, live: Snapshot | None) -> None:
         shape = (_length(state),) if entry.shape is None else entry.shape
         if -(-math.prod(shape) // 2) != state["error"].shape[0]:
             raise ValueError(f"the error of {entry.name} is not that of a parameter of {shape}")
+        blocks = range(-(-math.prod(shape) // options["quant_block_size"]))
+        extremes = {key: Held(state[key].read(blocks)) for key in ("min_vals", "max_vals")}
         parts = {
             STEP: {"": counter(step)},
             "window": {"indices": state["I"], "values": state["V"]},
-            "error": {"codes": state["error"], **{k: state[k] for k in ("min_vals", "max_vals")}},
+            "error": {"codes": state["error"], **extremes},
         }
         declared = {STEP: STEP_SLOT, **template.slots(shape, defaults | options)}
         return {
@@ -76,12 +79,19 @@ def _geometry(states: list[dict[str, Any]], given: dict[str, Any], source: str) 
         "m": largest["I"].shape[0],
         "selection_block_size": block,
         "k_init": choose("k_init", shares, lambda k, s, d: kept(d, block, k) == s["I"].shape[1]),
-        "quant_block_size": choose(
-            "quant_block_size",
-            (whole, 100_000, 64, 32),
-            lambda size, s, d: size % 2 == 0 and -(-d // size) == s["min_vals"].shape[0],
-        ),
+        "quant_block_size": choose("quant_block_size", (whole, 100_000, 64, 32), _quantised_by),
     }
+
+
+def _quantised_by(size: int, state: dict[str, Any], length: int) -> bool:
+    """The original allows for a last, shorter block even where there is none."""
+    whole = max(1, length // size)
+    covered = min(length, whole * size)
+    return (
+        size % 2 == 0
+        and state["min_vals"].shape[0] in (-(-length // size), whole + 1)
+        and state.get("d_index_quant", covered) == covered
+    )
 
 
 def _step(states: list[dict[str, Any]], rows: int, saved: Saved) -> int:
