@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -38,9 +40,16 @@ class QuantoWeight:
     def store(self, values: Tensor, noise: Tensor | None = None) -> None:
         codes, scales = self.parts.values()
         limit = torch.finfo(codes.dtype).max if codes.is_floating_point() else 127
-        changed = self._per_scale(values != self.decode())
-        fitted = _fitted(scales, self._per_scale(values.abs()) / limit)
+        changed = self._per_scale(torch.amax, values != self.decode())
+        peak = self._per_scale(torch.amax, values.abs())
+        bits = None if noise is None else self._per_scale(torch.sum, noise).int() & 0xFFFF
+        # A new scale rounds its whole row again, so it must change no more often than the largest
+        # weight calls for: that weight keeps the top code, and is rounded through the scale.
+        fitted = round_to(peak / limit, scales.dtype, bits)
+        usable = fitted != 0  # a non-finite weight shows in its scale, as int8 has no NaN
+        fitted = torch.where(usable, fitted, 1.0)
         levels = (values / fitted.float()).clamp(-limit, limit)
+        levels = torch.where(usable & (values.abs() == peak), limit * values.sign(), levels)
         if codes.is_floating_point():
             levels = round_to(levels, codes.dtype, noise).float()
         else:
@@ -50,19 +59,9 @@ class QuantoWeight:
         codes.copy_(torch.where(changed, levels, codes.float()))
         scales.copy_(torch.where(changed, fitted, scales))
 
-    def _per_scale(self, values: Tensor) -> Tensor:
-        """The maximum over the elements that share each scale."""
+    def _per_scale(self, summary: Callable[..., Tensor], values: Tensor) -> Tensor:
+        """Reduce over the elements that share each scale."""
         shape = self.parts["scales"].shape
         padded = (1,) * (values.ndim - len(shape)) + tuple(shape)
         shared = [axis for axis, length in enumerate(padded) if length == 1]
-        return (values.amax(shared, keepdim=True) if shared else values).reshape(shape)
-
-
-def _fitted(scales: Tensor, needed: Tensor) -> Tensor:
-    """Scales that cover `needed`. A non-finite weight shows in its scale, as int8 has no NaN."""
-    fitted = needed.to(scales.dtype)
-    fitted = torch.where(fitted < needed, fitted.nextafter(fitted + torch.inf), fitted)
-    # A new scale rounds every code of its row again. A 16-bit scale that went back and forth
-    # between two neighbours would drown the updates in that noise, so one that is near stays.
-    near = (needed <= scales) & (needed >= scales.float() * (1 - 2 * torch.finfo(scales.dtype).eps))
-    return torch.where(needed == 0, 1.0, torch.where(near, scales, fitted))
+        return (summary(values, shared, keepdim=True) if shared else values).reshape(shape)
