@@ -7,6 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from . import dispatch
+
 Coefficients = Sequence[tuple[float, float, float]]
 
 
@@ -21,7 +23,17 @@ def newton_schulz(
     x = x.mT if tall else x
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     x = (x / (torch.linalg.vector_norm(x) + 1e-7)).to(dtype)
+    iterate = _iterate
+    if backend == "triton":
+        dispatch.check_backend(backend, x.device)
+        from .gpu import products
+
+        iterate = products.iterate if dtype in products.DTYPES and x.numel() else iterate
     for a, b, c in coefficients:
-        gram = x @ x.mT
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        x = iterate(x, a, b, c)
     return x.mT if tall else x
+
+
+def _iterate(x: Tensor, a: float, b: float, c: float) -> Tensor:
+    gram = x @ x.mT
+    return torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)

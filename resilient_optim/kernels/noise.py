@@ -32,7 +32,7 @@ def step_seed(key: int, step: int) -> int:
     return (x ^ (x >> 31)) & 0xFFFFFFFF
 
 
-def _int32(value: int) -> int:
+def as_int32(value: int) -> int:
     return (value + (1 << 31)) % (1 << 32) - (1 << 31)
 
 
@@ -46,7 +46,7 @@ def noise(
 
 def noise_at(seed: int, lane: int, indices: Tensor) -> Tensor:
     """The same bits as `noise` gives the elements at these global indices."""
-    x = indices.to(torch.int32) * _int32(INDEX_STRIDE) + _int32(seed + lane // 2 * WORD_STRIDE)
+    x = indices.to(torch.int32) * as_int32(INDEX_STRIDE) + as_int32(seed + lane // 2 * WORD_STRIDE)
     x ^= (x >> 16) & 0xFFFF  # shifts of int32 are arithmetic, hence the masks
     x *= MULTIPLIER
     return (x if lane % 2 else x >> 16) & 0xFFFF

@@ -33,7 +33,7 @@ def cbrt(x: Value) -> Value:
         return x ** (1 / 3)
     # Newton's method on x ** (-1/3) needs no division, and no library call to break up a vector.
     tiny = x < 2.0**-126
-    scaled = x * where(tiny, 2.0**24, 1.0)
+    scaled = abs(x) * where(tiny, 2.0**24, 1.0)
     third = scaled * (1 / 3)
     inverse = Expr.of("rough_rcbrt", scaled)
     for _ in range(2):

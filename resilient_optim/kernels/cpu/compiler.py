@@ -107,7 +107,7 @@ def compile_kernel(program: Program) -> Any:
 
 
 def compile_module(source: str, names: dict[str, Any], key: str = "") -> Any:
-    """The `kernel` that a source defines, given these globals. `key` stands for them in the cache."""
+    """The `kernel` that a source defines, given these globals, for which `key` stands."""
     digest = xxhash.xxh3_128_hexdigest(_generator_source() + f"{BLOCK}{source}{key}".encode())
     name = f"roptim_kernel_{digest}"
     with global_compiler_lock:  # a background save may ask for a kernel, too

@@ -1,0 +1,1 @@
+"""Fused kernels for CUDA, written in Triton from the same traced programs as the CPU's."""

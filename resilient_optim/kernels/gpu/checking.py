@@ -1,0 +1,62 @@
+"""Under `backend="auto"`, a kernel must agree with the torch path before it touches a weight.
+
+Drivers, cards and Triton releases are too many to have been tried. The check runs once for each
+kernel and device, on made-up tensors, and is the only time that a step waits for the GPU.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Hashable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ...schema.errors import ResilientOptimWarning
+from .. import dispatch
+from ..probe import sample
+from ..program import Signature
+
+_SHAPES = ((131, 300), (3, 301))  # with vectors and without, each with a short last block
+_verdicts: dict[Hashable, bool] = {}
+
+
+def trusts(signature: Signature, scalars: list[float], device: torch.device) -> bool:
+    name = getattr(signature.rule, "__name__", repr(signature.rule))
+    return verdict((signature, device), name, partial(_agrees, signature, scalars, device))
+
+
+def verdict(key: Hashable, name: str, agrees: Callable[[], bool]) -> bool:
+    if key not in _verdicts:
+        try:
+            problem = None if agrees() else "disagrees with the torch path"
+        except torch.OutOfMemoryError:  # says nothing about the kernel
+            raise
+        except Exception as error:  # Triton's compilers fail in many ways
+            problem = f"failed ({type(error).__name__}: {error})"
+        _verdicts[key] = problem is None
+        if problem:
+            warnings.warn(
+                f"The Triton kernel for {name} {problem}, so the slower torch path takes its "
+                "place. Pass backend='torch' to silence this.",
+                ResilientOptimWarning,
+                stacklevel=2,
+            )
+    return _verdicts[key]
+
+
+def _agrees(signature: Signature, scalars: list[float], device: torch.device) -> bool:
+    def outcome(shape: tuple[int, int], backend: str) -> list[Tensor]:
+        work = sample(signature, scalars, shape, device)
+        if signature.reduces:
+            return [result for result in dispatch.reduce(work, backend) if result is not None]
+        dispatch.run([work], backend)
+        return [stored.decode() for stored in (work.weight, *work.states.values())]
+
+    # A last bit of difference now and then sends a rounding to the other neighbour.
+    return all(
+        torch.isclose(ours, theirs, rtol=1e-4, atol=1e-10, equal_nan=True).float().mean() >= 0.99
+        for shape in _SHAPES
+        for ours, theirs in zip(outcome(shape, "triton"), outcome(shape, "torch"), strict=True)
+    )

@@ -1,0 +1,193 @@
+"""Write a program as the source of a Triton kernel.
+
+A launch gets one table: each tensor's row as `program.HEADER` describes it, followed by the bit
+patterns of `uniforms`, which the host works out in float64.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from textwrap import indent
+
+from ..expr import ARITHMETIC, Expr, in_order
+from ..noise import WORD_STRIDE, as_int32
+from ..program import HEADER, SCALES, Input, Program
+
+BLOCKS = 2
+"""Blocks that an update holds in registers at a time."""
+ROUNDS = 4
+"""And how many times over, for each search of the table."""
+UPDATE_WARPS = 1
+"""A block's extremes then need no shared memory."""
+TILE = (128, 256)
+TILE_STEP = 16
+REDUCTION_WARPS = 4
+
+ELEMENTS = {"float32": ("tl.float32", 4), "bfloat16": ("tl.int16", 2), "float16": ("tl.int16", 2)}
+_BYTES = ("tl.int8", 1)
+_OPERATIONS = {
+    **{op: f"{{}} {op} {{}}" for op in ARITHMETIC},
+    "/": "tl.div_rn({}, {})",  # Triton's own division and root are approximate
+    "sqrt": "tl.sqrt_rn({})",
+    "neg": "as_float(as_bits({}) ^ SIGN)",
+    "abs": "tl.abs({})",
+    "where": "tl.where({}, {}, {})",
+    "rough_rcbrt": "rough_rcbrt({})",
+}
+
+# `vector` is 1, or VECTOR where every address and every row's length is a multiple of it.
+_START = """\
+def kernel(table: tl.tensor, tensors: tl.tensor, vector: tl.constexpr):
+    row = locate(table, tensors, {width})
+    unit = tl.program_id(0) - tl.load(row).to(tl.int32)
+    rows = tl.load(row + {rows})
+    columns = tl.multiple_of(tl.load(row + {columns}), vector)
+    per_row = ((columns + (BLOCK - 1)) // BLOCK).to(tl.int32)
+    within = tl.arange(0, BLOCK)[None, :]
+"""
+_UPDATE = f"""\
+seed = tl.load(row + {HEADER.index("seed")}).to(tl.int32)
+offset = tl.load(row + {HEADER.index("offset")})
+for turn in range({{rounds}}):
+    number = (unit * {{rounds}} + turn) * {{blocks}} + tl.arange(0, {{blocks}})[:, None]
+    line = number // per_row
+    left = (number - line * per_row).to(tl.int64) * BLOCK
+"""
+_REDUCTION = """\
+band = unit // per_row
+stripe = unit - band * per_row
+left = stripe.to(tl.int64) * BLOCK
+total = tl.full(({step}, BLOCK), {start}, {dtype})
+for turn in range({turns}):
+    line = band * {height} + turn * {step} + tl.arange(0, {step})[:, None]
+"""
+_PLACE = """\
+live = line < rows
+count = tl.where(live, tl.minimum(columns - left, BLOCK).to(tl.int32), 0) // vector * vector
+mask = within < count
+start = line.to(tl.int64) * columns + left
+"""
+# The start, its type, a term, two totals joined, a total reduced along an axis. Maxima are taken
+# of integers, with NaN on top, because Triton's maximum of floats skips it.
+_HOW = {
+    "sum": ("0.0", "tl.float32", "{0}", "{} + {}", "tl.sum({}, {})"),
+    "max": (
+        "SIGN",
+        "tl.int32",
+        "tl.where({0} != {0}, NAN, ordered(as_bits({0})))",
+        "tl.maximum({}, {})",
+        "as_float(ordered(tl.max({}, {})))",
+    ),
+}
+
+
+def uniforms(program: Program) -> list[Expr]:
+    """The uniform values that an element meets."""
+    used = [a for n in in_order(program.results) if not n.uniform for a in n.args] + program.results
+    return list({id(a): a for a in used if isinstance(a, Expr) and a.uniform}.values())
+
+
+def parts(program: Program) -> Iterator[tuple[str, str, int]]:
+    """For each input address in a row: its variable, its type, and the bytes in an element.
+
+    The last is 0 for a part that is never accessed in vectors.
+    """
+    for number, item in enumerate(program.inputs):
+        dtype, size = ELEMENTS.get(item.codec, _BYTES)
+        yield f"data{number}", dtype, 0 if item.along == "rows" or item.codec == "bits" else size
+        if item.codec in SCALES:
+            yield f"scales{number}", "tl.int32", 0
+    if program.reduces:
+        yield from ((name, "tl.float32", 0) for name in ("by_row", "by_column"))
+
+
+def kernel_source(program: Program) -> str:
+    numbers = uniforms(program)
+    names = {id(node): f"u{index}" for index, node in enumerate(numbers)}
+    setup = [
+        f"{name} = pointer(row + {column}, {dtype}, {f'vector * {size}' if size else 1})"
+        for column, (name, dtype, size) in enumerate(parts(program), len(HEADER))
+    ]
+    for column, node in enumerate(numbers, program.width):
+        bits = f"tl.load(row + {column}).to(tl.int32)"
+        value = f"{bits} != 0" if node.is_condition else f"as_float({bits})"
+        setup.append(f"{names[id(node)]} = {value}")
+
+    body = [*_PLACE.splitlines(), *_evaluate(program, names)]
+    results = [f"tl.where(mask, {names[id(result)]}, 0.0)" for result in program.results]
+    if program.reduces:
+        head, inside, tail = _reduce(program, results[0])
+    else:
+        head = _UPDATE.format(rounds=ROUNDS, blocks=BLOCKS)
+        inside, tail = list(_store(program, results)), []
+    lines = [*setup, *head.splitlines(), *(f"    {line}" for line in body + inside), *tail]
+    places = {name: HEADER.index(name) for name in ("rows", "columns")}
+    start = _START.format(width=program.width + len(numbers), **places)
+    return start + indent("\n".join(lines), "    ") + "\n"
+
+
+def _evaluate(program: Program, names: dict[int, str]) -> Iterator[str]:
+    inputs = {item.name: (number, item) for number, item in enumerate(program.inputs)}
+    nodes = [node for node in in_order(program.results) if not node.uniform]
+    for index, node in enumerate(sorted(nodes, key=lambda node: node.op != "input")):
+        names[id(node)] = f"v{index}"
+        if node.op == "input":
+            yield f"v{index} = {_load(*inputs[node.args[0]])}"
+        else:
+            yield f"v{index} = " + _OPERATIONS[node.op].format(*(names[id(a)] for a in node.args))
+
+
+def _scales(number: int, item: Input) -> str:
+    return f"scales{number} + number.to(tl.int64) * {SCALES[item.codec]}, live"
+
+
+def _bit_row(number: int) -> str:
+    return f"data{number} + line.to(tl.int64) * ((columns + 7) >> 3)"
+
+
+def _load(number: int, item: Input) -> str:
+    if item.along == "rows":
+        return f"tl.load(data{number} + line, live, 1.0)"
+    if item.codec == "bits":
+        return f"load_bits({_bit_row(number)} + (left >> 3), within, mask)"
+    at = "left + line * 0" if item.along == "columns" else "start"
+    raw = f"tl.load(data{number} + ({at}) + within, mask, 0)"
+    if item.codec in SCALES:
+        return f"decode_{item.codec}({raw}, {_scales(number, item)})"
+    return raw if item.codec == "float32" else f"decode_{item.codec}({raw})"
+
+
+def _store(program: Program, results: list[str]) -> Iterator[str]:
+    yield "index = (offset + start).to(tl.int32) + within"
+    yield "tl.debug_barrier()"  # one thread may write what another has to read first
+    for lane, (item, values) in enumerate(zip(program.written, results, strict=True)):
+        number = program.inputs.index(item)
+        word = f"noise_word(seed + {as_int32(lane // 2 * WORD_STRIDE)}, index)"
+        noise = f"{word} & 0xFFFF" if lane % 2 else f"high_half({word})"
+        if item.codec == "bits":
+            yield f"store_bits({_bit_row(number)} + (left >> 3), {values}, count, {BLOCKS})"
+            continue
+        if item.codec in SCALES:
+            values = f"encode_{item.codec}({values}, {noise}, {_scales(number, item)})"
+        elif item.codec != "float32":
+            values = f"encode_{item.codec}({values}, {noise})"
+        yield f"tl.store(data{number} + start + within, {values}, mask)"
+
+
+def _reduce(program: Program, result: str) -> tuple[str, list[str], list[str]]:
+    assert program.reduces
+    by_row, by_column = program.reduces
+    inside, tail = [f"values = {result}"], []
+    if by_row:
+        start, _, term, _, along = _HOW[by_row]
+        reduced = along.format(f"tl.where(mask, {term.format('values')}, {start})", 1)
+        inside.append(f"tl.store(by_row + stripe * rows + line, {reduced}[:, None], live)")
+    start, dtype, term, join, along = _HOW[by_column or "sum"]
+    if by_column:
+        terms = f"tl.where(mask, {term.format('values')}, {start})"
+        inside.append(f"total = {join.format('total', terms)}")
+        reduced = along.format("total", 0) + "[None, :]"
+        where = "by_column + band * columns + left + within"
+        tail.append(f"tl.store({where}, {reduced}, left + within < columns)")
+    sizes = {"height": TILE[0], "step": TILE_STEP, "turns": TILE[0] // TILE_STEP}
+    return _REDUCTION.format(start=start, dtype=dtype, **sizes), inside, tail

@@ -1,0 +1,117 @@
+"""What can be shown of the Triton kernels without a GPU."""
+
+import os
+import re
+
+import pytest
+import torch
+
+import resilient_optim as ro
+from resilient_optim.kernels import dispatch
+from resilient_optim.kernels.probe import sample
+from tests.kernels.targets import (
+    CPU,
+    OPTIMIZERS,
+    assert_identical,
+    mixed,
+    model_on,
+    parts,
+    reducing,
+    steps,
+)
+from tests.support import python
+
+triton = pytest.importorskip("triton")
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+compiled = pytest.mark.skipif(INTERPRETED, reason="needs Triton's compiler")
+
+
+@compiled
+@pytest.mark.parametrize("files", ["agreement", "codecs newton_schulz triton", "optimizers"])
+def test_under_the_interpreter(files):
+    """Triton reads the variable when it is imported, so this takes a process of its own."""
+    paths = [f"tests/kernels/test_{name}.py" for name in files.split()]
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    assert " passed" in python("-m", "pytest", "-q", "-k", "interpreted", *paths, env=environment)
+
+
+def ptx(function, types, constants, architecture, options):
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    source = ASTSource(function, types | dict.fromkeys(constants, "constexpr"), constants)
+    kernel = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
+    assert kernel.asm["cubin"]
+    return kernel.asm["ptx"]
+
+
+def signatures_of_every_optimizer(monkeypatch):
+    seen = {}
+    monkeypatch.setattr(
+        dispatch.load("numba"), "launch", lambda job: seen.setdefault(job.signature)
+    )
+    for make in OPTIMIZERS.values():
+        steps(model := model_on(CPU), make(model), range(1))
+    return list(seen)
+
+
+@compiled
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_every_kernel_compiles_with_vector_loads_and_exact_arithmetic(architecture, monkeypatch):
+    from resilient_optim.kernels.gpu.compiler import VECTOR, kernel_for
+
+    pytest.importorskip("numba")
+    types = {"table": "*i64", "tensors": "i32"}
+    cases = [(signature, VECTOR) for signature in signatures_of_every_optimizer(monkeypatch)]
+    assert len(cases) > len(OPTIMIZERS)
+    for signature, vector in [
+        *cases,
+        (mixed("float16"), 1),
+        (reducing("max", "sum", "bfloat16"), 1),
+    ]:
+        kernel = kernel_for(signature)
+        code = ptx(kernel.function, types, {"vector": vector}, architecture, kernel.options)
+        assert ("ld.global.v4" in code) == (vector > 1)
+        assert not re.search(r"\.ftz|\.approx|div\.full|fma\.", code), signature
+
+
+@compiled
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_newton_schulz_compiles_for_tensor_cores(architecture, symmetric):
+    from resilient_optim.kernels.gpu.products import product_kernel
+
+    types = dict.fromkeys(("out", "left", "right", "base"), "*bf16")
+    types |= dict.fromkeys(("rows", "columns", "depth"), "i32") | {"alpha": "fp32", "beta": "fp32"}
+    constants = {"symmetric": symmetric, "widen": False}
+    assert "mma" in ptx(product_kernel, types, constants, architecture, {"enable_fp_fusion": True})
+
+
+@compiled
+def test_triton_by_name_refuses_cpu_tensors():
+    model = model_on(CPU)
+    with pytest.raises(ro.InvalidArgumentError, match="needs a CUDA device"):
+        steps(model, ro.AdamW(model, backend="triton"), range(1))
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="runs within test_under_the_interpreter")
+@pytest.mark.parametrize("fault", ["disagrees", "failed", None])
+def test_auto_checks_an_interpreted_kernel_before_it_trusts_it(fault, monkeypatch, recwarn):
+    from resilient_optim.kernels.gpu import backend, checking, compiler, source
+
+    monkeypatch.setattr(dispatch, "choose", lambda name, _: None if name == "torch" else backend)
+    monkeypatch.setattr(checking, "_verdicts", {})
+    monkeypatch.setattr(checking, "_SHAPES", [(3, 300)])
+    monkeypatch.setattr(backend, "kernel_for", compiler.Kernel)
+    if fault:
+        monkeypatch.setitem(
+            source._OPERATIONS, "abs", "{} * 0.9" if fault == "disagrees" else "no({})"
+        )
+    ours, theirs = (sample(mixed(), [0.25], (2, 40), CPU) for _ in range(2))
+    for _ in range(2):
+        assert bool(dispatch.run([ours], "auto")) == (fault is None)
+        dispatch.run([theirs], "torch")
+    assert_identical(parts(ours)[1:], parts(theirs)[1:])
+    messages = [str(w.message) for w in recwarn if w.category is ro.ResilientOptimWarning]
+    assert [f"mixed_rule {fault}" in message for message in messages] == [True] * bool(fault)
+    assert torch.allclose(ours.weight.decode(), theirs.weight.decode())

@@ -1,0 +1,98 @@
+"""The optimizers that `step` times, and which of them race one another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+import resilient_optim as ro
+
+from .common import gpt2_shapes
+
+Named = list[tuple[str, nn.Parameter]]
+Factory = Callable[[Named], torch.optim.Optimizer]
+
+
+def _peer(path: str, **options: Any) -> Factory:
+    module, _, name = path.rpartition(".")
+    return lambda named: getattr(import_module(module), name)([p for _, p in named], **options)
+
+
+def _adam_mini(named: Named) -> torch.optim.Optimizer:
+    return import_module("adam_mini").Adam_mini(named, dim=768, n_heads=12, verbose=False)
+
+
+def _trion(named: Named) -> torch.optim.Optimizer:
+    options = {"use_muon": True, "rank": 64, "ns_type": "torch", "scaling_type": "kj"}
+    return ro.Trion([{"params": named, **options}])
+
+
+def _micro_adam(backend: str) -> Factory:
+    return lambda named: ro.MicroAdam(
+        named, m=10, lr=1e-3, quant_block_size=100_000, backend=backend
+    )
+
+
+FUSED = "torch AdamW(fused)"
+OPTIMIZERS: dict[str, Factory] = {
+    "Adam8bit": lambda named: ro.Adam8bit(named, weight_decay=0.01),
+    "AdamW": lambda named: ro.AdamW(named),
+    "Lion": lambda named: ro.Lion(named),
+    "MADGRAD": lambda named: ro.MADGRAD(named),
+    "AdamMini": lambda named: ro.AdamMini(named, dim=768, n_heads=12, verbose=False),
+    "SM3": lambda named: ro.SM3(named),
+    "Automagic": lambda named: ro.Automagic(named),
+    "Trion": _trion,
+    "MicroAdam": _micro_adam("auto"),
+    FUSED: _peer("torch.optim.AdamW", fused=True),
+    "bitsandbytes AdamW8bit": _peer("bitsandbytes.optim.AdamW8bit"),
+    "torchao AdamW8bit": _peer("torchao.optim.AdamW8bit"),
+    "lion-pytorch": _peer("lion_pytorch.Lion"),
+    "madgrad": _peer("madgrad.MADGRAD"),
+    "adam-mini": _adam_mini,
+    "pytorch_optimizer SM3": _peer("pytorch_optimizer.SM3"),
+    "torch Adafactor": _peer("torch.optim.Adafactor"),
+    "torch Muon": _peer("torch.optim.Muon"),
+    "MicroAdam, torch path": _micro_adam("torch"),
+}
+
+SHAPES: dict[str, dict[str, tuple[int, ...]]] = {
+    "GPT-2-small": gpt2_shapes(),
+    "one layer's matrices": {
+        name: shape for name, shape in gpt2_shapes(1).items() if name[0] == "h" and len(shape) == 2
+    },
+    "500 LoRA factors": {
+        f"{layer}.lora_{side}.weight": shape
+        for layer in range(250)
+        for side, shape in (("A", (16, 768)), ("B", (768, 16)))
+    },
+}
+
+
+class Race(NamedTuple):
+    ours: str
+    peers: tuple[str, ...]
+    shapes: str = "GPT-2-small"
+    dtype: str = "float32"
+    slow: bool = False
+    """A peer takes seconds for a step on a CPU, so there are fewer rounds."""
+
+
+RACES = {
+    "adam8bit": Race("Adam8bit", (FUSED,)),
+    "adam8bit-bf16": Race("Adam8bit", (FUSED,), dtype="bfloat16"),
+    "adam8bit-peers": Race("Adam8bit", ("bitsandbytes AdamW8bit", "torchao AdamW8bit"), slow=True),
+    "lora": Race("Adam8bit", (FUSED,), "500 LoRA factors"),
+    "adamw": Race("AdamW", (FUSED,)),
+    "lion": Race("Lion", ("lion-pytorch",)),
+    "madgrad": Race("MADGRAD", ("madgrad",), slow=True),
+    "adam-mini": Race("AdamMini", ("adam-mini",)),
+    "sm3": Race("SM3", ("pytorch_optimizer SM3",)),
+    "automagic": Race("Automagic", ("torch Adafactor",)),
+    "trion": Race("Trion", ("torch Muon",), "one layer's matrices", slow=True),
+    "micro-adam": Race("MicroAdam", ("MicroAdam, torch path",), slow=True),
+}

@@ -1,0 +1,151 @@
+"""Time optimizer steps against their peers, in one run and on the same threads.
+
+    python -m tools.benchmarks.step                          # every race
+    python -m tools.benchmarks.step adam8bit lora --threads 1
+    python -m tools.benchmarks.step --json step.json --plot docs/img/step.png
+
+Peers: pip install bitsandbytes torchao lion-pytorch madgrad pytorch_optimizer, and adam-mini with
+--no-deps. One that is not installed is named and left out.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .common import parameters_with_gradients, race
+from .contenders import OPTIMIZERS, RACES, SHAPES, Named, Race
+
+Result = dict[str, Any]
+GPU_STEPS = 10
+"""Steps between two synchronisations: a training loop does not wait for each one either."""
+
+
+@cache
+def parameters(shapes: str, dtype: str, device: str) -> Named:
+    with torch.device(device):
+        return parameters_with_gradients(SHAPES[shapes], getattr(torch, dtype))
+
+
+def state_bytes(optimizer: torch.optim.Optimizer) -> int:
+    def size(value: Any) -> int:
+        if hasattr(value, "__tensor_flatten__"):  # torchao's tensors claim to be float32
+            return sum(size(getattr(value, name)) for name in value.__tensor_flatten__()[0])
+        return value.nbytes if isinstance(value, torch.Tensor) else 0
+
+    return sum(size(value) for state in optimizer.state.values() for value in state.values())
+
+
+def seconds(jobs: dict[str, Callable[[], Any]], device: str, rounds: int) -> dict[str, float]:
+    if device == "cpu":
+        return race(jobs, rounds)
+
+    def burst(job: Callable[[], Any]) -> None:
+        for _ in range(GPU_STEPS):
+            job()
+        torch.cuda.synchronize()
+
+    times = race({name: partial(burst, job) for name, job in jobs.items()}, rounds)
+    return {name: time / GPU_STEPS for name, time in times.items()}
+
+
+def bandwidth(device: str) -> float:
+    """Bytes read and written in a second, by the best of three of torch's plainest loops."""
+    a, b = torch.rand(2, 1 << (26 if device == "cpu" else 28), device=device)
+    jobs: dict[str, Callable[[], Any]] = {"copy": lambda: a.copy_(b), "negate": a.neg_}
+    times = seconds(jobs | {"add": lambda: a.add_(b)}, device, 5)
+    return max(a.nbytes * (3 if name == "add" else 2) / time for name, time in times.items())
+
+
+def measure(entry: Race, device: str) -> Result:
+    named = parameters(entry.shapes, entry.dtype, device)
+    optimizers = {entry.ours: OPTIMIZERS[entry.ours](named)}
+    for peer in entry.peers:
+        try:
+            optimizers[peer] = OPTIMIZERS[peer](named)
+        except ImportError as error:
+            print(f"{peer} is left out: {error}")
+    count = sum(param.numel() for _, param in named)
+    rounds = 3 if entry.slow else 9 if count > 10**7 else 51
+    times = seconds({name: o.step for name, o in optimizers.items()}, device, rounds)
+    states = {name: state_bytes(optimizer) for name, optimizer in optimizers.items()}
+    # The least that a step can move: it reads the gradient, and reads and writes the rest.
+    moved = 3 * sum(param.nbytes for _, param in named) + 2 * states[entry.ours]
+    return entry._asdict() | {
+        "seconds": times,
+        "state": {name: size / count for name, size in states.items()},
+        "bytes_per_second": moved / times[entry.ours],
+    }
+
+
+def table_rows(result: Result) -> list[str]:
+    ours, times, state = result["ours"], result["seconds"], result["state"]
+    start = f"| {ours} | {result['shapes']}, {result['dtype']} | {times[ours] * 1e3:.2f}"
+    share = result["bytes_per_second"] / result["bandwidth"]
+    return [
+        f"{start} | {share:.0%} | {peer} | {times[peer] * 1e3:.2f} | {times[peer] / times[ours]:.2f}x"
+        f" | {state[ours]:.2f} / {state[peer]:.2f} |"
+        for peer in times
+        if peer != ours
+    ] or [f"{start} | {share:.0%} | | | | {state[ours]:.2f} |"]
+
+
+def plot(results: list[Result], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    pairs = [(r, peer) for r in reversed(results) for peer in r["seconds"] if peer != r["ours"]]
+    figure = Figure(figsize=(8, 0.9 + 0.33 * len(pairs)), layout="constrained")
+    axes = figure.subplots()
+    labels = []
+    for r, peer in pairs:
+        notes = [n for n in (r["shapes"], r["dtype"]) if n not in ("GPT-2-small", "float32")]
+        labels.append(f"{r['ours']} vs {peer}" + "".join(f" ({note})" for note in notes))
+    ratios = [r["seconds"][peer] / r["seconds"][r["ours"]] for r, peer in pairs]
+    bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color="#3b6ea5")
+    axes.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios], padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set(xscale="log", xlim=(0.6, 2.2 * max(ratios)), xlabel="peer's step time / ours")
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("races", nargs="*", help=f"any of {', '.join(RACES)}; default: all")
+    parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--json", type=Path, help="add the results to this file")
+    parser.add_argument("--plot", type=Path, help="draw the results, with those already in --json")
+    options = parser.parse_args()
+    if unknown := set(options.races) - set(RACES):
+        parser.error(f"no such race: {', '.join(sorted(unknown))}")
+
+    torch.set_num_threads(options.threads)
+    results = json.loads(options.json.read_text()) if options.json and options.json.exists() else {}
+    peak = bandwidth(options.device)
+    machine = (
+        torch.cuda.get_device_name() if options.device == "cuda" else f"{options.threads} threads"
+    )
+    print(f"torch {torch.__version__}, {machine}, memory at {peak / 1e9:.0f} GB/s")
+    print("| Ours | Tensors | ms | Bandwidth | Peer | ms | Speed-up | State, bytes per weight |")
+    print("|---" * 8 + "|")
+    for name in options.races or RACES:
+        results[name] = measure(RACES[name], options.device) | {"bandwidth": peak}
+        print(*table_rows(results[name]), sep="\n", flush=True)
+        if options.json:
+            options.json.write_text(json.dumps(results, indent=1))
+    if options.plot:
+        plot([results[name] for name in RACES if name in results], options.plot)
+
+
+if __name__ == "__main__":
+    main()
