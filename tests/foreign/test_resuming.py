@@ -2,11 +2,13 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 from torch import nn
 
 import resilient_optim as ro
+from resilient_optim.schema.errors import ResilientOptimWarning
 from tests.foreign.cases import (
     FIXTURES,
     ToolkitNet,
@@ -112,3 +114,25 @@ def test_our_own_state_dict_in_a_torch_file(tmp_path):
     torch.save(optimizer.state_dict(), tmp_path / "optimizer.pt")
     wanted = flat(ro.named_state(optimizer, model))
     assert_same(flat(ro.read_state(tmp_path, model=model)), wanted)
+
+
+def test_a_trainer_adapter_with_its_weights_and_scheduler():
+    config = peft.LoraConfig(r=4, lora_alpha=8, target_modules=["v_proj", "q_proj"])
+    model, case = peft.get_peft_model(llama(), config), "hf_trainer_lora"
+    optimizer = torch.optim.AdamW(by_dimensions(model))
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)
+    ro.load(FIXTURES / case, optimizer, model, weights=False)
+    with pytest.warns(ResilientOptimWarning, match="keeps its own"):
+        ro.load(FIXTURES / case, optimizer, model, extras={"scheduler": scheduler})
+    assert_same(truth(optimizer, model), expected(case))
+    assert scheduler.last_epoch == 8
+    assert all(param.any() for name, param in model.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.filterwarnings("ignore:.*holds no weights")
+def test_a_bare_file_for_a_model_with_frozen_layers_and_buffers(tmp_path):
+    model = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.BatchNorm1d(4), nn.Linear(4, 4))
+    original, optimizer = (torch.optim.AdamW(by_dimensions(model)) for _ in range(2))
+    torch.save(train(original).state_dict(), tmp_path / "a.pt")
+    assert len(ro.load(tmp_path / "a.pt", optimizer, model).warnings) == 1  # It has no weights.
+    assert_same(truth(optimizer, model), truth(original, model))

@@ -15,7 +15,7 @@ from ...schema.errors import CorruptCheckpointError, ResilientOptimError
 from ...schema.slots import STEP
 from ...schema.snapshot import SOLE, Extra, Group, OptimizerState, ParamState, Snapshot, Weight
 from ...schema.text import printable
-from . import dialects, evidence, layouts, weights
+from . import adapters, dialects, evidence, layouts, weights
 from .files import locate
 from .layouts import Found
 from .refs import loaded, referred
@@ -59,6 +59,7 @@ def _snapshot(found: Found, given: Roster | None, live: Snapshot | None) -> Snap
             optimizers[key] = replace(parse(state_dict, source), step=found.step)
             dialects.recognise(optimizers[key], live)
     own = evidence.combined(found.roster, given)
+    positional = not any(saved.named for saved in optimizers.values())
     unnamed = evidence.give_names(optimizers, own, given, live, found.trainer)
     if live is not None:
         _with_live_prefix(list(optimizers.values()), live)
@@ -70,6 +71,8 @@ def _snapshot(found: Found, given: Roster | None, live: Snapshot | None) -> Snap
     for key, saved in _with_live_keys(optimizers, live).items():
         with _well_formed(saved.source):
             _add_optimizer(snapshot, key, saved, rosters)
+    if live and not unnamed and (adapters.is_adapted(own) if own else positional):
+        _add_frozen(snapshot, live)
     _add_extras(snapshot, found)
     snapshot.step = _last_step(snapshot) if found.step is None else found.step
     snapshot.notes = list(dict.fromkeys(map(printable, snapshot.notes)))
@@ -152,6 +155,17 @@ def _add_optimizer(snapshot: Snapshot, key: str, saved: Saved, rosters: list[Ros
     snapshot.optimizers[key] = state
     snapshot.metadata["stored"][key] = stored
     snapshot.notes += saved.notes
+
+
+def _add_frozen(snapshot: Snapshot, live: Snapshot) -> None:
+    """An adapter or a bare optimizer is silent on what was frozen, so that is no difference."""
+    held = {name for state in snapshot.optimizers.values() for name in state.params}
+    held |= set(Roster("", snapshot.weights).all_names())
+    for name, weight in live.weights.items():
+        if (weight.frozen or weight.buffer) and held.isdisjoint((name, *weight.aliases)):
+            snapshot.weights[name] = Weight(
+                weight.shape, weight.dtype, {}, weight.aliases, weight.buffer, weight.frozen
+            )
 
 
 def _add_extras(snapshot: Snapshot, found: Found) -> None:
