@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from .checkpoint.migrating import migrate
     from .checkpoint.reading import named_state, read_state
     from .checkpoint.saving import save
+    from .checkpoint.weights import read_weights
     from .containers import Auto8bit, Dense, Factored, LowRank
     from .migration.report import Report
     from .migration.rules import Rules
@@ -72,6 +73,7 @@ _MODULES = {
     "checkpoint.migrating": ("migrate",),
     "checkpoint.reading": ("named_state", "read_state"),
     "checkpoint.saving": ("save",),
+    "checkpoint.weights": ("read_weights",),
     "containers": ("Auto8bit", "Dense", "Factored", "LowRank"),
     "migration.report": ("Report",),
     "migration.rules": ("Rules",),

@@ -221,8 +221,10 @@ def declare_like(
         if name not in declared:
             follows = held == Storage("dense", saved_dtype) and slot.axes != ()
             storage = Storage("dense", dtype) if follows else slot.storage
+        elif name == STEP and family in ("sparse_adam", "transformers_adafactor"):
+            storage = PLAIN
         elif family == "transformers_adafactor":
-            storage = PLAIN if name == STEP else FP32
+            storage = FP32
         elif slot.axes == ():
             storage = held if held and held.dtype.startswith("float") else FP32
         else:

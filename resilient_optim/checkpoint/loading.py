@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -12,7 +13,8 @@ from ..algos.live.restore import restore
 from ..algos.live.run import LiveRun, Optimizers
 from ..migration.groups import Policy
 from ..migration.report import Report
-from ..serialization.opening import Location, StorageOptions, open_snapshot
+from ..serialization.opening import Location, StorageOptions, open_checkpoint, open_snapshot
+from ..serialization.progress import progress
 from ..serialization.rules_file import Migrate, as_policy
 
 
@@ -30,7 +32,7 @@ def load(
     """Load a checkpoint by parameter name. If this raises, nothing was changed.
 
     Args:
-        url: a checkpoint, on disk or at any fsspec URL.
+        url: a checkpoint, a run (its newest), or another tool's checkpoint, at any fsspec URL.
         optimizer: any torch optimizer, or a dict of several.
         model: supplies the names, and takes the weights and buffers.
         extras: the objects to restore, by name. Plain data comes back in `report.extras`, and
@@ -43,9 +45,12 @@ def load(
         storage_options: passed to fsspec.
     """
     policy, run = as_policy(migrate), LiveRun(optimizer, model, extras)
+    apply = partial(restore, run, weights=weights, migrate=policy, hyperparameters=hyperparameters)
+    if checkpoint := open_checkpoint(url, storage_options):
+        with progress(f"Reading {checkpoint.store.name}", checkpoint.nbytes) as checkpoint.advance:
+            return apply(checkpoint.snapshot)
     live = run.target().snapshot
-    saved = open_snapshot(url, storage_options, model=model, live=live, repair=True)
-    return restore(run, saved, weights=weights, migrate=policy, hyperparameters=hyperparameters)
+    return apply(open_snapshot(url, storage_options, model=model, live=live, repair=True))
 
 
 def rebind(optimizer: Optimizers, model: nn.Module, migrate: Migrate = True) -> Report:

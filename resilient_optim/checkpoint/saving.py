@@ -11,7 +11,7 @@ from torch import nn
 
 from ..algos.live.run import LiveRun, Optimizers
 from ..migration.precision import in_format
-from ..schema.errors import InvalidArgumentError, ResilientOptimWarning
+from ..schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
 from ..schema.snapshot import Snapshot
 from ..serialization.document import flatten
 from ..serialization.opening import Location, StorageOptions
@@ -63,6 +63,14 @@ def checked_step(step: Any) -> int:
 def capture(run: LiveRun, step: int | None, weights: bool, state_format: str | None) -> Snapshot:
     """The snapshot that a save writes. Its tensors are still the live ones."""
     snapshot = run.capture(step=None if step is None else checked_step(step), weights=weights)
+    for optimizer in snapshot.optimizers.values():
+        for name, state in optimizer.params.items():
+            weight = snapshot.weights.get(name)
+            if weight is not None and state.shape != weight.shape:
+                raise MismatchError(
+                    f"{name} has shape {weight.shape}, but its state was made for {state.shape}.",
+                    advice="Nothing was saved. Call resilient_optim.rebind(optimizer, model).",
+                )
     if not all(state.named for state in snapshot.optimizers.values()):
         warnings.warn(
             "The optimizer does not know its parameters' names, so its state is saved by position "

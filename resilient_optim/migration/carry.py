@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..containers import container_type
 from ..containers.coding import decoded, encode, encoded, recoded
-from ..containers.refs import Computed, Held, row_chunks
+from ..containers.refs import Computed, Held, row_chunks, torch_dtype
 from ..schema.slots import (
     FP32,
     PLAIN,
@@ -80,6 +80,13 @@ def initial_state(slot: ResolvedSlot, weight: TensorRef | None) -> SlotState:
         return SlotState(slot, value=int(slot.init) if slot.role is Role.COUNTER else slot.init)
     if slot.role is Role.WEIGHTS and weight is not None:
         return encoded(slot, weight)
+
+    if not slot.init:  # zeroed parts decode to zeros, in every container
+        layout = container_type(slot.storage).layout(slot.storage, slot.shape)
+        zero = {
+            part: torch.zeros((), dtype=torch_dtype(dtype)) for part, (_, dtype) in layout.items()
+        }
+        return SlotState(slot, {part: Held(zero[part].expand(layout[part][0])) for part in layout})
 
     def constant(rows: range | None) -> Tensor:
         return torch.full(slot.shape if rows is None else (len(rows), *slot.shape[1:]), slot.init)

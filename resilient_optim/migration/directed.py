@@ -78,8 +78,8 @@ def follow_rules(matching: Matching, rules: Rules) -> None:
 
     matching.dropped = saved.names("drop", rules.drop)
     matching.reserved |= matching.dropped
-    outgoing = [("rename", text, (new,)) for text, new in rules.rename.items()]
-    outgoing += [("split", text, tuple(new)) for text, new in rules.split.items()]
+    outgoing = [("rename", text, [new]) for text, new in rules.rename.items()]
+    outgoing += [("split", text, list(new)) for text, new in rules.split.items()]
     for kind, text, replacements in outgoing:
         pattern = Pattern(text)
         for spelling, source in saved.select(kind, pattern):
@@ -90,8 +90,8 @@ def follow_rules(matching: Matching, rules: Rules) -> None:
                 section = (position, targets) if kind == "split" else None
                 link(target, Link((source,), "rule", True, section))
 
-    incoming = [("copy_from", text, (old,)) for text, old in rules.copy_from.items()]
-    incoming += [("fuse", text, tuple(old)) for text, old in rules.fuse.items()]
+    incoming = [("copy_from", text, [old]) for text, old in rules.copy_from.items()]
+    incoming += [("fuse", text, list(old)) for text, old in rules.fuse.items()]
     for kind, text, replacements in incoming:
         pattern = Pattern(text)
         for spelling, target in live.select(kind, pattern):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..schema.plain import simplify
@@ -33,10 +33,12 @@ _SYNONYMS = {"decouple": "decoupled_weight_decay", "decoupled_weight_decay": "de
 class GroupPlan:
     options: dict[str, Any]
     """What the group will have."""
-    updates: dict[str, Any]
-    """Those of the options that come from the checkpoint."""
     source: int | None
     """The saved group that it continues."""
+    updates: dict[str, Any] = field(default_factory=dict)
+    """Those of the options that come from the checkpoint."""
+    changes: list[Change] = field(default_factory=list)
+    conflicts: list[str] = field(default_factory=list)
 
 
 def _settings(saved: Group, live: Group, progress: Collection[str]) -> dict[str, Any]:
@@ -53,35 +55,29 @@ def _settings(saved: Group, live: Group, progress: Collection[str]) -> dict[str,
 def plan_group(
     where: str,
     live: Group,
-    saved: Sequence[Group],
-    origins: Mapping[int, str],
+    origins: Mapping[int, tuple[str, Group]],
     policy: Policy,
     progress: Collection[str],
-    changes: list[Change],
-    problems: list[str],
 ) -> GroupPlan:
-    """`origins` maps each saved group that the live one draws on to a parameter that was in it."""
-    if not origins:
-        return GroupPlan(dict(live.options), {}, None)
-    first, *others = origins
-    settings = _settings(saved[first], live, progress)
-    for other in others if policy == "saved" else ():
-        theirs = _settings(saved[other], live, progress)
-        if differing := [
-            f"{key} {simplify(settings.get(key))} and {simplify(theirs.get(key))}"
-            for key in settings | theirs
-            if simplify(settings.get(key)) != simplify(theirs.get(key))
-        ]:
-            problems.append(
-                f"{where} holds {origins[first]} and {origins[other]}, which were saved with "
-                + ", ".join(differing)
-            )
-    for index in origins:
-        for key, value in _settings(saved[index], live, progress).items():
-            was, now = simplify(value), simplify(live.options.get(key))
-            change = Change(where, key, was, now, policy)
-            if key in live.options and was != now and change not in changes[-len(settings) :]:
-                changes.append(change)
-    updates = dict(settings) if policy == "saved" else {}
-    updates |= {key: saved[first].options[key] for key in progress if key in saved[first].options}
-    return GroupPlan(live.options | updates, updates, first)
+    """`origins` has the saved groups that the live one draws on, each with a parameter from it."""
+    plan = GroupPlan(dict(live.options), next(iter(origins), None))
+    if plan.source is None:
+        return plan
+    first_name, first = origins[plan.source]
+    settings = _settings(first, live, progress)
+    shown = simplify(settings)
+    changes = {}
+    for name, group in origins.values():
+        theirs = simplify(_settings(group, live, progress))
+        differing = [key for key in shown | theirs if shown.get(key) != theirs.get(key)]
+        if differing and policy == "saved":
+            values = ", ".join(f"{key} {shown.get(key)} and {theirs.get(key)}" for key in differing)
+            plan.conflicts.append(f"{where} mixes {first_name} and {name}, saved with {values}")
+        for key, was in theirs.items():
+            if key in live.options and was != (now := simplify(live.options[key])):
+                changes[key, repr(was)] = Change(where, key, was, now, policy)
+    plan.changes = list(changes.values())
+    plan.updates = settings if policy == "saved" else {}
+    plan.updates |= {key: first.options[key] for key in progress if key in first.options}
+    plan.options |= plan.updates
+    return plan

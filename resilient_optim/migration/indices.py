@@ -147,13 +147,11 @@ class Comparison:
 def _settle_twins(found: list[int], old_keys: list[bytes], new_keys: list[bytes]) -> None:
     """A slice that equals several old ones follows its neighbours, if they leave one answer."""
     used = set(found)
-    nearest: list[list[int | None]] = []
-    for order in (range(len(found)), reversed(range(len(found)))):
-        shift, shifts = None, [None] * len(found)
+    nearest: list[dict[int, int | None]] = [{}, {}]
+    for shifts, order in zip(nearest, (range(len(found)), range(len(found))[::-1]), strict=True):
+        shift = None
         for index in order:
-            shift = found[index] - index if found[index] >= 0 else shift
-            shifts[index] = shift  # type: ignore[call-overload]
-        nearest.append(shifts)  # type: ignore[arg-type]
+            shift = shifts[index] = found[index] - index if found[index] >= 0 else shift
     for index in [index for index, old in enumerate(found) if old == _TWINS]:
         options = {index + shift for side in nearest if (shift := side[index]) is not None}
         fits = [i for i in options if 0 <= i < len(old_keys) and old_keys[i] == new_keys[index]]

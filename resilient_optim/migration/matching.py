@@ -10,6 +10,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
+from ..schema.text import split_indices
 from .directed import check_displaced, follow_rules, spellings
 from .fingerprint import forms, holds, is_distinctive
 from .links import Basis, Link, Matching
@@ -27,7 +28,8 @@ def match(matching: Matching, rules: Rules) -> None:
     taken = matching.taken() - {link.source for link in matching.links.values() if link.copy}
     untied = {link.source for link in matching.links.values() if link.basis in ("name", "same")}
     for name, link in namesakes.items():
-        free = link.source not in taken or (link.basis == "untied" and link.source in untied)
+        shares = link.copy or (link.basis == "untied" and link.source in untied)
+        free = shares or link.source not in taken
         if name not in matching.links and name not in matching.ambiguous and free:
             matching.links[name] = link
     _mark_copies(matching)
@@ -64,9 +66,14 @@ def _namesakes(matching: Matching) -> dict[str, Link]:
                     without_wrappers(sources[0]) == normalise(sources[0]) and ".lora_" in name
                 )
                 found[name] = Link((sources[0],), "name" if restored else basis)
-    heirs = defaultdict(list)
+    for name in matching.live.keys() - found.keys():
+        # PEFT keeps a frozen original beside the copy of a module that it trains.
+        original = without_wrappers(name).replace(".original_module.", ".")
+        if ".original_module." in name and original in saved:
+            found[name] = Link((saved[original],), "adapter", copy=True)
+    heirs: dict[str, list[str]] = defaultdict(list)
     for name, link in found.items():
-        heirs[link.source].append(name)
+        heirs[link.source] += [name] * (not link.copy)
     for source, names in heirs.items():
         names.sort(key=lambda name: without_wrappers(name) != without_wrappers(source))
         for name in names[1:]:
@@ -99,7 +106,12 @@ def _recognise(matching: Matching, namesakes: dict[str, Link]) -> None:
     if unedited and not matching.holds_weights:
         # A model that is built anew from the same seed, with its layers declared in another
         # order, repeats the values of untrained weights under other names. That is no move.
-        return
+        # A numbered stack has only one order, so its frozen layers do count.
+        found = {
+            name: source
+            for name, source in found.items()
+            if matching.saved[source].frozen and split_indices(name)[0] == split_indices(source)[0]
+        }
     for name, source in found.items():
         namesake = namesakes.get(name)
         basis = namesake.basis if namesake and namesake.source == source else "weights"
@@ -108,28 +120,28 @@ def _recognise(matching: Matching, namesakes: dict[str, Link]) -> None:
 
 def _follow_modules(matching: Matching, namesakes: dict[str, Link]) -> None:
     """Send a tensor with no evidence of its own wherever the rest of its module went."""
-    origins: dict[str, set[str]] = defaultdict(set)
+    origins: dict[str, set[str]] = defaultdict(set)  # by prefixes that end in a dot, or are empty
     for name, link in matching.links.items():
         if link.basis == "rule":
             continue  # a rule moves what it names, and no more
         new, old = without_wrappers(name).split("."), without_wrappers(link.source).split(".")
-        while len(new) > 1 and len(old) > 1 and new.pop() == old.pop():
-            origins[".".join(new)].add(".".join(old))
+        while new and old and new.pop() == old.pop():
+            origins[".".join([*new, ""])].add(".".join([*old, ""]))
     saved = _unique((without_wrappers(name), name) for name in matching.saved)
     taken = matching.taken()
-    for name in matching.live.keys() - matching.links.keys():
-        bare = module = without_wrappers(name)
-        while module and module not in origins:
-            module = module.rpartition(".")[0]
-        if not module:
+    for name in [name for name in matching.live if name not in matching.links]:
+        words = without_wrappers(name).split(".")
+        prefixes = (".".join([*words[:length], ""]) for length in reversed(range(len(words))))
+        module = next((prefix for prefix in prefixes if prefix in origins), None)
+        if module is None:
             continue
-        rest = bare[len(module) :]
+        rest = ".".join(words).removeprefix(module)
         within_layer = stack_position(rest) is None
+        if module in origins[module] and not (within_layer and stack_position(module)):
+            continue  # only an outer module is known to have stayed, which says little
         sources = {saved.get(origin + rest, "") for origin in origins[module]} - {""}
         sources -= matching.reserved
         namesake = namesakes.get(name)
-        if module in origins[module] and not (within_layer and stack_position(module)):
-            continue  # only an outer module is known to have stayed, which says little
         if len(sources) > 1:
             matching.ambiguous.add(name)
         elif sources and (within_layer or not sources & taken):
@@ -176,11 +188,14 @@ def _follow_stacks(matching: Matching, namesakes: dict[str, Link]) -> None:
 
 
 def _mark_copies(matching: Matching) -> None:
-    """Of several heirs, the one that kept the name, or else the first, is the original."""
+    """Of several heirs, the original is the first that trains, or the one that kept the name."""
     seen: set[str] = set()
     order = {name: position for position, name in enumerate(matching.live)}
-    links = sorted(matching.links.items(), key=lambda i: (i[1].basis != "name", order[i[0]]))
-    for _, link in links:
+
+    def rank(name: str) -> tuple[bool, bool, int]:
+        return matching.live[name].frozen, matching.links[name].basis != "name", order[name]
+
+    for link in map(matching.links.__getitem__, sorted(matching.links, key=rank)):
         if not link.copy:
             link.copy = link.source in seen
             seen.add(link.source)

@@ -29,7 +29,8 @@ def pair_optimizers(saved: Snapshot, live: Snapshot) -> dict[str, str]:
     if not saved.optimizers:
         raise MismatchError(
             f"{saved.source} holds no optimizer state.",
-            advice="Nothing was changed. Choose a checkpoint that does.",
+            advice="Nothing was changed. Choose a checkpoint that does, or take its weights with "
+            "resilient_optim.read_weights.",
         )
     if paired or len(live.optimizers) != 1:
         return paired

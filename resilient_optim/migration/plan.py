@@ -1,4 +1,4 @@
-"""The planner: from a saved snapshot and a description of the live objects to what they should hold.
+"""The planner: from a saved snapshot and an outline of the live objects to what they should hold.
 
 Planning changes nothing. Its result refers to the saved tensors lazily, and comes with the report.
 """
@@ -8,33 +8,25 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 
-from ..containers.coding import cast, check_layout
+from ..containers.coding import check_layout
 from ..schema.errors import InvalidArgumentError, MismatchError
-from ..schema.slots import ResolvedSlot
-from ..schema.snapshot import Group, OptimizerState, ParamState, Snapshot, Weight
+from ..schema.slots import ResolvedSlot, Shape
+from ..schema.snapshot import Group, OptimizerState, ParamState, Snapshot
 from ..schema.text import plural
 from .carry import carry, redeclare
-from .directed import closest
-from .gather import gather
+from .conversion import convert_param, why_not
 from .groups import PROGRESS, GroupPlan, Policy, plan_group
+from .ledger import Ledger, amended
 from .links import Matching
 from .matching import match
-from .names import without_adapter_name
 from .pairing import align_positions, pair_optimizers, tensors_of
-from .report import Action, Entry, Report
-from .routes import Route, Router, transposed
+from .report import Entry, Report
+from .routes import Route, Router
 from .rules import Rules
+from .weights import plan_weights
 
-Declare = Callable[[str, dict[str, object], ParamState], dict[str, ResolvedSlot]]
-"""(parameter name, its group's options, its saved state) -> the slots that it should hold."""
-
-_BASES = {
-    "weights": "recognised by its weights",
-    "neighbours": "moved with its neighbours",
-    "adapter": "the adapter's name differs",
-    "untied": "no longer tied",
-    "same": "the same tensor",
-}
+Declare = Callable[[str, dict[str, object], ParamState, Shape], dict[str, ResolvedSlot]]
+"""(parameter name, its group's options, its saved state, a shape) -> the slots to hold."""
 
 
 @dataclass
@@ -52,7 +44,7 @@ class Target:
 @dataclass
 class Plan:
     snapshot: Snapshot
-    """Under the live names and shapes. Its weights have `parts` only where they are to be loaded."""
+    """Under the live names and shapes. Only the weights that are to be loaded have `parts`."""
     groups: dict[str, list[GroupPlan]]
     paired: dict[str, str]
     """The saved optimizer's key for each live one."""
@@ -69,7 +61,7 @@ def make_plan(
     weights: bool = False,
     problems: Collection[str] = (),
 ) -> Plan:
-    """Raise `MismatchError` with every difference, the caller's `problems` too, unless migrating."""
+    """Unless migrating, raise `MismatchError` for every difference and the caller's `problems`."""
     if hyperparameters not in ("saved", "current"):
         raise InvalidArgumentError(
             f"hyperparameters must be 'saved' or 'current', not {hyperparameters!r}."
@@ -80,7 +72,7 @@ def make_plan(
     rules = migrate if isinstance(migrate, Rules) else Rules()
     match(matching, rules)
     planner = Planner(saved, target, matching, rules, hyperparameters)
-    planner.differences += problems
+    planner.ledger.differences += problems
     return planner.run(paired, weights=weights, strict=migrate is False)
 
 
@@ -99,12 +91,9 @@ class Planner:
         router = Router(matching, rules)
         self.routes, self.reset = router.routes(), router.reset
         self.report = Report(saved.step or 0, saved.source, notes=list(saved.notes))
-        self.differences: list[str] = []
-        """What only a migration may pass over."""
+        self.ledger = Ledger(matching, self.routes)
         self.conflicts: list[str] = []
-        self._explained: set[str] = set()
-        self._taken = matching.taken()
-        self._tied = {alias for weight in matching.live.values() for alias in weight.aliases}
+        """What not even a migration passes over."""
 
     def run(self, paired: dict[str, str], *, weights: bool, strict: bool) -> Plan:
         if self.matching.saved and not self.routes:
@@ -118,19 +107,20 @@ class Planner:
         for key, live in self.target.snapshot.optimizers.items():
             saved = self.saved.optimizers.get(paired.get(key, ""))
             if saved is None:
-                self.differences.append(f"the optimizer {key!r} was not saved")
+                self.ledger.differences.append(f"the optimizer {key!r} was not saved")
                 saved = replace(live, groups=[], params={})
-            groups[key], optimizers[key] = self._optimizer(key, saved, live)
+            groups[key], optimizers[key] = _OptimizerPlanner(self, key, saved, live).run()
         for key in self.saved.optimizers.keys() - paired.values():
             self.report.warnings.append(f"The saved optimizer {key!r} was not asked for.")
-        loaded = self._weights() if weights else {}
-        self._refuse(strict)
+        loaded = {}
+        if weights:
+            loaded = plan_weights(self.saved, self.target.snapshot, self.ledger, self.report)
+        self._refuse(self.ledger.differences if strict else [])
         self.report.warnings += self.matching.warnings
         snapshot = replace(self.saved, optimizers=optimizers, weights=loaded)
         return Plan(snapshot, groups, paired, self.routes, self.report)
 
-    def _refuse(self, strict: bool) -> None:
-        differences = self.differences if strict else []
+    def _refuse(self, differences: list[str]) -> None:
         if not differences and not self.conflicts:
             return
         advice = ["The optimizer and the model were not changed."]
@@ -148,254 +138,171 @@ class Planner:
             "\n".join(advice),
         )
 
-    def _differs(self, name: str, text: str) -> None:
-        if name not in self._explained:
-            self._explained.add(name)
-            self.differences.append(f"{name}  {text}")
 
-    def _optimizer(
-        self, key: str, saved: OptimizerState, live: OptimizerState
-    ) -> tuple[list[GroupPlan], OptimizerState]:
-        if saved.family != live.family:
-            raise MismatchError(
-                f"{self.saved.source} holds the state of {saved.name}, which {live.name} cannot use.",
-                advice=f"Nothing was changed. Load it into {saved.name}.",
-            )
-        if saved.name != live.name:
-            self.report.notes.append(f"State of {saved.name} was loaded into {live.name}.")
-        plans = self._groups(key, saved, live)
+class _OptimizerPlanner:
+    """The part of a plan that concerns one live optimizer."""
+
+    def __init__(
+        self, planner: Planner, key: str, saved: OptimizerState, live: OptimizerState
+    ) -> None:
+        self.planner, self.key, self.saved, self.live = planner, key, saved, live
+        self.ledger, self.routes, self.report = planner.ledger, planner.routes, planner.report
+        self.declare = planner.target.declare.get(key)
+        self.converting = saved.family != live.family
+
+    def run(self) -> tuple[list[GroupPlan], OptimizerState]:
+        saved, live = self.saved, self.live
+        self._check_kinds()
+        plans = self._groups()
         params: dict[str, ParamState] = {}
         for group, plan in zip(live.groups, plans, strict=True):
             for name in group.params:
-                params[name] = self._param(key, name, saved, live.params[name], plan.options)
+                params[name] = self._param(name, live.params[name], plan.options)
         used = {source for name in params for source in self._sources(name)}
-        for name, weight in self.matching.live.items():
+        for name, weight in self.planner.matching.live.items():
             sources = self._sources(name)
             held = any(s in saved.params and saved.params[s].slots for s in sources)
-            if (
-                name not in params
-                and held
-                and not (self.routes[name].link.copy and used >= {*sources})
-            ):
+            link = self.routes[name].link if held else None
+            # A spare copy is not worth parking while another heir trains on.
+            spare = link and link.copy and not link.section and used.issuperset(sources)
+            if held and name not in params and not spare:
                 template = ParamState(weight.shape, weight.dtype, frozen=weight.frozen)
-                params[name] = self._param(key, name, saved, template, None)
-        self._unclaimed(saved, params)
-        if saved.family == "lbfgs" and saved.groups:
-            self._check_flat_history(saved, live)
+                params[name] = self._param(name, template, None)
+        self._account_for_the_rest(params)
         groups = [Group(g.params, plan.options) for g, plan in zip(live.groups, plans, strict=True)]
-        return plans, replace(live, groups=groups, params=params, shared=saved.shared)
-
-    def _check_flat_history(self, saved: OptimizerState, live: OptimizerState) -> None:
-        names = live.groups[0].params
-        intact = all(name in self.routes and self.routes[name].is_identity for name in names)
-        if not intact or [self._sources(name)[0] for name in names] != saved.groups[0].params:
-            raise MismatchError(
-                "LBFGS keeps one flat history of all its parameters, which cannot follow an edit "
-                "or another order.",
-                advice="Nothing was changed. Pass the parameters in the saved order.",
-            )
+        shared = {} if self.converting else saved.shared
+        return plans, replace(live, groups=groups, params=params, shared=shared)
 
     def _sources(self, name: str) -> tuple[str, ...]:
         return self.routes[name].link.sources if name in self.routes else ()
 
-    def _groups(self, key: str, saved: OptimizerState, live: OptimizerState) -> list[GroupPlan]:
-        homes = {name: i for i, group in enumerate(saved.groups) for name in group.params}
-        prefix = f"{key} " if len(self.target.snapshot.optimizers) > 1 else ""
+    def _check_kinds(self) -> None:
+        saved, live = self.saved, self.live
+        if reason := why_not(saved.family, live.family):
+            raise MismatchError(
+                f"{self.planner.saved.source} holds the state of {saved.name}, which "
+                f"{live.name} cannot use.",
+                [reason],
+                f"Nothing was changed. Load it into {saved.name}.",
+            )
+        if self.converting:
+            self.ledger.differences.append(f"the optimizer was {saved.name}, and is {live.name}")
+            self.report.warnings.append(
+                f"The state of {saved.name} was converted for {live.name}, which keeps its own "
+                "hyperparameters. The learning rate needs a new look."
+            )
+        elif saved.name != live.name:
+            self.report.notes.append(f"State of {saved.name} was loaded into {live.name}.")
+        if saved.family == "lbfgs" and saved.groups:
+            names = [n for n in live.groups[0].params if n in self.routes]
+            order = [self._sources(name)[0] for name in names if self.routes[name].is_identity]
+            if order != saved.groups[0].params or names != live.groups[0].params:
+                raise MismatchError(
+                    "LBFGS keeps one flat history of all its parameters, which cannot follow an "
+                    "edit or another order.",
+                    advice="Nothing was changed. Pass the parameters in the saved order.",
+                )
+
+    def _groups(self) -> list[GroupPlan]:
+        planner, saved = self.planner, self.saved.groups
+        homes = {name: index for index, group in enumerate(saved) for name in group.params}
+        prefix = f"{self.key} " if len(planner.target.snapshot.optimizers) > 1 else ""
         plans = []
-        for index, group in enumerate(live.groups):
+        for index, group in enumerate(self.live.groups):
             origins: dict[int, str] = {}
             for name in group.params:
                 if name in self.routes and (source := self._sources(name)[0]) in homes:
                     origins.setdefault(homes[source], name)
-            if not group.params and index < len(saved.groups) and not saved.groups[index].params:
+            if not group.params and index < len(saved) and not saved[index].params:
                 origins[index] = ""
-            plans.append(
-                plan_group(
-                    f"{prefix}group {index}",
-                    group,
-                    saved.groups,
-                    origins,
-                    self.policy,
-                    self.target.progress.get(key, PROGRESS),
-                    self.report.hyperparameters,
-                    self.conflicts,
-                )
+            plan = plan_group(
+                f"{prefix}group {index}",
+                group,
+                {saved_index: (name, saved[saved_index]) for saved_index, name in origins.items()},
+                "current" if self.converting else planner.policy,
+                planner.target.progress.get(self.key, PROGRESS),
             )
+            self.report.hyperparameters += plan.changes
+            planner.conflicts += plan.conflicts
+            plans.append(plan)
         return plans
 
-    def _entry(self, name: str) -> Entry:
-        """What the route alone says of a tensor. Notes it as a difference, if it is one."""
-        route = self.routes.get(name)
-        if route is None:
-            if name in self.matching.ambiguous:
-                self._differs(name, "is ambiguous: several saved tensors could be its source")
-                return Entry(
-                    "fresh", detail="ambiguous: no one saved tensor is its source", verified=False
-                )
-            spare = self.matching.saved.keys() - self._taken if len(self.differences) < 8 else ()
-            self._differs(name, "was not saved" + closest(name, spare))
-            return Entry("fresh", detail="not in the checkpoint")
-        link = route.link
-        old, new = self.matching.saved[link.source].shape, self.matching.live[name].shape
-        moved = link.basis != "name" and (link.source != name or link.basis == "untied")
-        words = [_BASES.get(link.basis, "")] * moved + ["a copy"] * (link.copy and not link.section)
-        words += [f"{old} to {new}"] * (old != new) + route.remarks
-        action: Action = "resized" if old != new else "renamed" if moved else "kept"
-        if action == "kept" and not route.is_identity:
-            action = "resized"
-            words.insert(0, "reordered")
-        if old != new:
-            self._differs(name, f"saved {old}, model has {new}")
-        elif moved:
-            self._differs(name, f"continues the saved {link.source}: {words[0] or 'by rule'}")
-        elif action != "kept":
-            self._differs(name, "holds the saved values in another order")
-        elif link.source != name and without_adapter_name(name) == without_adapter_name(
-            link.source
-        ):
-            action = "renamed" if _is_peft(name) != _is_peft(link.source) else "kept"
-        verified = route.verified and name not in self.matching.unverified
-        return Entry(action, link.source, "; ".join(filter(None, words)), verified)
-
-    def _param(
-        self,
-        key: str,
-        name: str,
-        saved: OptimizerState,
-        live: ParamState,
-        options: dict[str, object] | None,
-    ) -> ParamState:
+    def _param(self, name: str, live: ParamState, options: dict[str, object] | None) -> ParamState:
         """One parameter's new state. Without `options` it is in no group, and so is parked."""
         route = self.routes.get(name)
-        sources = [saved.params.get(source) for source in self._sources(name)]
-        states = [state for state in sources if state is not None and state.slots]
-        if live.frozen and not states:
-            self._record(key, name, Entry("kept" if route else "fresh", detail="frozen; no state"))
-            return live
-        entry = self._entry(name)
-        if route is None:
-            pass
-        elif name in self.reset:
-            entry, states = replace(entry, action="fresh", detail="reset by rule"), []
-        elif not states and not any(state and not state.frozen for state in sources):
-            self._differs(name, "is trained now, but was frozen or not in the saved optimizer")
-            entry = replace(entry, action="fresh", detail="was not trained before")
-        elif not states:
-            entry = _amended(entry, "no state yet")
-        elif len(states) < len(route.pieces) or not route.pieces:
-            entry = _amended(entry, "all state reset")
+        sources = [self.saved.params.get(source) for source in self._sources(name)]
+        trained = [state for state in sources if state is not None and state.slots]
+        if live.frozen and not trained:
+            entry = Entry("kept" if route else "fresh", detail="frozen; no state")
+        elif route is None:
+            entry = self.ledger.entry(name)
+        elif name in self.planner.reset:
+            entry = replace(self.ledger.entry(name), action="fresh", detail="reset by rule")
+        elif not trained and all(state is None or state.frozen for state in sources):
+            entry = replace(self.ledger.entry(name), action="fresh", detail="not trained before")
+            self.ledger.differs(name, "is trained now, but was frozen or in no optimizer")
+        elif not trained:
+            entry = amended(self.ledger.entry(name), "no state yet")
+        elif len(trained) != len(route.pieces):
+            entry = amended(self.ledger.entry(name), "all state reset")
         else:
-            assert live.shape is not None
-            for source, state in zip(route.link.sources, states, strict=True):
-                for slot_name, held in state.slots.items():
-                    check_layout(held, f"{source}/{slot_name} in {self.saved.source}")
-            states = [
-                replace(s, shape=s.shape or self.matching.saved[n].shape)
-                for n, s in zip(route.link.sources, states, strict=True)
-            ]
-            declare = self.target.declare.get(key)
-            if declare and options is not None:
-                declared = declare(name, options, states[0])
-            else:
-                declared = redeclare(states[0], live.shape)
-            carried = carry(route, states, declared, live.shape, self.matching.live[name].values)
-            if carried.lost:
-                self._differs(name, "cannot keep all its state: " + ", ".join(carried.lost))
-            entry = _amended(entry, *carried.remarks, *carried.lost)
-            if entry.action == "kept" and (carried.converted or carried.lost):
-                entry = replace(entry, action="converted")
-            live = replace(
-                live, slots=carried.slots, dtype=live.dtype if options else states[0].dtype
-            )
-            if options is None and not live.frozen and not states[0].frozen:
-                self._differs(name, "has saved state, but is not in the optimizer")
-            if (options is None or live.frozen) and entry.action != "resized":
-                entry = replace(entry, action="parked")
-        self._record(key, name, entry)
+            entry, live = self._carry(name, route, live, options)
+        entries = self.report.entries
+        entries[f"{name} ({self.key})" if name in entries else name] = entry
         return live
 
-    def _record(self, key: str, name: str, entry: Entry) -> None:
-        entries = self.report.entries
-        entries[f"{name} ({key})" if name in entries else name] = entry
+    def _carry(
+        self, name: str, route: Route, live: ParamState, options: dict[str, object] | None
+    ) -> tuple[Entry, ParamState]:
+        assert live.shape is not None
+        entry = self.ledger.entry(name)
+        states = []
+        for source in route.link.sources:
+            state, weight = self.saved.params[source], self.planner.matching.saved[source]
+            for slot_name, held in state.slots.items():
+                check_layout(held, f"{source}/{slot_name} in {self.planner.saved.source}")
+            state = replace(state, shape=weight.shape if state.shape is None else state.shape)
+            if self.converting:
+                if options is None or self.declare is None:
+                    return Entry("dropped", source, "frozen, so it cannot be converted"), live
+                wanted = self.declare(name, options, replace(state, slots={}), state.shape or ())
+                families = self.saved.family, self.live.family
+                state, remarks = convert_param(state, *families, wanted, weight.values)
+                entry = amended(entry, *remarks)
+            states.append(state)
+        if self.declare and options is not None:
+            declared = self.declare(name, options, states[0], live.shape)
+        else:
+            declared = redeclare(states[0], live.shape)
+        carried = carry(
+            route, states, declared, live.shape, self.planner.matching.live[name].values
+        )
+        if carried.lost:
+            self.ledger.differs(name, "cannot keep all its state: " + ", ".join(carried.lost))
+        if options is None and not live.frozen and not states[0].frozen:
+            self.ledger.differs(name, "has saved state, but is not in the optimizer")
+        entry = amended(entry, *carried.remarks, *carried.lost)
+        if (options is None or live.frozen) and entry.action != "resized":
+            entry = replace(entry, action="parked")
+        elif entry.action == "kept" and (carried.converted or carried.lost or self.converting):
+            entry = replace(entry, action="converted")
+        dtype = states[0].dtype if options is None else live.dtype
+        return entry, replace(live, slots=carried.slots, dtype=dtype)
 
-    def _gone(self, source: str) -> tuple[str, Entry]:
-        by_rule = source in self.matching.dropped
-        tied = source in self._tied
-        detail = "by rule" if by_rule else "now tied to another" if tied else "not in the model"
-        label = f"{source} (saved)" if source in self.matching.live else source
-        self._differs(label, f"was saved, but is {detail}")
-        return label, Entry("dropped", source, detail)
-
-    def _unclaimed(self, saved: OptimizerState, params: dict[str, ParamState]) -> None:
-        """Account for saved state that has no heir."""
-        grouped = {name for group in saved.groups for name in group.params}
-        sees_model = self.target.has_model
-        for source, state in saved.params.items():
-            if source in self._taken or (state.frozen and not state.slots):
+    def _account_for_the_rest(self, params: dict[str, ParamState]) -> None:
+        """State that has no heir is dropped, unless its parameter may only be out of sight."""
+        grouped = {name for group in self.saved.groups for name in group.params}
+        for source, state in self.saved.params.items():
+            if source in self.ledger.taken or (state.frozen and not state.slots):
                 continue
             resting = source not in grouped or state.frozen
-            if (
-                resting
-                and not sees_model
-                and source not in params
-                and source not in self.matching.dropped
-            ):
-                params[source] = state  # without the model, nothing says that it is gone
+            unseen = not self.planner.target.has_model and source not in params
+            wanted = source not in self.planner.matching.dropped and not self.converting
+            if resting and unseen and wanted:
+                params[source] = state
                 self.report.entries[source] = Entry("parked", source)
             else:
-                label, entry = self._gone(source)
-                self.report.entries[label] = entry
-
-    def _weights(self) -> dict[str, Weight]:
-        loaded = {}
-        for name, live in self.target.snapshot.weights.items():
-            entry = self._entry(name)
-            route = self.routes.get(name)
-            if route is not None and route.pieces:
-                loaded[name] = self._weight(name, route, live)
-                was = self.matching.saved[route.link.source].dtype
-                if was != live.dtype:
-                    entry = _amended(entry, f"{was} to {live.dtype}")
-                    entry = replace(entry, action="converted") if entry.action == "kept" else entry
-            self.report.weights[name] = entry
-        self.report.weights |= dict(
-            self._gone(s) for s in self.saved.weights if s not in self._taken
-        )
-        return loaded
-
-    def _weight(self, name: str, route: Route, live: Weight) -> Weight:
-        sources = [self.matching.saved[piece.source] for piece in route.pieces]
-        layout = {part: (ref.shape, ref.dtype) for part, ref in live.parts.items()}
-        stored = {part: (ref.shape, ref.dtype) for part, ref in sources[0].parts.items()}
-        if not stored:
-            self.report.warnings.append(
-                f"The values of {name} were not saved, so it keeps its own."
-            )
-            return replace(live, parts={})
-        if set(layout) != {""} or any(set(source.parts) != {""} for source in sources):
-            if route.is_identity and layout == stored:
-                return replace(live, parts=sources[0].parts)
-            raise MismatchError(
-                f"{name} is quantised, and its quantisation or its shape differs from the saved one.",
-                [f"saved {stored}", f"model has {layout}"],
-                "Nothing was changed. Quantise it as it was, or pass weights=False.",
-            )
-        refs = [source.parts[""] for source in sources]
-        if route.is_identity:
-            return replace(live, parts={"": cast(refs[0], live.dtype)})
-        pieces = [
-            (transposed(ref) if piece.transposed else ref, piece.maps)
-            for ref, piece in zip(refs, route.pieces, strict=True)
-        ]
-        return replace(live, parts={"": gather(live.shape, live.dtype, pieces, live.parts[""])})
-
-
-def _amended(entry: Entry, *remarks: str) -> Entry:
-    return replace(entry, detail="; ".join(filter(None, (entry.detail, *remarks))))
-
-
-def _is_peft(name: str) -> bool:
-    return "base_model.model." in name
+                self.report.entries.update([self.ledger.gone(source)])
 
 
 def _some(names: Collection[str]) -> str:

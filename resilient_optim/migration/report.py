@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import warnings
-from collections import Counter
-from dataclasses import asdict, dataclass, field
+from collections import Counter, defaultdict
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from ..schema.errors import ResilientOptimWarning
 from ..schema.text import fold_names, format_table, printable, split_indices
+from .names import stack_position
 
 Action = Literal["kept", "renamed", "resized", "converted", "fresh", "parked", "dropped"]
 
@@ -92,25 +93,59 @@ class Report:
 
 
 def _table(title: str, entries: dict[str, Entry]) -> list[str]:
-    """Everything but what was simply kept, with repeated layers folded."""
-    rows = [
-        (name, (entry.action, _origin(name, entry), entry.detail, entry.verified))
-        for name, entry in entries.items()
-        if entry.action != "kept" or not entry.verified
-    ]
-    cells = [
-        (name, action, "; ".join(filter(None, (origin, detail, "" if verified else "unverified"))))
-        for name, _, (action, origin, detail, verified) in fold_names(rows)
-    ]
+    """Everything but what was simply kept. Whole layers, and repeated ones, take one row."""
+    rows, sources = [], defaultdict(list)
+    for name, entry in _by_layer(entries).items():
+        if entry.action != "kept" or not entry.verified:
+            moved = entry.source not in (None, name) and entry.action not in ("kept", "dropped")
+            key = (
+                entry.action,
+                entry.detail,
+                entry.verified,
+                _shift(name, entry.source) if moved else None,
+            )
+            rows.append((name, key))
+            sources[split_indices(name)[0], key].append((entry.source or "", 0))
+    cells = []
+    for (name, _, key), names in zip(fold_names(rows), sources.values(), strict=True):
+        action, detail, verified, shift = key
+        origin = "" if shift is None else f"from {fold_names(names)[0][0]}"
+        remarks = filter(None, (origin, detail, "" if verified else "unverified"))
+        cells.append((name, action, "; ".join(remarks)))
     table = format_table((title, "action", "detail"), cells)
     return [f"  {line}" for line in table.split("\n")] if cells else []
 
 
-def _origin(name: str, entry: Entry) -> str:
-    """Where the state came from, in words that are the same for a whole shifted stack."""
-    if entry.source in (None, name) or entry.action in ("kept", "dropped"):
-        return ""
-    (text, new), (saved_text, old) = split_indices(name), split_indices(entry.source)
-    if text == saved_text and new[1:] == old[1:]:
-        return f"from index {old[0] - new[0]:+d}"
-    return f"from {entry.source}"
+def _shift(name: str, source: str | None) -> tuple[object, ...]:
+    """How a name differs from its source, in a way that is equal across a shifted stack."""
+    (_, new), (text, old) = split_indices(name), split_indices(source or "")
+    return (
+        (text, *(a - b for a, b in zip(new, old, strict=True)))
+        if len(new) == len(old)
+        else (source,)
+    )
+
+
+def _by_layer(entries: dict[str, Entry]) -> dict[str, Entry]:
+    """Put `layers.3.*` for the entries of a numbered layer, if one thing happened to them all."""
+
+    def as_layer(name: str, entry: Entry) -> tuple[str, Entry]:
+        position = stack_position(name.removesuffix(" (saved)"))
+        if (
+            position is None
+            or not position[2]
+            or not (entry.source or position[2]).endswith(position[2])
+        ):
+            return name, entry
+        source = entry.source and entry.source.removesuffix(position[2]) + ".*"
+        return name.replace(f"{position[1]}{position[2]}", f"{position[1]}.*"), replace(
+            entry, source=source
+        )
+
+    layers = defaultdict(list)
+    for name, entry in entries.items():
+        layer, outcome = as_layer(name, entry)
+        layers[layer].append(outcome)
+    alike = {layer for layer, all_of in layers.items() if len(all_of) > 1 and len(set(all_of)) == 1}
+    pairs = ((item, as_layer(*item)) for item in entries.items())
+    return dict(layer if layer[0] in alike else item for item, layer in pairs)

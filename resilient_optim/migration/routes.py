@@ -129,7 +129,7 @@ class Router:
             self.matching.warnings.append(
                 f"{cut[0]}{f' and {len(cut) - 1} more' if cut[1:] else ''} shrank, and the weights "
                 "do not show which indices remain, so the leading ones were kept. Pruning "
-                "anywhere else needs Rules(index_map=...)."
+                "anywhere else needs Rules(index_map=...), and a transpose Rules(transpose=...)."
             )
         return routes
 
@@ -162,33 +162,28 @@ class Router:
         return route
 
     def _from_values(self, name: str, route: Route) -> bool:
+        """Take the route's maps from the weights, if they show them."""
         piece = route.pieces[0]
         saved, live = self.matching.saved[piece.source], self.matching.live[name]
         if (
             saved.values is None
             or live.values is None
-            or not (live.shape and math.prod(live.shape))
+            or not live.shape
+            or 0 in live.shape + saved.shape
         ):
             return False
-        if saved.shape == live.shape and not piece.transposed:
-            if not self.search_all or holds(live, saved):
-                return False
+        unedited = saved.shape == live.shape and not piece.transposed
+        if unedited and (not self.search_all or holds(live, saved)):
+            return False
         if not (is_distinctive(saved) and live.dtype.startswith(("float", "bfloat"))):
             return self._borrow(name, piece)
         values = transposed(saved.values) if piece.transposed else saved.values
         comparison = Comparison(values, live.values)
         maps = find_maps(comparison, self._guesses(name, piece))
-        if maps is None and len(live.shape) == 2 and values.shape == live.shape[::-1]:
-            if Comparison(transposed(values), live.values).agrees([None, None]):
-                piece.maps, piece.transposed = [None, None], not piece.transposed
-                route.remarks.append("transposed, as the weights show")
-                return True
         if maps is None:
-            return False
-        if values.shape == live.shape and any(m is not None and (m < 0).any() for m in maps):
-            # Some rows differ and none moved: they were trained on, or set anew. Not an edit.
-            if all(m is None or ((m < 0) | (m == torch.arange(len(m))).cpu()).all() for m in maps):
-                return False
+            return self._flip(route, values, live.values)
+        if unedited and not any(map(_moves, maps)):
+            return False  # some rows were trained on, or set anew: that is no edit
         if any(not _same(a, b) for a, b in zip(maps, piece.maps, strict=True)):
             route.remarks.append("indices found from the weights")
         if comparison.twins:
@@ -199,6 +194,17 @@ class Router:
             if indices is not None:
                 for module in _enclosing(name):
                     self.seen[module, before, len(indices)].append(indices)
+        return True
+
+    def _flip(self, route: Route, old: TensorRef, new: TensorRef) -> bool:
+        fits = len(new.shape) == 2 and old.shape == new.shape[::-1]
+        if not (fits and Comparison(transposed(old), new).agrees([None, None])):
+            return False
+        route.pieces[0].maps, route.pieces[0].transposed = (
+            [None, None],
+            not route.pieces[0].transposed,
+        )
+        route.remarks.append("transposed, as the weights show")
         return True
 
     def _nearby(self, name: str, old: int, new: int) -> list[Tensor]:
@@ -295,3 +301,9 @@ def _same(a: IndexMap, b: IndexMap) -> bool:
 def _enclosing(name: str) -> list[str]:
     words = name.split(".")
     return [".".join(words[:length]) for length in reversed(range(len(words)))]
+
+
+def _moves(indices: IndexMap) -> bool:
+    return indices is not None and bool(
+        ((indices >= 0) & (indices != torch.arange(len(indices)))).any()
+    )

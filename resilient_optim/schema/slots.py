@@ -22,6 +22,8 @@ MIN_COLUMNS = 32
 
 
 class Role(str, Enum):
+    """What a slot means."""
+
     AVERAGE = "average"  # of gradient**power, forgetting at `decay`
     SUM = "sum"  # of gradient**power, forgetting at `decay` if there is one
     MAXIMUM = "maximum"  # of an average or sum of gradient**power

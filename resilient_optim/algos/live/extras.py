@@ -46,7 +46,7 @@ def fill_in_place(item: Any, value: Any) -> bool:
         if item.shape != value.shape or item.dtype != value.dtype:
             return False
         with torch.no_grad():
-            item[...] = value
+            item[...] = value  # type: ignore[assignment]
     else:
         return False
     return True

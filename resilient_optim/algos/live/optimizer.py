@@ -21,7 +21,7 @@ from ...migration.links import Link
 from ...migration.names import strip_wrappers
 from ...migration.routes import Piece, Route
 from ...schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
-from ...schema.slots import PLAIN, STEP, ResolvedSlot, Role, part_key
+from ...schema.slots import PLAIN, STEP, ResolvedSlot, Role, Shape, part_key
 from ...schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState
 from .. import stock
 from .model import LiveModel
@@ -49,7 +49,7 @@ class LiveOptimizer:
     def __init__(self, key: str, optimizer: Optimizer, model: LiveModel | None) -> None:
         self.key, self.model = key, model
         self.optimizer: Any = unwrap(optimizer)
-        if not isinstance(self.optimizer, Optimizer):
+        if not isinstance(unwrap(optimizer), Optimizer):
             raise InvalidArgumentError(
                 f"Expected a torch optimizer or a dict of them, not {type(optimizer).__name__}. "
                 "The order of the arguments is: location, optimizer, model."
@@ -153,11 +153,11 @@ class LiveOptimizer:
         return result
 
     def declare(
-        self, name: str, options: dict[str, Any], saved: ParamState
+        self, name: str, options: dict[str, Any], saved: ParamState, shape: Shape
     ) -> dict[str, ResolvedSlot]:
         """The slots that a parameter should hold, given what was saved for it."""
         param, group = self.members[name]
-        shape, dtype = tuple(param.shape), dtype_name(param.dtype)
+        dtype = dtype_name(param.dtype)
         options = from_portable(options) | {key: group[key] for key in STRUCTURE if key in group}
         known = {
             key: slot for key, slot in redeclare(saved, shape).items() if slot.role is not Role.KEY
@@ -167,7 +167,7 @@ class LiveOptimizer:
                 self.optimizer.defaults | options | {"lr": self.optimizer.defaults.get("lr")}
             )
             unknown = {key: slot for key, slot in known.items() if slot.role is Role.OTHER}
-            declared: dict[str, ResolvedSlot] = self.optimizer.declare(param, options)
+            declared: dict[str, ResolvedSlot] = self.optimizer.declare(param, options, shape)
             return declared | {
                 k: s for k, s in unknown.items() if k not in declared and s.axes == ()
             }
@@ -241,11 +241,13 @@ class LiveOptimizer:
             param, group = self.members[name]
             if parked.state.shape != param.shape:
                 raise MismatchError(
-                    f"{key} was parked with shape {parked.state.shape}, and now has {tuple(param.shape)}.",
+                    f"{key} was parked as {parked.state.shape}, and is now {tuple(param.shape)}.",
                     advice="No weight was changed. Call resilient_optim.rebind(optimizer, model).",
                 )
             route = Route(Link((key,), "same"), [Piece(key, [None] * param.ndim)])
-            declared = self.declare(name, options_of(group, "the group"), parked.state)
+            declared = self.declare(
+                name, options_of(group, "the group"), parked.state, tuple(param.shape)
+            )
             carried = carry(route, [parked.state], declared, tuple(param.shape), None)
             if carried.lost:
                 warnings.warn(

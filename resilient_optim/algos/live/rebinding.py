@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...migration.fingerprint import is_distinctive
+from ...migration.homes import Home, find_homes
 from ...migration.indices import Comparison, find_maps, leading
 from ...migration.links import Link
 from ...migration.matching import match
@@ -21,14 +22,10 @@ from ...migration.report import Report
 from ...migration.rules import Rules
 from ...schema.errors import MismatchError
 from ...schema.snapshot import Snapshot, Weight
-from ...schema.text import fold_names, split_indices
 from .model import LiveModel
 from .parking import parking_of
 from .restore import Restoration
 from .run import LiveRun, Optimizers
-
-Home = tuple[str, int]
-"""An optimizer's key, and the position of one of its groups."""
 
 
 def rebind(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) -> Report:
@@ -48,7 +45,7 @@ def rebind(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) -> Re
     match(matching, rules)
 
     notes: list[str] = []
-    homes = _homes(saved, matching.links, weights, notes)
+    homes = find_homes(saved, matching.links, weights, notes)
     with _regrouped(before, now, homes):
         run = LiveRun(optimizer, model)
         planner = Planner(saved, run.target(), matching, rules, "current")
@@ -108,38 +105,6 @@ def _heir(old: Weight, newcomers: dict[str, Weight]) -> list[str]:
         return []
     del newcomers[heirs[0]]
     return heirs
-
-
-def _homes(
-    saved: Snapshot, links: dict[str, Link], weights: dict[str, Weight], notes: list[str]
-) -> dict[str, Home]:
-    """A group for each parameter: its source's, or else that of the parameters most like it."""
-    old = {
-        name: (key, index)
-        for key, optimizer in saved.optimizers.items()
-        for index, group in enumerate(optimizer.groups)
-        for name in group.params
-    }
-    homes = {name: old[link.source] for name, link in links.items() if link.source in old}
-
-    def likeness(name: str) -> list[object]:
-        rank = len(weights[name].shape)
-        return [split_indices(name)[0], (name.rpartition(".")[2], rank), rank, None]
-
-    examples: dict[object, str] = {}
-    for name in weights:
-        for trait in likeness(name) if name in homes else ():
-            examples.setdefault(trait, name)
-    joined: dict[Home, list[str]] = {}
-    for name, weight in weights.items():
-        if name not in homes and not (weight.buffer or weight.frozen):
-            alike = (examples[trait] for trait in likeness(name) if trait in examples)
-            homes[name] = homes.get(next(alike, ""), (next(iter(saved.optimizers)), 0))
-            joined.setdefault(homes[name], []).append(name)
-    for (key, index), names in joined.items():
-        listed = ", ".join(name for name, _, _ in fold_names((name, 0) for name in names))
-        notes.append(f"Added to group {index} of {key}: {listed}.")
-    return {name: homes[name] for name in weights if name in homes}
 
 
 @contextmanager

@@ -182,18 +182,22 @@ class Restoration:
 
     def _check_unscheduled(self) -> None:
         """A scheduler that is out of reach will overrule the rate that has just been decided."""
-        reached = {key for _, key, _ in self.schedulers}
-        for key, live in self.run.optimizers.items():
-            for group, plan in zip(live.optimizer.param_groups, self.plan.groups[key], strict=True):
-                base = plan.updates.get("initial_lr", plan.updates.get("lr"))
-                if key not in reached and None not in (base, group.get("initial_lr")):
-                    if float(base) != float(group["initial_lr"]) and self.saved.runtime:
-                        self.report.warnings.append(
-                            f"The saved base rate is {float(base):g}, but a scheduler that was not "
-                            f"loaded has {float(group['initial_lr']):g} and may put that back. Pass it "
-                            "in extras, or pass hyperparameters='current'."
-                        )
-                        break
+        if not self.saved.runtime:
+            return  # a bare state_dict, whose scheduler is loaded by a call of its own
+        for key in self.run.optimizers.keys() - {key for _, key, _ in self.schedulers}:
+            groups = self.run.optimizers[key].optimizer.param_groups
+            for group, plan in zip(groups, self.plan.groups[key], strict=True):
+                saved, live = (
+                    plan.updates.get("initial_lr", plan.updates.get("lr")),
+                    group.get("initial_lr"),
+                )
+                if saved is not None and live is not None and float(saved) != float(live):
+                    self.report.warnings.append(
+                        f"The saved base rate is {float(saved):g}, but a scheduler that was not "
+                        f"loaded has {float(live):g} and may put that back. Pass it in extras, or "
+                        "pass hyperparameters='current'."
+                    )
+                    return
 
     def apply(self) -> None:
         self.report.emit_warnings(stacklevel=5)  # first, in case warnings are errors

@@ -42,7 +42,7 @@ class Realignment:
         """Whether a setting of the live scheduler's stays in force, against the saved one."""
 
     def apply(self, saved: Any, live: Any) -> Any:
-        if not (isinstance(saved, dict) and isinstance(live, dict)):
+        if type(saved) is not dict or not isinstance(live, dict):
             return saved
         return {key: self._value(key, value, live.get(key)) for key, value in saved.items()}
 
@@ -82,7 +82,10 @@ def catch_up(
 
     `saved` holds the options of the saved group that each continues, if it continues one.
     """
+    if not any(stale):
+        return
     closed_form = getattr(scheduler, "_get_closed_form_lr", None)
+    rates: list[Any] | None
     if isinstance(scheduler, LambdaLR):
         rates = [
             b * f(scheduler.last_epoch)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...containers.refs import Held, dtype_name
-from ...containers.values import to_portable
+from ...containers.values import from_portable, to_portable
 from ...migration.fingerprint import fingerprint_of
 from ...migration.names import strip_wrappers
 from ...migration.report import Report
@@ -42,6 +42,11 @@ def _add_headers(optimizer: Optimizer, packed: dict[str, Any]) -> None:
     # Torch hands out its own dictionaries, which a caller would then edit under our feet.
     packed["state"] = {key: dict(flat) for key, flat in packed["state"].items() if flat}
     for index, (group, out) in enumerate(zip(state.groups, packed["param_groups"], strict=True)):
+        # NumPy scalars and config lists would not pass torch.load(weights_only=True).
+        plain = {
+            key: value for key, value in group.options.items() if not isinstance(out[key], Tensor)
+        }
+        out.update(from_portable(plain))
         declarations = Declarations()
         resting = [] if index else parked
         records = [
@@ -114,7 +119,7 @@ def _read(state_dict: Mapping[str, Any], like: OptimizerState | None) -> Snapsho
         by_name = {record["name"]: record for record in records}
         if len(records) != len(own_names):
             records = [None] * len(own_names)
-        members = []
+        members: list[str] = []
         for key, name, record in zip(group["params"], own_names, records, strict=True):
             name = (
                 name

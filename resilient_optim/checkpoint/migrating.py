@@ -1,0 +1,124 @@
+"""`migrate`: fit a checkpoint to an edited model, with neither in memory."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torch import nn
+
+from ..algos.live.model import LiveModel
+from ..migration.fingerprint import fingerprint_of
+from ..migration.homes import find_homes
+from ..migration.links import Matching
+from ..migration.matching import match
+from ..migration.plan import Planner, Target, start_matching
+from ..migration.report import Report
+from ..migration.rules import Rules
+from ..schema.errors import NamingError
+from ..schema.snapshot import Group, ParamState, Snapshot, Weight
+from ..schema.text import split_indices
+from ..serialization.opening import Location, StorageOptions, open_snapshot
+from ..serialization.rules_file import as_policy
+from .outputs import write_output
+
+
+def migrate(
+    source: Location,
+    destination: Location,
+    *,
+    model: Location | nn.Module,
+    rules: Rules | Location | None = None,
+    source_model: Location | nn.Module | None = None,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    storage_options: StorageOptions = None,
+) -> Report:
+    """Write a checkpoint that the edited model loads with no further migration.
+
+    Args:
+        model: the edited model: a weights file, a Transformers or PEFT folder, or a module.
+        rules: `Rules`, or the path of a rules file.
+        source_model: the model before the edit, to name another tool's positional state.
+        dry_run: only plan, and return the report.
+    """
+    policy = Rules() if rules is None else as_policy(rules)
+    assert isinstance(policy, Rules)
+    saved = open_snapshot(source, storage_options, model=source_model, repair=True)
+    if not all(optimizer.named for optimizer in saved.optimizers.values()):
+        raise NamingError(
+            saved.metadata.get("unnamed")
+            or f"{saved.source} was saved without parameter names, so it cannot follow an edit."
+        )
+    weights = _weights_of(model, saved, storage_options)
+    matching = start_matching(saved, Snapshot({}, weights=weights))
+    match(matching, policy)
+    if not isinstance(model, nn.Module):
+        _infer_roles(saved, matching)
+
+    notes: list[str] = []
+    target = Target(_outline(saved, matching, notes))
+    with_values = any(weight.parts for weight in saved.weights.values())
+    planner = Planner(saved, target, matching, policy, "current")
+    plan = planner.run({key: key for key in saved.optimizers}, weights=with_values, strict=False)
+    plan.report.notes += notes
+    if not dry_run:
+        for name, weight in weights.items():
+            bare = replace(weight, fingerprint=fingerprint_of(weight), parts={}, live=None)
+            plan.snapshot.weights.setdefault(name, weight if with_values else bare)
+        write_output(
+            replace(plan.snapshot, metadata={}),
+            destination,
+            inputs=[source, *([] if isinstance(model, nn.Module) else [model])],
+            overwrite=overwrite,
+            storage_options=storage_options,
+        )
+    return plan.report
+
+
+def _weights_of(
+    model: Location | nn.Module, saved: Snapshot, storage_options: StorageOptions
+) -> dict[str, Weight]:
+    if isinstance(model, nn.Module):
+        return LiveModel(model).weights(values=True)
+    from ..serialization import foreign
+
+    weights = foreign.read_weights(model, storage_options)
+    adapter_only = all(name.startswith("base_model.") for name in weights) and not any(
+        ".base_layer." in name for name in weights
+    )
+    if adapter_only:  # a PEFT folder leaves out the frozen base model, which has not changed
+        base = {n: w for n, w in saved.weights.items() if w.frozen and n.startswith("base_model.")}
+        return base | weights
+    return weights
+
+
+def _infer_roles(saved: Snapshot, matching: Matching) -> None:
+    """A file does not say what is a buffer or frozen. A tensor is what its source or peers were."""
+    trained = {
+        name
+        for optimizer in saved.optimizers.values()
+        for name, state in optimizer.params.items()
+        if not state.frozen
+    }
+    peers = {split_indices(name)[0]: name for name in matching.saved}
+    for name, weight in matching.live.items():
+        link = matching.links.get(name)
+        like = link.source if link else peers.get(split_indices(name)[0])
+        if like is not None:
+            weight.buffer, weight.frozen = matching.saved[like].buffer, like not in trained
+        elif not weight.dtype.startswith(("float", "bfloat")) or ".running_" in name:
+            weight.buffer = weight.frozen = True
+
+
+def _outline(saved: Snapshot, matching: Matching, notes: list[str]) -> Snapshot:
+    """The optimizers as they would be if they were built for the edited model."""
+    weights = dict(matching.live)
+    outlines = {
+        key: replace(optimizer, groups=[Group([], g.options) for g in optimizer.groups], params={})
+        for key, optimizer in saved.optimizers.items()
+    }
+    for name, (key, index) in find_homes(saved, matching.links, weights, notes).items():
+        weight = weights[name]
+        outlines[key].groups[index].params.append(name)
+        outlines[key].params[name] = ParamState(weight.shape, weight.dtype, frozen=weight.frozen)
+    return Snapshot(outlines, weights=weights)

@@ -1,0 +1,85 @@
+"""Put each route into words: an entry for the report, and a difference if it is one."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from .directed import closest
+from .links import Matching
+from .report import Action, Entry
+from .routes import Route
+
+_BASES = {
+    "weights": "recognised by its weights",
+    "neighbours": "moved with its neighbours",
+    "adapter": "the adapter's name differs",
+    "untied": "no longer tied",
+    "same": "the same tensor",
+    "rule": "by rule",
+}
+_HINTED = 8
+"""Only the first few differences get a closest name, since finding one is slow."""
+
+
+def amended(entry: Entry, *remarks: str) -> Entry:
+    return replace(entry, detail="; ".join(filter(None, dict.fromkeys((entry.detail, *remarks)))))
+
+
+class Ledger:
+    def __init__(self, matching: Matching, routes: dict[str, Route]) -> None:
+        self.matching, self.routes = matching, routes
+        self.taken = matching.taken()
+        self.differences: list[str] = []
+        """What only a migration may pass over."""
+        self._explained: set[str] = set()
+        self._tied = {alias for weight in matching.live.values() for alias in weight.aliases}
+
+    def differs(self, name: str, text: str) -> None:
+        if name not in self._explained:
+            self._explained.add(name)
+            self.differences.append(f"{name}  {text}")
+
+    def entry(self, name: str) -> Entry:
+        """What its route alone says of one of the model's tensors."""
+        route = self.routes.get(name)
+        if route is None:
+            return self._fresh(name)
+        link = route.link
+        old, new = self.matching.saved[link.source].shape, self.matching.live[name].shape
+        moved = link.basis != "name" and (link.source != name or link.basis == "untied")
+        words = [_BASES[link.basis]] if moved else []
+        words += ["a copy"] * (link.copy and not link.section)
+        action: Action = "resized"
+        if old != new:
+            words.append(f"{old} to {new}")
+            self.differs(name, f"saved {old}, model has {new}")
+        elif not route.is_identity:
+            words.append("reordered")
+            self.differs(name, "holds the saved values in another order")
+        elif moved:
+            action = "renamed"
+            self.differs(name, f"continues the saved {link.source} ({words[0]})")
+        else:
+            adapted = ("base_model.model." in name) != ("base_model.model." in link.source)
+            action = "renamed" if adapted else "kept"
+        verified = route.verified and name not in self.matching.unverified
+        return Entry(action, link.source, "; ".join(words + route.remarks), verified)
+
+    def _fresh(self, name: str) -> Entry:
+        if name in self.matching.ambiguous:
+            self.differs(name, "is ambiguous: the weights do not settle which saved tensor it is")
+            return Entry(
+                "fresh", detail="ambiguous: no one saved tensor is its source", verified=False
+            )
+        spare = self.matching.saved.keys() - self.taken if len(self.differences) < _HINTED else ()
+        self.differs(name, "was not saved" + closest(name, spare))
+        return Entry("fresh", detail="not in the checkpoint")
+
+    def gone(self, source: str) -> tuple[str, Entry]:
+        """The label and the entry of a saved tensor that nothing continues."""
+        detail = "now tied to another" if source in self._tied else "not in the model"
+        label = f"{source} (saved)" if source in self.matching.live else source
+        self.differs(label, f"was saved, but is {detail}")
+        return label, Entry(
+            "dropped", source, "by rule" if source in self.matching.dropped else detail
+        )

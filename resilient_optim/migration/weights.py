@@ -1,0 +1,61 @@
+"""The model's weights, along the same routes as their state."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..containers.coding import cast
+from ..schema.errors import MismatchError
+from ..schema.snapshot import Snapshot, TensorRef, Weight
+from .gather import gather
+from .ledger import Ledger, amended
+from .report import Report
+from .routes import Route, transposed
+
+
+def plan_weights(
+    saved: Snapshot, live: Snapshot, ledger: Ledger, report: Report
+) -> dict[str, Weight]:
+    """The weights that get saved values. New entries in them keep the model's own."""
+    loaded, unsaved = {}, []
+    for name, weight in live.weights.items():
+        entry, route = ledger.entry(name), ledger.routes.get(name)
+        sources = [ledger.matching.saved[piece.source] for piece in route.pieces] if route else []
+        if route and sources and all(source.parts for source in sources):
+            parts = _parts(name, route, sources, weight)
+            loaded[name] = replace(weight, parts=parts, fingerprint="", live=None)
+            if sources[0].dtype != weight.dtype:
+                entry = amended(entry, f"{sources[0].dtype} to {weight.dtype}")
+                entry = replace(entry, action="converted") if entry.action == "kept" else entry
+        elif route:
+            unsaved.append(name)
+            entry = replace(amended(entry, "keeps its own values"), action="fresh")
+        report.weights[name] = entry
+    if unsaved:
+        more = f" and {len(unsaved) - 1} more" if unsaved[1:] else ""
+        report.warnings.append(f"No saved values fit {unsaved[0]}{more}: the model keeps its own.")
+    report.weights |= dict(ledger.gone(name) for name in saved.weights if name not in ledger.taken)
+    return loaded
+
+
+def _parts(name: str, route: Route, sources: list[Weight], live: Weight) -> dict[str, TensorRef]:
+    if any(set(weight.parts) != {""} for weight in (live, *sources)):
+        stored, wanted = (
+            {part: (ref.shape, ref.dtype) for part, ref in weight.parts.items()}
+            for weight in (sources[0], live)
+        )
+        if route.is_identity and stored == wanted:
+            return dict(sources[0].parts)
+        raise MismatchError(
+            f"{name} is quantised, and its quantisation or its shape is not the saved one.",
+            [f"saved {stored}", f"model has {wanted}"],
+            "Nothing was changed. Quantise it as it was, or pass weights=False.",
+        )
+    refs = [source.parts[""] for source in sources]
+    if route.is_identity:
+        return {"": cast(refs[0], live.dtype)}
+    pieces = [
+        (transposed(ref) if piece.transposed else ref, piece.maps)
+        for ref, piece in zip(refs, route.pieces, strict=True)
+    ]
+    return {"": gather(live.shape, live.dtype, pieces, live.parts[""])}
