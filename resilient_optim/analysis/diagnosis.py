@@ -6,12 +6,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from ..migration.moments import LARGEST_UPDATE
 from ..schema.text import fold_names, format_table, plural, printable
 
 OUTLIER = 100.0
 """In units of the gradient, so 10,000 for a second moment."""
-LARGEST_UPDATE = 10.0
-"""In learning rates. With Adam's usual betas, no gradients at all can bring about more than 7.3."""
 MOST = 0.5
 """The share of saturated codes, or of rates at a bound, that is worth a warning."""
 _SHOWN = 5
@@ -67,12 +66,17 @@ def _of_param(stats: dict[str, Any]) -> Iterator[Found]:
     if (weight := stats["weight"])["nonfinite"]:
         yield "non-finite", None, f"{weight['nonfinite']:,} of {weight['count']:,} weights"
     for name, slot in stats["slots"].items():
-        yield from ((kind, name, detail) for kind, detail in _of_slot(slot, stats["dead"]))
-    if not stats["dead"] and (largest := stats["largest_update_in_rates"] or 0) > LARGEST_UPDATE:
+        yield from (
+            (kind, name, detail) for kind, detail in _of_slot(slot, stats["dead"], stats["count"])
+        )
+    if (
+        not stats["dead"]
+        and (largest := stats["largest_update_in_rates"] or 0) > 1.01 * LARGEST_UPDATE
+    ):
         yield "large-update", None, f"an entry moves by {largest:.3g} times the learning rate"
 
 
-def _of_slot(slot: dict[str, Any], dead: int) -> Iterator[tuple[str, str]]:
+def _of_slot(slot: dict[str, Any], dead: int, size: int) -> Iterator[tuple[str, str]]:
     def share(count: int) -> str:
         return f"{count:,} of {slot['count']:,}"
 
@@ -81,7 +85,7 @@ def _of_slot(slot: dict[str, Any], dead: int) -> Iterator[tuple[str, str]]:
     if slot["power"] == 2 and slot["negative"]:
         yield "negative", f"{share(slot['negative'])}, down to {slot['min']:.3g}"
     if slot["power"] == 2 and slot["zeros"]:
-        yield ("dead", f"{dead:,} entries") if dead else ("unused", share(slot["zeros"]))
+        yield ("dead", f"{dead:,} of {size:,}") if dead else ("unused", share(slot["zeros"]))
     if slot["power"] and slot["bulk"]:
         largest = max(slot["max"], -slot["min"])
         if largest > slot["bulk"] * OUTLIER ** slot["power"]:

@@ -98,8 +98,10 @@ class _Comparison:
             for s in (a, b)
         ]
         left, right = ours | weights[0], theirs | weights[1]
-        self.found["only_in_a"] = [name for name in left if name not in right]
-        self.found["only_in_b"] = [name for name in right if name not in left]
+        # Some formats hold a tied weight once, and others under each of its names.
+        tied = [{alias for w in side.values() for alias in w.aliases} for side in weights]
+        self.found["only_in_a"] = [n for n in left if n not in right and n not in tied[1]]
+        self.found["only_in_b"] = [n for n in right if n not in left and n not in tied[0]]
         self._hyperparameters(a, b)
         for name in filter(right.__contains__, left):
             shapes = left[name].shape, right[name].shape

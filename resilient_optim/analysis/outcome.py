@@ -62,6 +62,8 @@ def _side_lines(verb: str, side: dict[str, Any]) -> Iterator[str]:
 def percent(share: float | None) -> str:
     if share is None:
         return "unbounded"
+    if 0 < share < 1e-5:
+        return "under 0.001%"
     return f"{share:.0%}" if share >= 1 else f"{100 * share:.3g}%"
 
 

@@ -33,7 +33,8 @@ polyline { fill: none; stroke-width: 1.5 }
 .finding { border-left: 4px solid #999; padding: 2px 12px; margin: 10px 0 }
 .error { border-color: #c62828 } .warning { border-color: #e69500 }
 .finding ul { margin: 4px 0; font-size: 13px }
-table { border-collapse: collapse; width: 100%; font-size: 13px; font-variant-numeric: tabular-nums }
+table { border-collapse: collapse; width: 100%; font-size: 13px;
+  font-variant-numeric: tabular-nums }
 th, td { padding: 3px 8px; border-bottom: 1px solid #e3e3e3; text-align: left }
 tr > :nth-child(n+4) { text-align: right; white-space: nowrap }
 """
@@ -81,7 +82,8 @@ def _findings(stats: dict[str, Any]) -> Iterator[str]:
         severity, title, advice = KINDS[kind]
         shown = places[:_PLACES] + [f"and {len(places) - _PLACES:,} more"] * (len(places) > _PLACES)
         items = "".join(f"<li>{escape(place)}</li>" for place in shown)
-        yield f'<div class="finding {severity}"><b>{title}</b> ({severity}). {advice}<ul>{items}</ul></div>'
+        head = f"<b>{title}</b> ({severity}). {advice}"
+        yield f'<div class="finding {severity}">{head}<ul>{items}</ul></div>'
 
 
 def _place(name: str) -> tuple[str, int | None]:

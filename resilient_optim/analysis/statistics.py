@@ -209,6 +209,7 @@ def _param(
         "weight": {"count": weights.count, "nonfinite": weights.nonfinite, "rms": weights.rms},
         "gradient_rms": gradients.rms,
         "momentum_rms": momenta.rms,
+        "count": math.prod(shape),
         "dead": dead,
         "update_rms": size,
         "update_to_weight": _number(size / weights.rms)

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..containers.coding import decoded
 from ..containers.refs import row_chunks
 from ..migration.carry import step_of, without_births
-from ..migration.moments import POWERS, filled, floats, moment, scaled
+from ..migration.moments import POWERS, filled, floats, moment, restrained, scaled
 from ..schema.plain import simplify
 from ..schema.slots import Role
 from ..schema.snapshot import OptimizerState, ParamState, Snapshot, TensorRef
@@ -38,7 +38,7 @@ class Step:
     """
 
     def __init__(self, state: ParamState, family: str, options: Mapping[str, Any]) -> None:
-        state, self.family = without_births(state), family
+        state, self.family = without_births(restrained(state)), family
         powers = POWERS.get(family, (1, 2))
         self.first, self.second = (moment(state, p) if p in powers else None for p in (1, 2))
         self.rates: TensorRef | None = None

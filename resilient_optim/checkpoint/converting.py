@@ -12,7 +12,7 @@ from ..algos.base import ResilientOptimizer
 from ..analysis.outcome import outcome
 from ..analysis.reading import open_input
 from ..analysis.updates import conversion_error
-from ..migration.precision import choice, compressed
+from ..migration.precision import choice, compressed, trainable
 from ..schema.errors import CheckpointExistsError, InvalidArgumentError, NamingError
 from ..schema.slots import STATE_FORMATS
 from ..schema.snapshot import SOLE, Snapshot
@@ -71,9 +71,9 @@ def convert(
         exact = state if state in STATE_FORMATS else "fp32" if state or to != "roptim" else None
         chosen = ({"state_format": exact} if exact else {}) | dict(options or {})
         geometry = partial(model_geometry, model, source, storage_options)
-        after, remarks = retargeted(after, kind, chosen, geometry)
+        after, remarks = retargeted(trainable(after), kind, chosen, geometry)
     if to != "roptim":
-        after = state_dicts.as_stock(after, _DTYPES[state])
+        after = state_dicts.as_stock(trainable(after), _DTYPES[state])
     elif state is not None:
         after = compressed(after, state)
     after = replace(after, metadata={k: v for k, v in after.metadata.items() if k != "stored"})

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,8 +14,11 @@ from ..schema.errors import CorruptCheckpointError
 from ..schema.slots import PLAIN, ResolvedSlot, Role, Storage
 from ..schema.snapshot import SlotState, TensorRef
 from .base import Container, container_type
+from .piecewise import encode_parts, row_decoder
 from .refs import Computed, Held, row_chunks, torch_dtype
 from .values import from_portable
+
+_ENCODED_ELEMENTS = 4 << 20
 
 
 def encode(storage: Storage, values: Tensor) -> Container:
@@ -71,21 +77,26 @@ def decoded(state: SlotState) -> TensorRef:
         return Held(value.to_dense() if value.is_sparse else value)
     if slot.storage.kind == "dense":
         return state.parts[""]
+    if container_type(slot.storage).rowwise:
+        by_rows = Computed(slot.shape, "float32", lambda rows: open_container(state, rows).decode())
+        return streamed(by_rows)
+    kept: list[Callable[[slice], Tensor]] = []  # from the first rows that are read to the last
 
     def compute(rows: range | None) -> Tensor:
-        if container_type(slot.storage).rowwise:
-            return open_container(state, rows).decode()
-        values = open_container(state).decode()
-        return values if rows is None else values[rows.start : rows.stop]
+        if rows is None:
+            return open_container(state).decode()
+        decode = kept.pop() if kept else row_decoder(open_container(state))
+        kept.extend([decode] * (rows.stop < slot.shape[0]))
+        return decode(slice(rows.start, rows.stop))
 
-    return streamed(Computed(slot.shape, "float32", compute), container_type(slot.storage).rowwise)
+    return Computed(slot.shape, "float32", compute)
 
 
-def streamed(ref: TensorRef, rowwise: bool = True) -> TensorRef:
+def streamed(ref: TensorRef) -> TensorRef:
     """The same tensor, worked out in chunks when it is read whole, to bound the temporaries."""
 
     def compute(rows: range | None) -> Tensor:
-        chunks = list(row_chunks(ref.shape)) if rows is None and rowwise else [rows]
+        chunks = list(row_chunks(ref.shape)) if rows is None else [rows]
         whole = None
         for chunk in chunks:
             values = ref.read(chunk)
@@ -102,29 +113,63 @@ def streamed(ref: TensorRef, rowwise: bool = True) -> TensorRef:
 
 def encoded(slot: ResolvedSlot, values: TensorRef) -> SlotState:
     """A slot whose parts are encoded from `values` when they are read."""
-    kind = container_type(slot.storage)
     if slot.storage == Storage("dense", values.dtype):
         return SlotState(slot, {"": values})
-    layout = kind.layout(slot.storage, slot.shape)
-    # The parts are read one after the other; each but the first comes out of the same encoding.
-    first = next(iter(layout))
-    spare: dict[tuple[str, range | None], Tensor] = {}
+    parts = encode_parts(slot.storage, values) or _Encoding(slot, values).parts()
+    return SlotState(slot, parts)
 
-    def part(name: str) -> TensorRef:
-        def compute(rows: range | None) -> Tensor:
-            span = rows if kind.rowwise else None
-            result = spare.pop((name, span), None)
-            if result is None:
-                parts = encode(slot.storage, values.read(span)).parts
-                result = parts.pop(name)
-                if name == first:
-                    spare.update({(other, span): tensor for other, tensor in parts.items()})
-            return result if rows == span or rows is None else result[rows.start : rows.stop]
 
-        shape, dtype = layout[name]
-        return Computed(shape, dtype, compute)
+class _Encoding:
+    """Encodes a chunk at a time for the first part, and keeps the others until they are read.
 
-    return SlotState(slot, {name: part(name) for name in layout})
+    Those are scales or the like, a small fraction of the whole. Read in any other order, the parts
+    are still right, and still take little memory, but are encoded once each.
+    """
+
+    def __init__(self, slot: ResolvedSlot, values: TensorRef) -> None:
+        self._slot, self._values, self._kind = slot, values, container_type(slot.storage)
+        self._layout = self._kind.layout(slot.storage, slot.shape)
+        self._first = next(iter(self._layout))
+        self._spare: dict[str, dict[int, Tensor]] = {name: {} for name in self._layout}
+        """By part, and by the row that each piece starts at."""
+
+    def parts(self) -> dict[str, TensorRef]:
+        parts: dict[str, TensorRef] = {}
+        for name, (shape, dtype) in self._layout.items():
+            parts[name] = Computed(shape, dtype, partial(self._read, name))
+            parts[name].byproduct = name != self._first
+        return parts
+
+    def _read(self, name: str, rows: range | None) -> Tensor:
+        shape = self._slot.shape
+        if not (self._kind.rowwise and shape and shape[0]):
+            whole = self._piece(name, None)
+            return whole if rows is None else whole[rows.start : rows.stop]
+        rows = range(shape[0]) if rows is None else rows
+        step = max(1, _ENCODED_ELEMENTS // max(1, math.prod(shape[1:])))
+        piece = self._piece(name, rows[:step])
+        if len(piece) >= len(rows):
+            return piece[: len(rows)]
+        result, done = piece.new_empty((len(rows), *piece.shape[1:])), 0
+        while True:
+            piece = piece[: len(rows) - done]
+            result[done : done + len(piece)] = piece
+            done += len(piece)
+            if done == len(rows):
+                return result
+            piece = self._piece(name, rows[done : done + step])
+
+    def _piece(self, name: str, rows: range | None) -> Tensor:
+        """The part from the first of `rows` on. A piece that was kept may be of another length."""
+        start = 0 if rows is None else rows.start
+        if (kept := self._spare[name].pop(start, None)) is not None:
+            return kept
+        whole = rows is None or len(rows) == self._slot.shape[0]
+        parts = encode(self._slot.storage, self._values.read(None if whole else rows)).parts
+        result = parts.pop(name)
+        for other, tensor in parts.items() if name == self._first and rows != range(0) else ():
+            self._spare[other][start] = tensor
+        return result
 
 
 def recoded(state: SlotState, storage: Storage) -> SlotState:

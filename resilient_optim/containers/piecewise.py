@@ -6,6 +6,7 @@ Their rows are not encoded independently, so encoding takes passes over the valu
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -23,21 +24,20 @@ from .refs import CHUNK_ELEMENTS, Computed, row_chunks
 _SLAB_ELEMENTS = 16 << 20
 
 
-def decode_rows(container: Container, rows: range) -> Tensor:
-    """Some rows of a container that is not rowwise."""
-    shape = (len(rows), *container.shape[1:])
-    if isinstance(container, Factored):
+def row_decoder(container: Container) -> Callable[[slice], Tensor]:
+    """Decodes some rows of a container that is not rowwise."""
+    rest = container.shape[1:]
+    if isinstance(container, Factored) and rest:
         left, right, combine = container.outer()
-        if len(shape) > 1:
-            return COMBINE[combine](left[rows.start : rows.stop, None], right).reshape(shape)
-    if isinstance(container, LowRank) and _is_cosine(container.storage):
+        return lambda rows: COMBINE[combine](left[rows, None], right).unflatten(1, rest)
+    if isinstance(container, LowRank) and _is_cosine(container.storage) and all(container.shape):
         height, width = matrix_shape(container.shape)
-        coefficients, indices = container.coefficients.cpu(), container.indices.cpu()
-        if height < width:
-            return (_cosines(indices, rows, height).T @ coefficients.T).reshape(shape)
-        vectors = _cosines(indices, range(width), width)
-        return (coefficients[rows.start : rows.stop] @ vectors).reshape(shape)
-    return container.decode()[rows.start : rows.stop]
+        coefficients = container.coefficients
+        vectors = _cosines(container.indices.cpu(), min(height, width)).to(coefficients.device)
+        left, right = (vectors.T, coefficients.T) if height < width else (coefficients, vectors)
+        return lambda rows: (left[rows] @ right).unflatten(1, rest)
+    values = container.decode()
+    return lambda rows: values[rows].clone()
 
 
 def encode_parts(storage: Storage, values: TensorRef) -> dict[str, TensorRef] | None:
@@ -55,8 +55,9 @@ def _is_cosine(storage: Storage) -> bool:
     return storage == low_rank(storage.option("rank"))
 
 
-def _cosines(indices: Tensor, positions: range, size: int) -> Tensor:
-    return dct_entries(indices, torch.arange(positions.start, positions.stop), size).float()
+def _cosines(indices: Tensor, size: int) -> Tensor:
+    """The chosen basis vectors, without the whole basis that `LowRank.vectors` takes them from."""
+    return dct_entries(indices, torch.arange(size), size).float()
 
 
 def _spans(values: TensorRef) -> list[range]:
@@ -109,7 +110,7 @@ def _low_rank(values: TensorRef, rank: int) -> dict[str, TensorRef]:
 
     def coefficients(wanted: range | None) -> Tensor:
         result = torch.zeros(max(height, width), rank)
-        vectors = _cosines(indices(), range(min(height, width)), min(height, width))
+        vectors = _cosines(indices(), min(height, width))
         for rows in _spans(values):
             if height < width:
                 result.addmm_(_matrix(values, rows).T, vectors[:, rows.start : rows.stop].T)

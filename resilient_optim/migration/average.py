@@ -19,7 +19,7 @@ from ..schema.snapshot import OptimizerState, ParamState, SlotState, Snapshot, T
 from ..schema.text import plural
 from .carry import step_of, without_births
 from .merging import mixed_optimizers, refuse, settings
-from .moments import filled, floats, mapped, scaled
+from .moments import filled, floats, mapped, restrained, scaled
 from .precision import in_format
 from .union import same_weight
 
@@ -141,7 +141,7 @@ def _param(
     if not all(_has_a_mean(held.slot) for held in pairs[0][0].slots.values()):
         remarks["the state has no mean, and is that of the input with the most steps"] += 1
         return pairs[0][0]
-    states = [without_births(state) for state, _ in pairs]
+    states = [without_births(restrained(state)) for state, _ in pairs]
     total = sum(share for _, share in pairs)
     shares, steps = [share / total for _, share in pairs], list(map(step_of, states))
     slots = {

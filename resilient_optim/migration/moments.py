@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from ..containers.coding import decoded
 from ..containers.refs import Computed, row_chunks
-from ..schema.slots import PLAIN, ResolvedSlot, Role, Shape
+from ..schema.slots import FP32, PLAIN, ResolvedSlot, Role, Shape
 from ..schema.snapshot import ParamState, SlotState, TensorRef
 from .carry import step_of
 
@@ -24,6 +25,8 @@ POWERS: dict[str, tuple[int, ...]] = {
 
 A declaration cannot tell this: RMSprop's momentum, say, is of gradients that were already scaled.
 """
+LARGEST_UPDATE = 10.0
+"""In learning rates. With Adam's usual betas, no gradients at all can bring about more than 7.3."""
 
 
 def filled(slot: ResolvedSlot, step: int) -> float:
@@ -77,6 +80,31 @@ def moment(state: ParamState, power: int) -> TensorRef | None:
     else:
         return None
     return scaled(values, 1 / filled((whole or found)[0].slot, step_of(state)))
+
+
+def restrained(state: ParamState) -> ParamState:
+    """State to train from, after `factored` or `lowrank:R`. Any other comes back as it is.
+
+    An approximated moment no longer fits the other: a low-rank momentum is not zero where no
+    gradient ever came, and would be divided by eps alone. It is cut to `LARGEST_UPDATE`.
+    """
+    firsts, seconds = holders(state, 1), holders(state, 2)
+    slots = [held.slot for held in (firsts | seconds).values()]
+    lossy = any(slot.storage.kind in ("factored", "lowrank") and not slot.pinned for slot in slots)
+    if not lossy or not all(slot.bias_corrected for slot in slots):
+        return state
+    second, step = moment(state, 2), step_of(state)
+    if second is None:
+        return state
+
+    def cut(held: SlotState) -> SlotState:
+        most = LARGEST_UPDATE * filled(held.slot, step)
+        values = mapped(
+            lambda m, v: m.clamp(-most * v.sqrt(), most * v.sqrt()), decoded(held), second
+        )
+        return SlotState(replace(held.slot, storage=FP32), {"": values})
+
+    return replace(state, slots=state.slots | {name: cut(held) for name, held in firsts.items()})
 
 
 def covers(slot: ResolvedSlot, shape: Shape) -> bool:

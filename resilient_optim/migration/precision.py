@@ -14,6 +14,7 @@ from ..kernels.update import matrix_shape
 from ..schema.errors import InvalidArgumentError
 from ..schema.slots import PLAIN, STATE_FORMATS, ResolvedSlot, Role, Shape, Storage
 from ..schema.snapshot import Group, OptimizerState, ParamState, Snapshot
+from .moments import restrained
 
 Choice = Callable[[ResolvedSlot, Shape], Storage]
 """The container for a slot of a parameter of some shape."""
@@ -32,6 +33,7 @@ def in_format(snapshot: Snapshot, state_format: str) -> Snapshot:
 
 def compressed(snapshot: Snapshot, state: str) -> Snapshot:
     """As `in_format`, and also for the lossy `"factored"` and `"lowrank:R"`."""
+    snapshot = trainable(snapshot) if state in STATE_FORMATS else snapshot
     result = _in_containers(snapshot, choice(state))
     for optimizer in result.optimizers.values() if state in STATE_FORMATS else ():
         optimizer.groups = [
@@ -39,6 +41,11 @@ def compressed(snapshot: Snapshot, state: str) -> Snapshot:
             for g in optimizer.groups
         ]
     return result
+
+
+def trainable(snapshot: Snapshot) -> Snapshot:
+    """The snapshot as a load would take it: see `moments.restrained`."""
+    return _each_param(snapshot, restrained)
 
 
 def choice(state: str) -> Choice:
@@ -78,6 +85,10 @@ def _in_containers(snapshot: Snapshot, choose: Choice) -> Snapshot:
         }
         return replace(state, slots=state.slots | slots)
 
+    return _each_param(snapshot, param)
+
+
+def _each_param(snapshot: Snapshot, param: Callable[[ParamState], ParamState]) -> Snapshot:
     def optimizer(state: OptimizerState) -> OptimizerState:
         return replace(state, params={name: param(held) for name, held in state.params.items()})
 

@@ -49,6 +49,8 @@ class TensorRef(ABC):
     dtype: str
     borrowed: bool = False
     """`read` returns memory that belongs to someone else: copy it before keeping or changing it."""
+    byproduct: bool = False
+    """It is worked out along with another tensor, and costs nothing if it is read after that."""
 
     @abstractmethod
     def read(self, rows: range | None = None) -> Tensor: ...

@@ -109,9 +109,9 @@ class Shard:
         } | ({"shared": True} if self.shared else {})
 
 
-def _place(ref: TensorRef) -> tuple[int, bool]:
+def _place(ref: TensorRef) -> tuple[int, bool, bool]:
     """Sizes with more factors of two go first, which aligns every tensor without padding.
 
     Small tensors lie together, so that one request fetches many of them.
     """
-    return -min(8, ref.nbytes & -ref.nbytes or 8), ref.nbytes > SMALL
+    return -min(8, ref.nbytes & -ref.nbytes or 8), ref.byproduct, ref.nbytes > SMALL
