@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -173,12 +174,17 @@ def describe(
             resolved = replace(slot, storage=PLAIN).resolve(shape)
             slots[name] = SlotState(resolved, value=to_portable(value, f"{where}[{name!r}]"))
             continue
-        if slot is None or slot.resolve(shape).shape != value.shape:
-            slot = _undeclared(tuple(value.shape), shape)
-        resolved = replace(slot.resolve(shape), storage=Storage("dense", dtype_name(value.dtype)))
-        resolved = replace(resolved, pinned=not value.is_floating_point())
+        resolved = _held(slot, shape, tuple(value.shape), value.dtype)
         slots[name] = SlotState(resolved, {"": hold(value, f"{where}[{name!r}]")})
     return slots
+
+
+@lru_cache(maxsize=4096)
+def _held(slot: Slot | None, shape: Shape, own: Shape, dtype: torch.dtype) -> ResolvedSlot:
+    if slot is None or slot.resolve(shape).shape != own:
+        slot = _undeclared(own, shape)
+    storage = Storage("dense", dtype_name(dtype))
+    return replace(slot.resolve(shape), storage=storage, pinned=not dtype.is_floating_point)
 
 
 def _undeclared(own: Shape, shape: Shape) -> Slot:
@@ -189,6 +195,8 @@ def _undeclared(own: Shape, shape: Shape) -> Slot:
 
 def shape_of(family: str, shape: Shape, group: Options, state: Mapping[str, Any]) -> Shape:
     """The shape that state was made for: `shape`, unless the parameter was resized in place."""
+    if all(getattr(value, "shape", ()) in ((), shape) for value in state.values()):
+        return shape
     found = list(shape)
     for name, slot in declare(family, shape, group).items():
         axes, value = slot.resolve(shape).axes, state.get(name)

@@ -31,9 +31,7 @@ def _job(say: Say, checkpoint: Path, *arguments: str, kill_at: int | None = None
                 step = int(progress[1])
                 losses[step] = progress[2]
                 if len(losses) == 1 or step % 25 == 0:
-                    say(
-                        f"   step {step:3}  loss {float(progress[2]):.3f} {progress[3] or ''}".rstrip()
-                    )
+                    say(f"   step {step:3}  loss {float(progress[2]):.3f}{progress[3] or ''}")
                 if step == kill_at:
                     say(f"   step {step:3}  killed, with no chance to clean up")
                     return losses

@@ -19,6 +19,7 @@ from .groups import PROGRESS, GroupPlan, Policy, plan_group
 from .ledger import Ledger, amended
 from .links import Matching
 from .matching import match
+from .moments import restrained
 from .pairing import align_positions, pair_optimizers, tensors_of
 from .report import Entry, Report
 from .routes import Route, Router
@@ -256,12 +257,15 @@ class _OptimizerPlanner:
     ) -> tuple[Entry, ParamState]:
         assert live.shape is not None
         entry = self.ledger.entry(name)
-        states = []
+        states, lossy = [], self.converting
         for source in route.link.sources:
             state, weight = self.saved.params[source], self.planner.matching.saved[source]
             for slot_name, held in state.slots.items():
                 check_layout(held, f"{source}/{slot_name} in {self.planner.saved.source}")
             state = replace(state, shape=weight.shape if state.shape is None else state.shape)
+            if (expanded := restrained(state)) is not state:
+                state, lossy = expanded, True
+                entry = amended(entry, "expanded from a lossy format")
             if self.converting:
                 if options is None or self.declare is None:
                     return Entry("dropped", source, "frozen, so it cannot be converted"), live
@@ -284,7 +288,7 @@ class _OptimizerPlanner:
         entry = amended(entry, *carried.remarks, *carried.lost)
         if (options is None or live.frozen) and entry.action != "resized":
             entry = replace(entry, action="parked")
-        elif entry.action == "kept" and (carried.converted or carried.lost or self.converting):
+        elif entry.action == "kept" and (carried.converted or carried.lost or lossy):
             entry = replace(entry, action="converted")
         dtype = states[0].dtype if options is None else live.dtype
         return entry, replace(live, slots=carried.slots, dtype=dtype)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..containers.coding import cast
 from ..schema.errors import MismatchError
 from ..schema.snapshot import Snapshot, TensorRef, Weight
+from .fingerprint import holds
 from .gather import gather
 from .ledger import Ledger, amended
 from .report import Report
@@ -27,6 +28,8 @@ def plan_weights(
             if sources[0].dtype != weight.dtype:
                 entry = amended(entry, f"{sources[0].dtype} to {weight.dtype}")
                 entry = replace(entry, action="converted") if entry.action == "kept" else entry
+        elif route and route.is_identity and holds(weight, sources[0]):
+            entry = amended(entry, "not saved, but the same by its fingerprint")
         elif route:
             unsaved.append(name)
             entry = replace(amended(entry, "keeps its own values"), action="fresh")

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import lru_cache
 from typing import Any, Literal
 
 from .errors import InvalidArgumentError
@@ -102,6 +103,12 @@ class Slot:
 
     def resolve(self, shape: Shape, state_format: str = "fp32") -> ResolvedSlot:
         """Fix the axes, shape and container for a parameter of the given shape."""
+        try:
+            return _remembered(self, tuple(shape), state_format)
+        except TypeError:  # a list stands where a tuple should, and has no hash
+            return self._resolve(shape, state_format)
+
+    def _resolve(self, shape: Shape, state_format: str) -> ResolvedSlot:
         axes = tuple(range(len(shape))) if self.axes == "all" else self.axes
         own = self.shape
         if own is None:
@@ -122,6 +129,10 @@ class Slot:
             pinned=self.storage is not None,
         )
         return slot.in_format(state_format, shape)
+
+
+# Layers repeat, and training waits while a save describes each of them.
+_remembered = lru_cache(maxsize=4096)(Slot._resolve)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from tests.support import ROOT, python, shake
 from tools.benchmarks.common import gpt2_shapes
 
 LAYERS = [
-    *("cli", "integrations", "demo", "analysis", "checkpoint", "serialization", "algos"),
+    *("cli", "integrations", "demo", "checkpoint", "analysis", "serialization", "algos"),
     *("migration", "containers", "kernels", "schema", "_version"),
 ]
 

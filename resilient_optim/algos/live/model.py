@@ -44,9 +44,9 @@ def describe_weight(name: str, tensor: Tensor, *, values: bool, **more: Any) -> 
         raise InvalidArgumentError(f"{name} is lazy and has no shape yet. Run one forward pass.")
     inner = inner_tensors(tensor)
     live: TensorRef | None = None
-    if not (tensor.is_meta or tensor.is_sparse or hasattr(tensor, "device_mesh")):
-        live = Held(tensor) if "" in inner else _Dequantised(tensor)
     parts: dict[str, TensorRef] = {k: hold(part, name) for k, part in inner.items() if values}
+    if not (tensor.is_meta or tensor.is_sparse or hasattr(tensor, "device_mesh")):
+        live = (parts.get("") or Held(tensor)) if "" in inner else _Dequantised(tensor)
     return Weight(tuple(tensor.shape), dtype_name(tensor.dtype), parts, live=live, **more)
 
 
