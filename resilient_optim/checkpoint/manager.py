@@ -144,6 +144,11 @@ class CheckpointManager:
             found = resume_newest(self.url, run, attempt)
         else:
             found = resume_step(self.url, run, checked_step(step), attempt)
+        if not found.saved and (names := self._ledger.strangers()):
+            found.warnings.append(
+                f"This starts a new run, though {self.url} holds {names[-1]}, which no manager "
+                "wrote. To go on from that, call resilient_optim.load."
+            )
         self._ledger.resumed(found.saved, found.damaged)
         self._surveyed, self._started = True, self._ledger.step
         found.report.step = self._ledger.step or 0
@@ -234,7 +239,7 @@ class CheckpointManager:
             }
         except (AttributeError, TypeError, ValueError, RuntimeError, OverflowError):
             raise InvalidArgumentError(
-                f"metrics must be a dict of single numbers, as {{'loss': 2.5}}, not {metrics!r:.80}."
+                f"metrics must be a dict of numbers, as {{'loss': 2.5}}, not {metrics!r:.80}."
             ) from None
         retention = self._ledger.retention
         if numbers and retention.keep_best and retention.best_metric not in numbers:

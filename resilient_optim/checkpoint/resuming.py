@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ..migration.report import Report
-from ..schema.errors import CheckpointNotFoundError, CorruptCheckpointError
+from ..schema.errors import CheckpointNotFoundError, CorruptCheckpointError, MismatchError
 from ..schema.text import plural
 from ..serialization.manifest import NewerFormatError
 from ..serialization.runs import Saved, newest_first
@@ -62,7 +62,7 @@ def _doubts(chosen: Saved, run: list[Saved]) -> list[str]:
 
 
 def resume_step(url: str, run: list[Saved], step: int, attempt: Attempt) -> Resumption:
-    """The step that was asked for, or an error. One that is unhealthy loads, with a warning."""
+    """The step that was asked for, or an error. A non-finite one loads, with a warning."""
     committed = {saved.step: saved for saved in run if saved.status != "unfinished"}
     if step not in committed:
         steps = ", ".join(map(str, list(committed)[-10:]))
@@ -72,5 +72,11 @@ def resume_step(url: str, run: list[Saved], step: int, attempt: Attempt) -> Resu
     if not saved.id:
         error = NewerFormatError if saved.status == "unsupported" else CorruptCheckpointError
         raise error(saved.problem)
+    if saved.status == "weights-only":
+        raise MismatchError(
+            f"Step {step} of {url} cannot be resumed. {saved.problem}",
+            advice="Nothing was changed. To train on from them with a new optimizer, call "
+            f"model.load_state_dict(resilient_optim.read_weights({saved.url!r})).",
+        )
     remarks = [f"Step {step} was asked for. {saved.problem}"] if saved.problem else []
     return Resumption(saved, attempt(saved), remarks, [])

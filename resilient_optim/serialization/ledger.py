@@ -5,6 +5,7 @@ Every decision is taken here, from listings alone, and comes out as plain data.
 
 from __future__ import annotations
 
+import re
 import time
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -20,6 +21,8 @@ from .retention import Retention
 from .runs import Saved, placed, scan
 from .store import Store
 from .writer import exists_error
+
+_LIKE_A_CHECKPOINT = re.compile(r"(step|checkpoint|ckpt|epoch|global_step)[-_=]?[0-9]")
 
 
 class Placement(NamedTuple):
@@ -58,6 +61,17 @@ class Ledger:
             )
         self._listing = scan(self.store)
         return self._listing
+
+    def strangers(self) -> list[str]:
+        """What is named like a checkpoint, but is none of ours."""
+        ours = {saved.store.name for saved in self._listing}
+        return [
+            entry.name
+            for entry in self.store.entries()
+            if _LIKE_A_CHECKPOINT.match(entry.name)
+            and entry.name not in ours
+            and (not entry.is_dir or self.store.child(entry.name).entries())
+        ]
 
     def resumed(self, saved: Saved | None, damaged: Iterable[Saved] = ()) -> None:
         """Go on from a checkpoint of the last survey, or from nothing."""

@@ -14,7 +14,7 @@ from .store import Store
 MANIFEST = "manifest.json"
 FORMAT = "resilient-optim"
 FORMAT_VERSION = 1
-MAX_BYTES = 256 << 20
+MAX_BYTES = 512 << 20
 MAX_CONTAINERS = 12_000_000
 """Lists and objects. Empty ones take twenty times more memory than text, once parsed."""
 

@@ -45,7 +45,7 @@ class Retention:
         return bool(self.keep_last or self.keep_every or self.keep_best)
 
     def judge(self, run: list[Saved], distrusted: Collection[str] = ()) -> list[Verdict]:
-        """A verdict on each step. `distrusted` are the ids of those known to have damaged shards."""
+        """A verdict on each step. `distrusted` has the ids of those with damaged shards."""
         family = latest_written(s for s in run if s.history in ("current", "abandoned"))
         sound = [s for s in family if s.status != "non-finite" and s.id not in distrusted]
         line = sorted((s for s in sound if s.history == "current"), key=lambda s: -s.step)

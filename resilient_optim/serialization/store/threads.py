@@ -45,7 +45,7 @@ _POOLS: dict[int, LastingExecutor] = {}  # By process: a forked child has none o
 def in_order(task: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """`map`, running a few items ahead. None is still running when the iterator is closed.
 
-    All callers share one pool, which bounds the requests of a process. So a task must not call this.
+    All callers share one pool, to bound a process's requests. So a task must not call this.
     """
     pool = _POOLS.setdefault(os.getpid(), LastingExecutor(REQUESTS_AT_ONCE, "roptim-read"))
     ahead: deque[Future[Result]] = deque()

@@ -1,0 +1,1 @@
+"""Fault campaigns against checkpoints. The tests run a small seeded share of each."""
