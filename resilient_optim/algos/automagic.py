@@ -66,6 +66,7 @@ class Automagic(SwappingOptimizer):
         "clip_threshold": POSITIVE,
         "beta2": FRACTION,
     }
+    _warned: bool
 
     def __init__(
         self,
@@ -139,7 +140,7 @@ class Automagic(SwappingOptimizer):
         }
 
     def _starting_rate(self, group: Group) -> float:
-        rate = float(group.get("initial_lr", group["lr"]))
+        rate = float(group["initial_lr" if "initial_lr" in group else "lr"])
         if rate < group["min_lr"]:  # set to 0 from outside, to allocate the state
             rate = float(self.defaults["lr"])
         return float(min(max(rate, group["min_lr"]), group["max_lr"]))

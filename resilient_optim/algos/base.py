@@ -61,6 +61,7 @@ class ResilientOptimizer(DeclaredOptimizer):
     progress: ClassVar[tuple[str, ...]] = ("optim_steps",)
     """Group keys that record how far the run is. Unlike hyperparameters, they are always loaded."""
     sparse_gradients: ClassVar[bool] = False
+    _model: weakref.ref[nn.Module] | None
 
     def __init__(
         self,
@@ -230,6 +231,6 @@ class ResilientOptimizer(DeclaredOptimizer):
 
     def _reset_caches(self) -> None:
         super()._reset_caches()
-        self._model: weakref.ref[nn.Module] | None = None
+        self._model = None
         self._options: dict[int, str] = {}
         self._accumulation = Accumulation()

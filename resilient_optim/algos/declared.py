@@ -27,6 +27,8 @@ from .state import State, held_slots, place, settled
 class DeclaredOptimizer(torch.optim.Optimizer):
     """The half of `ResilientOptimizer` that knows nothing of steps."""
 
+    _locations: dict[Tensor, tuple[int, str | None]]
+
     def slots(self, shape: Shape, group: Group) -> dict[str, Slot]:
         """Declare the state of a parameter. The base class adds `step` and `rounding_key`."""
         return {}
@@ -144,7 +146,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
     def _reset_caches(self) -> None:
         self._views: dict[Tensor, State] = {}
         self._stale: set[Tensor] = set()
-        self._locations: dict[Tensor, tuple[int, str | None]] = {}
+        self._locations = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {PARKING: parking_of(self)}

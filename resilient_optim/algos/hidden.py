@@ -15,7 +15,9 @@ _HEAD = re.compile(r"(^|\.)(\w+_head|head|classifier|score|qa_outputs)\.|^(outpu
 def outer_parameters(model: nn.Module) -> set[Tensor]:
     """The embeddings and the head. Where nothing is called a head, the last linear layer is."""
     modules = list(model.modules())
-    outer = [module for module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag)]
+    outer: list[nn.Module] = [
+        module for module in modules if isinstance(module, nn.Embedding | nn.EmbeddingBag)
+    ]
     linear = [module for module in modules if isinstance(module, nn.Linear)]
     # A Transformers model says what its head is, and may have none.
     telling = next((m for m in modules if hasattr(m, "get_output_embeddings")), None)

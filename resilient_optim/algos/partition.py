@@ -27,7 +27,7 @@ OFFICIAL = {
     "attn_proj_names": ("row", ("o_proj", "wo", "attn.proj")),
     "mlp_names": ("row", ("feed_forward", "linear", "mlp")),
 }
-GIST = (
+GIST: tuple[tuple[str, str | int], ...] = (
     *((text, "element") for text in ("embed_tokens", "wte", "lm_head")),
     ("self_attn", 128),
     *((text, "pieces") for text in ("attn.attn.weight", "attn.qkv.weight")),
@@ -103,7 +103,7 @@ def check_overrides(overrides: Any) -> None:
 
 def geometry_of(model: nn.Module) -> dict[str, int]:
     """The width and the head counts in a Transformers-style `config`, as far as it has them."""
-    config = next((m.config for m in model.modules() if hasattr(m, "config")), None)
+    config: Any = next((m.config for m in model.modules() if hasattr(m, "config")), None)
     if config is not None and hasattr(config, "get_text_config"):
         config = config.get_text_config()
     spellings = {

@@ -6,7 +6,12 @@ import math
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
 
 import resilient_optim as ro
 from tests.algos.zoo import ZOO, Tiny, build, fit, holder, weights
@@ -116,6 +121,21 @@ def test_a_step_that_only_allocates_moves_no_weight(name, dtype):
     optimizer.step()
     assert_same(weights(model), before)
     assert len(optimizer.state) == len(before)
+
+
+@pytest.mark.filterwarnings("error::resilient_optim.ResilientOptimWarning")
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@every_optimizer
+def test_torch_distributed_checkpoint_round_trips(name, tmp_path):
+    model, other = Tiny(), Tiny()
+    optimizer, resumed = build(name, model), build(name, other)
+    fit(model, optimizer, 2)
+    other.load_state_dict(model.state_dict())
+    dcp.save(get_optimizer_state_dict(model, optimizer), checkpoint_id=tmp_path)
+    state = get_optimizer_state_dict(other, resumed)
+    dcp.load(state, checkpoint_id=tmp_path)
+    set_optimizer_state_dict(other, resumed, state)
+    assert fit(other, resumed, 3) == fit(model, optimizer, 3)
 
 
 @every_optimizer

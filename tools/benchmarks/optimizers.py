@@ -1,4 +1,4 @@
-"""The figures of docs/optimizers.md: bytes of state, training curves, and steps after growth."""
+"""The figures of docs/optimizers.md: bytes of state, and training curves."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ TRAINED: dict[str, Options] = {
     "AdamMini": {"lr": 5e-3, "dim": 64, "n_heads": 4},
     "Automagic": {"lr": 1e-3, "max_lr": 3e-3, "lr_bump": 1e-4, "beta2": 0.99},
     "DCTAdamW": {"lr": 5e-3, "rank": 16, "use_ef": True},
-    "Lion": {"lr": 1e-3},
+    "Lion": {"lr": 5e-4},
     "MADGRAD": {"lr": 1e-2},
     "MicroAdam": {"lr": 5e-3},
     "SM3": {"lr": 0.1, "momentum": 0.9},
@@ -120,49 +120,6 @@ def draw(runs: Options, path: Path) -> None:
     figure.supxlabel("step")
     figure.supylabel(f"training loss, mean of {SEEDS} seeds")
     figure.savefig(path, dpi=90)
-
-
-def peak_step(
-    model: nn.Linear, optimizer: Any, steps: int, new: Any = ..., gain: float = 1
-) -> float:
-    """The largest RMS step of the entries `new`, whose gradients are `gain` times the others'."""
-    weight, generator, peak = model.weight, torch.Generator().manual_seed(0), 0.0
-    drift = torch.randn(weight.shape, generator=generator)
-    for _ in range(steps):
-        before = weight.detach().clone()
-        weight.grad = drift + torch.randn(weight.shape, generator=generator)
-        weight.grad[new] *= gain
-        optimizer.step()
-        peak = max(peak, float((weight.detach() - before)[new].square().mean().sqrt()))
-    return peak
-
-
-def growth_ratio(name: str, axis: int, gain: float) -> float:
-    def build(layer: nn.Linear, **options: Any) -> Any:
-        low_rank = {"rank": 16} if name in ("Trion", "DCTAdamW") else {}
-        return getattr(ro, name)([("mlp.weight", layer.weight)], **low_rank, **options)
-
-    old = nn.Linear(64, 64)
-    trained = build(old)
-    peak_step(old, trained, 1000)
-    new, fresh = (nn.Linear(64 + 8 * axis, 72 - 8 * axis) for _ in range(2))
-    new.weight.data[:64, :64] = old.weight.data
-    migrated, entries = build(new, migrate=True), (*[slice(None)] * axis, slice(64, None))
-    migrated.load_state_dict(trained.state_dict())
-    control = peak_step(fresh, build(fresh), 100, entries, gain)
-    return peak_step(new, migrated, 100, entries, gain) / control
-
-
-@main.command()
-def growth() -> None:
-    """The peak step of entries added at step 1,000, over a fresh optimizer's, in 100 steps."""
-    torch.manual_seed(0)
-    for name in TRAINED:
-        cells = [
-            f"{what} " + " ".join(f"{growth_ratio(name, axis, g):5.2f}" for g in (0.05, 1, 20))
-            for axis, what in enumerate(("rows", "columns"))
-        ]
-        click.echo(f"{name:10} {'   '.join(cells)}   (gradients 0.05x, 1x, 20x the old ones)")
 
 
 if __name__ == "__main__":
