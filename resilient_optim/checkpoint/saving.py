@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from torch import nn
@@ -26,7 +26,7 @@ def save(
     *,
     step: int | None = None,
     extras: Mapping[str, Any] | None = None,
-    weights: bool = True,
+    weights: bool | Collection[str] = True,
     state_format: str | None = None,
     overwrite: bool = False,
     storage_options: StorageOptions = None,
@@ -39,7 +39,7 @@ def save(
         model: supplies the names, and the weights and buffers.
         step: comes back as `report.step`. By default, the optimizer's own count.
         extras: by name, objects with `state_dict` and `load_state_dict`, generators, or plain data.
-        weights: False leaves the model's values out.
+        weights: False leaves the model's values out, and a set of names keeps only those.
         state_format: `"fp32"`, `"bf16"` or `"8bit"`, to store the state in another precision than
             the optimizer has. A narrower one gives up bit-exact resuming.
         overwrite: replace a checkpoint that is there. It stays whole until the new one is.
@@ -60,9 +60,13 @@ def checked_step(step: Any) -> int:
     return operator.index(step)
 
 
-def capture(run: LiveRun, step: int | None, weights: bool, state_format: str | None) -> Snapshot:
+def capture(
+    run: LiveRun, step: int | None, weights: bool | Collection[str], state_format: str | None
+) -> Snapshot:
     """The snapshot that a save writes. Its tensors are still the live ones."""
-    snapshot = run.capture(step=None if step is None else checked_step(step), weights=weights)
+    snapshot = run.capture(step=None if step is None else checked_step(step), weights=bool(weights))
+    if isinstance(weights, Collection):
+        _keep_values(snapshot, set(weights))
     for optimizer in snapshot.optimizers.values():
         for name, state in optimizer.params.items():
             weight = snapshot.weights.get(name)
@@ -79,3 +83,16 @@ def capture(run: LiveRun, step: int | None, weights: bool, state_format: str | N
             stacklevel=3,
         )
     return snapshot if state_format is None else in_format(snapshot, state_format)
+
+
+def _keep_values(snapshot: Snapshot, names: set[str]) -> None:
+    """The other weights keep their shapes and fingerprints, by which a load checks them."""
+    known = {name for first, held in snapshot.weights.items() for name in (first, *held.aliases)}
+    if unknown := names - known:
+        raise InvalidArgumentError(
+            f"weights must be True, False or a set of the model's names, and {min(unknown)!r} is "
+            "not one of those. Nothing was saved."
+        )
+    for name, weight in snapshot.weights.items():
+        if names.isdisjoint((name, *weight.aliases)):
+            weight.parts = {}
