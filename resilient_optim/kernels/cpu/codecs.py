@@ -19,7 +19,7 @@ from ..codecs import (
     SIGNED_LEVELS,
     SIGNED_NAN,
 )
-from .lanes import I8, I16, I32, Array, Lanes, Variable, branch, constant, loop
+from .lanes import I16, I32, Array, Lanes, Variable, branch, constant, loop
 
 WIDE = 32
 """Lanes in the loops over codes: a whole register of bytes."""
@@ -81,25 +81,26 @@ def _extremes(length: Lanes, load: Callable[[Lanes], Lanes]) -> tuple[Lanes, Lan
     return least.get().reduce("umin"), greatest.get().reduce("umax")
 
 
-def _bytes(codes: Lanes) -> Lanes:
-    return codes.call("smax", 0).call("smin", 255).convert("trunc", I8)
+Decoder = Callable[[Lanes, bool], Lanes]
+"""From codes, and whether their block needs care, to float32 bit patterns."""
 
 
-def decode_signed(block: Block) -> None:
+def decode_signed(block: Block) -> tuple[Lanes, Decoder]:
+    """Whether the block holds a zero or a NaN, and so needs care, and its decoder."""
     base = block.scales.load() - (SIGNED_LEVELS << SHIFT)
-    least, _ = _extremes(block.length, lambda i: block.codes.load(i, WIDE) ^ SIGNED_NAN)
+    least, _ = _extremes(block.length, lambda i: block.codes.load(i, WIDE) & SIGNED_LEVELS)
 
-    def decode(careful: bool) -> None:
-        with loop(block.length, WIDE // 2) as i:
-            codes = block.codes.load(i, WIDE // 2).convert("sext", I32)
-            fields = (codes << SHIFT) & (_SIGN | SIGNED_LEVELS << SHIFT)
-            bits = (fields == 0).select(0, fields + base)
-            block.values.store(i, (fields == _SIGN).select(NAN, bits) if careful else bits)
+    def decode(codes: Lanes, careful: bool) -> Lanes:
+        fields = (codes.convert("sext", I32) << SHIFT) & (_SIGN | SIGNED_LEVELS << SHIFT)
+        bits = fields + base
+        return (fields == _SIGN).select(NAN, (fields == 0).select(0, bits)) if careful else bits
 
-    branch(least == 0, decode)
+    return least == 0, decode
 
 
-def encode_signed(block: Block, noise: Noise) -> None:
+def encode_signed(block: Block, noise: Noise) -> Callable[[], None]:
+    """Find the block's extremes, and return what does the rest."""
+
     def sizes(i: Lanes, finite: bool = False) -> Lanes:
         size = block.values.load(i, WIDE) & MAGNITUDE
         return (size < INFINITY).select(size, 0) if finite else size
@@ -115,33 +116,32 @@ def encode_signed(block: Block, noise: Noise) -> None:
             level = (size + origin - (noise(i) << (SHIFT - 16))) >> SHIFT
             if careful:
                 level = ((level >= lowest) & (size != 0) & (size < INFINITY)).select(level, 0)
-            codes = _bytes(level)
-            signs = block.values.load(i, WIDE).call("smax", -128).call("smin", 127)
-            codes = (codes == 0).select(codes, codes | (signs.convert("trunc", I8) & 128))
+            codes = level.saturated(signed=False)
+            signs = block.values.load(i, WIDE).saturated(signed=True) & 128
+            codes = codes | (codes == 0).select(0, signs)
             block.codes.store(i, (size < INFINITY).select(codes, SIGNED_NAN) if careful else codes)
         block.scales.store(0, top)
 
-    branch((largest >= INFINITY) | (largest <= (SIGNED_LEVELS + 1) << SHIFT), encode)
+    return lambda: branch((largest >= INFINITY) | (largest <= (SIGNED_LEVELS + 1) << SHIFT), encode)
 
 
-def decode_positive(block: Block) -> None:
+def decode_positive(block: Block) -> tuple[Lanes, Decoder]:
     top, bottom = block.scales.load(0), block.scales.load(1)
     stride = (top - bottom) // POSITIVE_STEPS
     # Adding one turns the codes for NaN and zero into 0 and 1.
     least, _ = _extremes(block.length, lambda i: block.codes.load(i, WIDE) + 1)
 
-    def decode(careful: bool) -> None:
-        with loop(block.length, WIDE // 2) as i:
-            codes = block.codes.load(i, WIDE // 2).convert("zext", I32)
-            bits = codes * stride + (bottom - stride)
-            if careful:
-                bits = (codes == POSITIVE_NAN).select(NAN, (codes == 0).select(0, bits))
-            block.values.store(i, bits)
+    def decode(codes: Lanes, careful: bool) -> Lanes:
+        codes = codes.convert("zext", I32)
+        bits = codes * stride + (bottom - stride)
+        return (
+            (codes == POSITIVE_NAN).select(NAN, (codes == 0).select(0, bits)) if careful else bits
+        )
 
-    branch(least.convert("zext", I32) <= 1, decode)
+    return least.convert("zext", I32) <= 1, decode
 
 
-def encode_positive(block: Block, noise: Noise) -> None:
+def encode_positive(block: Block, noise: Noise) -> Callable[[], None]:
     def cleaned(i: Lanes) -> tuple[Lanes, Lanes]:
         bits = (block.values.load(i, WIDE).as_float() + 0.0).bits()  # clears the sign of -0
         valid = (bits >= 0) & (bits < INFINITY)
@@ -163,11 +163,12 @@ def encode_positive(block: Block, noise: Noise) -> None:
             depth = (top - bits).to_float() * inverse + dither
             if careful:
                 depth = (depth < 255.0).select(depth, 255.0)
-            codes = POSITIVE_NAN - _bytes(depth.to_int()).call("umin", POSITIVE_STEPS + 1)
+            steps = depth.to_int().saturated(signed=False)
+            codes = POSITIVE_NAN - steps.call("umin", POSITIVE_STEPS + 1)
             if valid is not None:
                 codes = valid.select((bits == 0).select(0, codes), POSITIVE_NAN)
             block.codes.store(i, codes)
         block.scales.store(0, top)
         block.scales.store(1, top - stride * POSITIVE_STEPS)
 
-    branch((smallest == 0) | (largest < 0) | (largest >= INFINITY), encode)
+    return lambda: branch((smallest == 0) | (largest < 0) | (largest >= INFINITY), encode)

@@ -7,12 +7,13 @@ maps these vectors onto whatever the processor has. No fast-math flag is ever se
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
@@ -100,10 +101,31 @@ class Lanes:
         """Join the lanes pairwise, down to a scalar."""
         if self.count == 1:
             return self.new(self.builder.extract_element(self.value, I32(0)))
-        half = self.count // 2
-        picks = (ir.VectorType(I32, half)(list(range(i, i + half))) for i in (0, half))
-        halves = (self.builder.shuffle_vector(self.value, self.value, pick) for pick in picks)
-        return join(*map(self.new, halves)).fold(join)
+        return join(*self.pieces(2)).fold(join)
+
+    def picked(self, lanes: Iterable[int]) -> Lanes:
+        order = list(lanes)
+        mask = ir.VectorType(I32, len(order))(order)
+        return self.new(self.builder.shuffle_vector(self.value, self.value, mask))
+
+    def pieces(self, number: int) -> list[Lanes]:
+        size = self.count // number
+        return [self.picked(range(start, start + size)) for start in range(0, self.count, size)]
+
+    def saturated(self, signed: bool) -> Lanes:
+        """32 lanes of int32 as bytes, clamped to their range."""
+        if not _has_avx2():
+            low = -128 if signed else 0
+            return self.call("smax", low).call("smin", low + 255).convert("trunc", I8)
+        # These interleave their arguments. LLVM would undo that after each, at twice the cost.
+        a, b, c, d = (piece.value for piece in self.pieces(4))
+        words = [
+            _call(self.builder, "llvm.x86.avx2.packssdw", ir.VectorType(I16, 16), pair)
+            for pair in ([a, b], [c, d])
+        ]
+        name = "llvm.x86.avx2.packsswb" if signed else "llvm.x86.avx2.packuswb"
+        packed = self.new(_call(self.builder, name, ir.VectorType(I8, 32), words))
+        return packed.picked(4 * four + k for four in (0, 4, 1, 5, 2, 6, 3, 7) for k in range(4))
 
     def select(self, yes: Any, no: Any) -> Lanes:
         """`yes` where this condition holds, else `no`. One of them may be a Python number."""
@@ -125,6 +147,10 @@ class Lanes:
 
     def to_int(self) -> Lanes:
         return self.convert("fptosi", I32)
+
+
+def _has_avx2() -> bool:
+    return "+avx2" in cpu_target.target_context.codegen().magic_tuple()[2]
 
 
 def _call(builder: Any, name: str, result: Any, args: list[Any]) -> Any:

@@ -36,21 +36,24 @@ def write_blocks(builder: Any, program: Program, args: list[Any]) -> None:
     def kept_noise(lane: int, i: Lanes) -> Lanes:
         return noise(lane, words[lane // 2].load(i, WIDE))
 
+    def store(start: Lanes, i: Lanes, results: list[Lanes]) -> None:
+        hashes = [_hash(start, i, word) for word in range(len(words))]
+        for lane, (stream, values) in enumerate(zip(written, results, strict=True)):
+            stream.store(i, values, noise(lane, hashes[lane // 2]))
+            if stream.codec in SCALES and not program.nearest:
+                words[lane // 2].store(i, hashes[lane // 2])
+
     per_row = (columns + (BLOCK - 1)) // BLOCK
     line = Variable(first // per_row)
     column = Variable((first - line.get() * per_row) * BLOCK)
     with loop(last, start=first):
         place = Place.of(line.get(), column.get(), columns)
         start = (seed + (offset + place.start) * INDEX_STRIDE).convert("trunc", I32)
-        walk.open(place)
-        with loop(place.length, NARROW) as i:
-            hashes = [_hash(start, i, word) for word in range(len(words))]
-            for lane, (stream, values) in enumerate(zip(written, walk.results(i), strict=True)):
-                stream.store(i, values, noise(lane, hashes[lane // 2]))
-                if stream.codec in SCALES and not program.nearest:
-                    words[lane // 2].store(i, hashes[lane // 2])
+        walk.visit(place, partial(store, start))
         for lane, stream in enumerate(written):
-            stream.close(partial(kept_noise, lane))
+            stream.survey(partial(kept_noise, lane))
+        for stream in written:
+            stream.close()
         wraps = place.column + BLOCK >= columns
         line.set(wraps.select(place.line + 1, place.line))
         column.set(wraps.select(0, place.column + BLOCK))

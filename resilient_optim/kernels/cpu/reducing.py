@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ...schema.slots import BLOCK
@@ -35,6 +36,12 @@ def write_tiles(builder: Any, program: Program, args: list[Any]) -> None:
     totals = Array.on_stack(builder, F32, TILE[1] + WIDE)
     lanes = constant(builder, I32, list(range(NARROW)))
 
+    def add(total: Variable, inset: Lanes, count: Lanes, i: Lanes, results: list[Lanes]) -> None:
+        real = lanes < (count - i).convert("trunc", I32)
+        total.set(row_join(total.get(), real.select(results[0], row_start)))
+        if by_column:
+            totals.store(inset + i, column_join(totals.load(inset + i, NARROW), results[0]))
+
     stripes = (columns + (TILE[1] - 1)) // TILE[1]
     with loop(Lanes(builder, args[3]), start=Lanes(builder, args[2])) as tile:
         band = tile // stripes
@@ -48,13 +55,7 @@ def write_tiles(builder: Any, program: Program, args: list[Any]) -> None:
             total = Variable(constant(builder, F32, row_start, NARROW))
             with loop(width, BLOCK) as inset:
                 place = Place.of(line, left + inset, columns)
-                walk.open(place)
-                with loop(place.count, NARROW) as i:
-                    (values,) = walk.results(i)
-                    real = lanes < (place.count - i).convert("trunc", I32)
-                    total.set(row_join(total.get(), real.select(values, row_start)))
-                    if by_column:
-                        totals.store(inset + i, column_join(totals.load(inset + i, NARROW), values))
+                walk.visit(place, partial(add, total, inset, place.count))
             if by_row:
                 row_results.store(stripe * rows + line, total.get().fold(row_join))
         if by_column:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 from ...schema.slots import BLOCK
@@ -11,7 +13,7 @@ from ..ops import RCBRT_BITS
 from ..program import HEADER, SCALES, Program
 from . import codecs
 from .codecs import WIDE, Block
-from .lanes import F32, F64, I8, I16, I32, I64, Array, Lanes, constant
+from .lanes import F32, F64, I8, I16, I32, I64, Array, Lanes, branch, constant, loop
 
 NARROW = 16
 """Lanes in the rule's loop: one cache line of float32."""
@@ -23,7 +25,7 @@ _DENSE: dict[str, tuple[Any, Callable[..., Lanes], Callable[..., Lanes]]] = {
     "bfloat16": (I16, codecs.load_bfloat16, codecs.store_bfloat16),
     "float16": (I16, codecs.load_float16, codecs.store_float16),
 }
-_BLOCKWISE: dict[str, tuple[Callable[..., None], Callable[..., None]]] = {
+_BLOCKWISE: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "signed": (codecs.decode_signed, codecs.encode_signed),
     "positive": (codecs.decode_positive, codecs.encode_positive),
 }
@@ -65,7 +67,7 @@ class Stream:
         self.whole = Array(builder, next(addresses), _DENSE[codec][0] if codec in _DENSE else I8)
         self.spare = Array.on_stack(builder, self.whole.element, BLOCK)
 
-    def open(self, place: Place, read: bool) -> None:
+    def open(self, place: Place) -> None:
         self._open(place.start, place.count, place.length)
 
     def _open(self, start: Lanes, count: Lanes, length: Lanes) -> None:
@@ -76,69 +78,75 @@ class Stream:
         pointer = self.builder.select(self.ragged, self.spare.pointer, self.home.pointer)
         self.data = Array(self.builder, pointer, self.whole.element)
 
-    def load(self, i: Lanes) -> Lanes:
+    def load(self, i: Lanes, careful: bool) -> Lanes:
         self.home.prefetch(i + PREFETCH)
         return _DENSE[self.codec][1](self.data.load(i, NARROW))
 
     def store(self, i: Lanes, values: Lanes, noise: Lanes) -> None:
         self.data.store(i, _DENSE[self.codec][2](values, noise))
 
-    def close(self, noise: codecs.Noise) -> None:
+    def survey(self, noise: codecs.Noise) -> None:
+        """Comes for every stream before any `close`, so that their latencies overlap."""
+
+    def close(self) -> None:
         with self.builder.if_then(self.ragged, likely=False):
             self.home.copy_from(self.spare, self.count)
 
 
 class _Columns(Stream):
-    def open(self, place: Place, read: bool) -> None:
+    def open(self, place: Place) -> None:
         self._open(place.column, place.count, place.length)
 
-    def load(self, i: Lanes) -> Lanes:
+    def load(self, i: Lanes, careful: bool) -> Lanes:
         return self.data.load(i, NARROW)
 
 
 class _Rows(Stream):
-    def open(self, place: Place, read: bool) -> None:
+    def open(self, place: Place) -> None:
         self.value = self.whole.load(place.line)
 
-    def load(self, i: Lanes) -> Lanes:
+    def load(self, i: Lanes, careful: bool) -> Lanes:
         return self.value
 
 
 class _Codes(Stream):
-    """Eight bits and scales, which are decoded into a buffer and encoded from it."""
+    """Eight bits and scales, which are encoded from a buffer once a block is complete."""
 
     def __init__(self, builder: Any, codec: str, addresses: Iterator[Any]) -> None:
         super().__init__(builder, codec, addresses)
         self.scales = Array(builder, next(addresses), I32)
         self.values = Array.on_stack(builder, I32, BLOCK + WIDE)
 
-    def open(self, place: Place, read: bool) -> None:
-        super().open(place, read)
+    def open(self, place: Place) -> None:
+        super().open(place)
         shift = BLOCK.bit_length() - 1
         number = place.line * ((place.columns + (BLOCK - 1)) >> shift) + (place.column >> shift)
         scales = self.scales.at(number * SCALES[self.codec])
         self.block = Block(self.data, scales, self.values, place.length)
-        if read:
-            _BLOCKWISE[self.codec][0](self.block)
+        self.special, self.decode = _BLOCKWISE[self.codec][0](self.block)
+        for ahead in range(PREFETCH, PREFETCH + BLOCK, 64):
+            self.home.prefetch(constant(self.builder, I64, ahead))
 
-    def load(self, i: Lanes) -> Lanes:
-        self.home.prefetch(i + PREFETCH)
-        return self.values.load(i, NARROW).as_float()
+    def load(self, i: Lanes, careful: bool) -> Lanes:
+        return self.decode(self.data.load(i, NARROW), careful).as_float()
 
     def store(self, i: Lanes, values: Lanes, noise: Lanes) -> None:
         self.values.store(i, values.bits())
 
-    def close(self, noise: codecs.Noise) -> None:
+    def survey(self, noise: codecs.Noise) -> None:
         # Padding repeats a real value, so that it has no say in the scales.
         self.values.store(self.count, self.values.load().spread(WIDE))
-        _BLOCKWISE[self.codec][1](self.block, noise)
-        super().close(noise)
+        self.encode = _BLOCKWISE[self.codec][1](self.block, noise)
+
+    def close(self) -> None:
+        self.encode()
+        super().close()
 
 
 class _Bits(Stream):
     """One bit for each element, least significant first. Every row starts on a new byte."""
 
-    def open(self, place: Place, read: bool) -> None:
+    def open(self, place: Place) -> None:
         self.elements = place.count
         start = place.line * ((place.columns + 7) >> 3) + (place.column >> 3)
         self._open(start, (place.count + 7) >> 3, constant(self.builder, I64, BLOCK // 8))
@@ -147,7 +155,7 @@ class _Bits(Stream):
         pair = self.data.at(i >> 3)
         return Array(self.builder, pair.pointer, I16, alignment=1)
 
-    def load(self, i: Lanes) -> Lanes:
+    def load(self, i: Lanes, careful: bool) -> Lanes:
         masks = constant(self.builder, I32, [1 << k for k in range(NARROW)])
         chosen = (self._word(i).load().convert("zext", I32) & masks) != 0
         return chosen.select(constant(self.builder, F32, 1.0), 0.0)
@@ -155,11 +163,11 @@ class _Bits(Stream):
     def store(self, i: Lanes, values: Lanes, noise: Lanes) -> None:
         self._word(i).store(0, i.new(self.builder.bitcast((values != 0).value, I16)))
 
-    def close(self, noise: codecs.Noise) -> None:
+    def close(self) -> None:
         unused = (-self.elements & 7).convert("trunc", I8)
         last = self.data.at(self.count - 1)
         last.store(0, (last.load() << unused).shift_unsigned(unused))
-        super().close(noise)
+        super().close()
 
 
 _STREAMS = {"rows": _Rows, "columns": _Columns, "bits": _Bits} | dict.fromkeys(SCALES, _Codes)
@@ -183,13 +191,23 @@ class Walk:
         self._nodes = in_order(program.results)
         self._evaluate([node for node in self._nodes if node.uniform])
 
-    def open(self, place: Place) -> None:
-        for item, stream in self.streams.items():
-            stream.open(place, item in self._read)
+    def visit(self, place: Place, body: Callable[[Lanes, list[Lanes]], None]) -> None:
+        """Open a block, and give `body` each index in it with the `NARROW` results from there on."""
 
-    def results(self, i: Lanes) -> list[Lanes]:
-        """For the `NARROW` elements from the index `i` of the open block on."""
-        self._known.update({item.name: self.streams[item].load(i) for item in self._read})
+        def walk(careful: bool) -> None:
+            with loop(place.length, NARROW) as i:
+                body(i, self._results(i, careful))
+
+        for stream in self.streams.values():
+            stream.open(place)
+        streams = (self.streams[item] for item in self._read)
+        if special := [stream.special for stream in streams if isinstance(stream, _Codes)]:
+            branch(reduce(or_, special), walk)
+        else:
+            walk(False)
+
+    def _results(self, i: Lanes, careful: bool) -> list[Lanes]:
+        self._known.update({item.name: self.streams[item].load(i, careful) for item in self._read})
         self._evaluate([node for node in self._nodes if not node.uniform])
         return [_narrowed(self._known[id(r)]).spread(NARROW) for r in self._program.results]
 
