@@ -54,7 +54,7 @@ class Run:
         ro.load(path, self.optimizer, self.model)
 
 
-def timed(jobs: Mapping[str, Job], settle: Job, rounds: int = 5) -> dict[str, float]:
+def timed(jobs: Mapping[str, Job], settle: Job, rounds: int = 3) -> dict[str, float]:
     """Median seconds, in turns, after a round to warm up. `settle` follows each, off the clock."""
     times: dict[str, list[float]] = {name: [] for name in jobs}
     for _ in range(rounds + 1):
@@ -127,7 +127,7 @@ def load(directory: Path) -> None:
         "ro.load, verified": lambda: run.load(directory / "ours"),
         "dcp.load": lambda: dcp.load(run.tensors(), checkpoint_id=directory / "dcp"),
     }
-    report("Load, from the page cache", race(jobs, rounds=5))
+    report("Load, from the page cache", race(jobs, rounds=3))
 
 
 def _resident(field: str) -> int:

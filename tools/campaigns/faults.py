@@ -123,8 +123,8 @@ def campaign(place: Place, mode: str, stride: int = 1, first: int = 0) -> Counte
 
 
 if __name__ == "__main__":
-    store = arguments(__doc__, None).store
-    with opened(store) as where:
-        for name in MODES:
-            if store == "disk" or name != "full disk":
+    options = arguments(__doc__, None, list(MODES))
+    with opened(options.store) as where:
+        for name in options.modes:
+            if options.store == "disk" or name != "full disk":
                 show(campaign(where, name))

@@ -6,6 +6,7 @@ python -m tools.campaigns.kills --count 100 --store minio
 
 from __future__ import annotations
 
+import atexit
 import gc
 import multiprocessing
 import random
@@ -70,7 +71,8 @@ def _warm_up(place: Place) -> None:
         ours, theirs = multiprocessing.Pipe(duplex=False)
         with ours, theirs:
             job(Place("memory://warm-up"), theirs, 0, last=True)
-    gc.freeze()
+    gc.freeze()  # or each job's first collection would copy the whole heap
+    atexit.register(gc.unfreeze)
 
 
 def campaign(place: Place, count: int, seed: int = 0) -> Counter[str]:

@@ -6,7 +6,7 @@ import argparse
 import tempfile
 import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -133,12 +133,16 @@ def opened(kind: str) -> Iterator[Place]:
         yield Place(server.new_bucket(), server.storage_options)
 
 
-def arguments(description: str | None, count: int | None) -> argparse.Namespace:
+def arguments(
+    description: str | None, count: int | None, modes: Sequence[str] = ()
+) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--store", choices=("disk", "moto", "minio"), default="disk")
     if count:
         parser.add_argument("--count", type=int, default=count)
         parser.add_argument("--seed", type=int, default=0)
+    if modes:
+        parser.add_argument("--modes", nargs="+", choices=modes, default=modes)
     return parser.parse_args()
 
 
