@@ -104,7 +104,8 @@ def carry(
     """The slots in `declared`, from `sources` (one per piece). `weight` is the new tensor."""
     result = Carried()
     newborn = any(slot.fill is Fill.NEWBORN for slot in declared.values())
-    if not newborn and any(birth_name(a) in s.slots for s in sources for a in range(len(shape))):
+    has_births = any(birth_name(a) in s.slots for s in sources for a in range(len(shape)))
+    if has_births and not newborn:
         sources = [without_births(source) for source in sources]
         result.converted = True
         result.remarks.append("young entries rescaled to the tensor's step count")
@@ -134,7 +135,7 @@ def carry(
     for name, slot in missing.items():
         result.slots[name] = initial_state(slot, weight)
         result.lost.append(f"{name} reset")
-    if newborn:
+    if newborn and (has_births or not route.is_identity):
         result.slots |= _births(route, sources, shape)
     if any(route.added(axis) is not None for axis in range(len(shape))):
         carried = {n: s for n, s in declared.items() if n not in missing and s.axes != ()}

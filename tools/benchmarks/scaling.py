@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import subprocess
 import sys
 import tempfile
@@ -58,7 +57,6 @@ def inspecting(folder: Path) -> None:
 def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         jobs = {str(n): planning(n, Path(scratch, str(n))) for n in (1000, 10_000)}
-        gc.freeze()  # or each job would be charged for walking over the other's objects
         small, large = race(jobs, rounds=3).values()
         print(f"planning 1,000: {small:.2f} s; 10,000: {large:.2f} s; ratio {large / small:.1f}")
         inspecting(Path(scratch, "large"))
