@@ -148,7 +148,7 @@ def memory(directory: Path) -> None:
 
 
 def scaling(directory: Path) -> None:
-    cases = {
+    cases: dict[str, list[tuple[int, tuple[int, ...]]]] = {
         "bytes (0.1 and 1 GB)": [(32, (256, 1024)), (32, (2560, 1024))],
         "parameters (1,000 and 10,000)": [(1000, (16,)), (10_000, (16,))],
     }
