@@ -1,0 +1,193 @@
+"""`ResilientAccelerator`.
+
+It is a subclass because hooks are not enough: Accelerate loads `optimizer.bin` after them.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DistributedType
+from accelerate.checkpointing import load_accelerator_state
+from torch import nn
+
+from ..checkpoint.loading import load
+from ..checkpoint.saving import save
+from ..migration.groups import Policy
+from ..migration.report import Report
+from ..schema.errors import CheckpointNotFoundError, InvalidArgumentError
+from ..serialization.opening import Location, StorageOptions, open_checkpoint
+from ..serialization.rules_file import Migrate
+from . import folders, several
+from .folders import Folder
+
+_OWN_FORMATS = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM)
+_STEP = "accelerator_step"
+
+
+class ResilientAccelerator(Accelerator):
+    """An `Accelerator` whose `save_state` and `load_state` use our checkpoints, at any URL."""
+
+    step: int
+
+    def save_state(
+        self,
+        output_dir: Location | None = None,
+        *,
+        step: int | None = None,
+        extras: dict[str, Any] | None = None,
+        storage_options: StorageOptions = None,
+    ) -> str:
+        """Save all that was prepared or registered, whole or not at all, and return where.
+
+        A checkpoint that is there stays whole until the new one is. `step` and `extras` are as in
+        `resilient_optim.save`.
+        """
+        config, model = self.project_configuration, self._whole_model()
+        if config.automatic_checkpoint_naming:
+            output_dir = f"{self._run(storage_options).url}/checkpoint_{self.save_iteration}"
+        target = Folder(os.fspath(_required(output_dir)), storage_options)
+        for hook in self._save_model_state_pre_hook.values():
+            if not target.store.remote:
+                os.makedirs(target.store.url, exist_ok=True)
+            hook(self._models, [each.state_dict() for each in self._models], target.url)
+        named = several.for_saving(self._optimizers, self._own_schedulers())
+        objects = named.schedulers | self._stateful() | self._registered()
+        save(
+            target.url,
+            named.optimizers,
+            model,
+            step=step,
+            extras=_joined(objects | {_STEP: self.step}, extras),
+            overwrite=not config.automatic_checkpoint_naming,
+            storage_options=storage_options,
+        )
+        if config.automatic_checkpoint_naming and config.total_limit and self.is_main_process:
+            # Accelerate deletes before it saves, so that with a limit of 1 a kill leaves nothing.
+            older = [f for n, f in self._numbered(storage_options) if n < self.save_iteration]
+            for folder in older[config.total_limit - 1 :]:
+                folders.remove(folder.store)
+        config.iteration += 1
+        self.wait_for_everyone()
+        return target.url
+
+    def load_state(
+        self,
+        input_dir: Location | None = None,
+        *,
+        migrate: Migrate = False,
+        hyperparameters: Policy = "saved",
+        extras: dict[str, Any] | None = None,
+        storage_options: StorageOptions = None,
+    ) -> Report:
+        """Load a checkpoint of ours or of a plain `Accelerator`, as `resilient_optim.load` does."""
+        model, config = self._whole_model(), self.project_configuration
+        iteration = config.iteration
+        if input_dir is None and config.automatic_checkpoint_naming:
+            number, input_dir = self._newest(storage_options)
+            iteration = max(iteration, number + 1)
+        source = Folder(os.fspath(_required(input_dir)), storage_options)
+        ours = open_checkpoint(source.url, storage_options) is not None
+        named = several.for_loading(
+            source.url, self._optimizers, self._own_schedulers(), model, storage_options
+        )
+        objects = named.schedulers | self._stateful(loaders=ours)
+        registered = {} if ours else self._read_registered(source)
+        report = load(
+            source.url,
+            named.optimizers,
+            model,
+            extras=_joined(objects | (self._registered() if ours else {}), extras),
+            migrate=migrate,
+            hyperparameters=hyperparameters,
+            storage_options=storage_options,
+        )
+        self.step, config.iteration = report.extras.pop(_STEP, self.step), iteration
+        if extras is not None:
+            extras.update({key: report.extras[key] for key in extras if key in report.extras})
+        if not ours:
+            self._load_the_rest(source, registered, report)
+        for hook in self._load_model_state_pre_hook.values():
+            hook(list(self._models), source.url)
+        return report
+
+    # What there is to save
+
+    def _whole_model(self) -> nn.Module:
+        if self.distributed_type in _OWN_FORMATS:
+            raise InvalidArgumentError(
+                f"Accelerate's {self.distributed_type.value} mode saves through code of its own, "
+                "and is not supported. Use DDP, or a plain Accelerator."
+            )
+        if not self._models or not self._optimizers:
+            raise InvalidArgumentError("Pass the model and the optimizer to prepare() first.")
+        models = several.numbered("model", self._models)
+        return self._models[0] if len(models) == 1 else nn.ModuleDict(models)
+
+    def _own_schedulers(self) -> list[Any]:
+        return [getattr(each, "scheduler", each) for each in self._schedulers]
+
+    def _stateful(self, *, loaders: bool = True) -> dict[str, Any]:
+        stateful = [d for d in self._dataloaders if getattr(d, "use_stateful_dataloader", False)]
+        scaler = {} if self.scaler is None else {"scaler": self.scaler}
+        return scaler | several.numbered("dataloader", stateful if loaders else [])
+
+    def _registered(self) -> dict[str, Any]:
+        return {f"custom_checkpoint_{i}": each for i, each in enumerate(self._custom_objects)}
+
+    # A plain Accelerator's checkpoint
+
+    def _read_registered(self, source: Folder) -> dict[str, Any]:
+        paths = {name: os.path.join(source.store.url, f"{name}.pkl") for name in self._registered()}
+        if missing := [path for path in paths.values() if not os.path.isfile(path)]:
+            raise CheckpointNotFoundError(
+                f"An object is registered for checkpointing, but {missing[0]} is not a local file. "
+                "Nothing was changed. Register the objects that were saved, and only those."
+            )
+        return {name: torch.load(path, "cpu", weights_only=True) for name, path in paths.items()}
+
+    def _load_the_rest(self, source: Folder, registered: dict[str, Any], report: Report) -> None:
+        """The files that the importer leaves behind."""
+        for name, each in self._registered().items():
+            each.load_state_dict(registered[name])
+        if not source.store.remote and source.has(f"random_states_{self.process_index}.pkl"):
+            path, rank = source.store.url, self.process_index
+            rest = load_accelerator_state(path, [], [], [], self._dataloaders, rank)
+            self.step = rest.get("step", self.step)
+            report.notes = [note for note in report.notes if not note.startswith("Left behind")]
+
+    # Automatic names
+
+    def _run(self, storage_options: StorageOptions) -> Folder:
+        return Folder(f"{os.fspath(self.project_dir).rstrip('/')}/checkpoints", storage_options)
+
+    def _numbered(self, storage_options: StorageOptions) -> list[tuple[int, Folder]]:
+        """The finished checkpoints, newest first."""
+        run = self._run(storage_options)
+        names = (re.fullmatch(r"checkpoint_([0-9]+)", entry.name) for entry in run.store.entries())
+        found = {int(n[1]): Folder(f"{run.url}/{n[0]}", storage_options) for n in names if n}
+        newest_first = sorted(found.items(), reverse=True)
+        return [(n, f) for n, f in newest_first if f.saved or f.has("random_states_0.pkl")]
+
+    def _newest(self, storage_options: StorageOptions) -> tuple[int, str]:
+        for number, folder in self._numbered(storage_options):
+            return number, folder.url
+        url = self._run(storage_options).store.url
+        raise CheckpointNotFoundError(f"There is no finished checkpoint in {url}.")
+
+
+def _required(location: Location | None) -> Location:
+    if location is None:
+        raise InvalidArgumentError("Give a location, or turn on automatic_checkpoint_naming.")
+    return location
+
+
+def _joined(own: dict[str, Any], extras: dict[str, Any] | None) -> dict[str, Any]:
+    if taken := own.keys() & (extras or {}).keys():
+        raise InvalidArgumentError(
+            f"The Accelerator saves an extra called {min(taken)!r} itself. Choose another name."
+        )
+    return own | (extras or {})

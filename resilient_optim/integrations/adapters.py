@@ -1,0 +1,37 @@
+"""Which tensors of a PEFT model a checkpoint must hold. The frozen base comes from elsewhere."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from safetensors import safe_open
+from torch import nn
+from torch.optim import Optimizer
+
+from ..algos.live.run import LiveRun
+from ..migration.names import without_adapter_name
+
+_ADAPTER_FILE = "adapter_model.safetensors"
+
+
+def weights_to_save(optimizer: Optimizer, model: nn.Module, folder: str) -> bool | set[str]:
+    """All of them, unless `save_pretrained` has just put only adapters into `folder`.
+
+    Then: what it put there, such as resized embeddings, what is or was trained, and the buffers.
+    """
+    files = [*Path(folder).glob(_ADAPTER_FILE), *Path(folder).glob(f"*/{_ADAPTER_FILE}")]
+    if not files:
+        return True
+    in_files: set[str] = set()
+    for path in files:
+        with safe_open(path, "pt") as file:
+            in_files.update(map(without_adapter_name, file.keys()))
+    snapshot = LiveRun(optimizer, model).capture_optimizers()
+    states = (state for held in snapshot.optimizers.values() for state in held.params.items())
+    return {name for name, state in states if state.slots} | {
+        name
+        for name, weight in snapshot.weights.items()
+        if weight.buffer
+        or not weight.frozen
+        or not in_files.isdisjoint(map(without_adapter_name, (name, *weight.aliases)))
+    }

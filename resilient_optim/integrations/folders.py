@@ -1,0 +1,157 @@
+"""A Trainer's `checkpoint-N` folders on any store: which to resume, and moving their files."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import warnings
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..schema.errors import CorruptCheckpointError, ResilientOptimWarning
+from ..schema.text import printable
+from ..serialization.manifest import MANIFEST
+from ..serialization.names import SHARD_NAME
+from ..serialization.opening import StorageOptions
+from ..serialization.runs import Saved, look_at
+from ..serialization.store import Store, open_store
+
+TRAINER_STATE = "trainer_state.json"
+"""The last file that the stock Trainer writes."""
+_NAME = re.compile(r"checkpoint-([0-9]{1,18})")
+_CHUNK_BYTES = 16 << 20
+
+
+@dataclass
+class Folder:
+    """`url` is as the user spelt it: unlike the store's, it still has its credentials."""
+
+    url: str
+    options: StorageOptions = None
+
+    @cached_property
+    def store(self) -> Store:
+        return open_store(self.url, self.options)
+
+    @cached_property
+    def saved(self) -> Saved | None:
+        """Our checkpoint in it, if a manifest was committed."""
+        saved = look_at(self.store, 0)
+        return saved if saved and saved.status != "unfinished" else None
+
+    def checkpoint(self, step: int) -> Folder:
+        return Folder(f"{self.url.rstrip('/')}/checkpoint-{step}", self.options)
+
+    def checkpoints(self) -> dict[int, Folder]:
+        names = (_NAME.fullmatch(entry.name) for entry in self.store.entries() if entry.is_dir)
+        return {int(name[1]): self.checkpoint(int(name[1])) for name in names if name}
+
+    def has(self, name: str) -> bool:
+        try:
+            return self.store.size(name) >= 0
+        except FileNotFoundError:
+            return False
+
+    def trainer_state(self) -> str | None:
+        """The text of the stock file, if it was written to its end."""
+        try:
+            text = self.store.read(TRAINER_STATE, self.store.size(TRAINER_STATE)).decode()
+            json.loads(text)
+        except (FileNotFoundError, ValueError):
+            return None
+        return text
+
+    def why_skipped(self) -> str | None:
+        """One that was finished and lost a file afterwards is not skipped: that is an error."""
+        if self.saved:
+            return self.saved.problem if self.saved.status == "non-finite" else None
+        return None if self.trainer_state() else "Its save was cut short."
+
+
+def merged(local: Folder, remote: Folder | None) -> dict[int, Folder]:
+    """The checkpoints of both. Where a step is committed remotely, its local folder is no matter."""
+    here, there = local.checkpoints(), remote.checkpoints() if remote else {}
+    return there | {s: f for s, f in here.items() if s not in there or not there[s].saved}
+
+
+def newest(checkpoints: dict[int, Folder]) -> Folder | None:
+    """None if no save was ever finished."""
+    spoilt = None
+    for _, folder in sorted(checkpoints.items(), reverse=True):
+        if (problem := folder.why_skipped()) is None:
+            return folder
+        spoilt = spoilt or (folder if folder.saved else None)
+        text = f"Skipped {folder.store.url}. {problem}"
+        warnings.warn(printable(text), ResilientOptimWarning, stacklevel=3)
+    if spoilt:
+        raise CorruptCheckpointError(
+            f"Every finished checkpoint has non-finite values, {spoilt.store.url} too. Name one to "
+            "resume it all the same, or start again in another location."
+        )
+    return None
+
+
+def set_aside(run: Folder, after: int) -> None:
+    """Rename the local folders that a resume passed over.
+
+    The Trainer's rotation would take one for the newest, and delete a sound one in its place.
+    """
+    for step, folder in run.checkpoints().items():
+        if step > after and folder.why_skipped():
+            aside = Folder(os.path.join(run.url, f"skipped-{folder.store.name}"))
+            remove(aside.store)
+            os.rename(folder.url, aside.url)
+
+
+def rotate(run: Folder, limit: int | None, protected: Collection[int]) -> None:
+    """The Trainer's rule, for a URL: the oldest go first, with what killed saves left before them."""
+    if not limit or limit < 0:
+        return
+    folders = run.checkpoints()
+    ages = {step: f.saved.created for step, f in folders.items() if f.saved and f.saved.id}
+    spare = sorted(ages.keys() - set(protected), key=lambda step: (ages[step], step))
+    doomed = spare[: max(0, len(ages) - limit)]
+    for step, folder in folders.items():
+        outlived = step < max(doomed, default=0) and step not in protected
+        if step in doomed or (outlived and not folder.saved and not folder.has(TRAINER_STATE)):
+            remove(folder.store)
+
+
+def remove(store: Store) -> None:
+    """The manifest goes first, so that what an interruption leaves is not taken for whole."""
+    if store.is_link():
+        os.unlink(store.url)
+        return
+    for entry in sorted(store.entries(), key=lambda entry: entry.name != MANIFEST):
+        if entry.is_dir:
+            remove(store.child(entry.name))
+        else:
+            store.remove(entry.name)
+    store.remove_if_empty()
+
+
+def copy_model_files(source: Store, target: Store) -> None:
+    """Copy what `save_pretrained` wrote: everything but the state of the run."""
+    for entry in source.entries():
+        ours = entry.name in (MANIFEST, TRAINER_STATE) or SHARD_NAME.fullmatch(entry.name)
+        if entry.is_dir:
+            copy_model_files(source.child(entry.name), target.child(entry.name))
+        elif not ours:
+            copy_files(source, target, [entry.name])
+
+
+def copy_files(source: Store, target: Store, names: Iterable[str]) -> None:
+    for name in names:
+        size = source.size(name)
+        target.remove(name)
+        target.write(name, _chunks(source, name, size), size)
+
+
+def _chunks(store: Store, name: str, size: int) -> Iterator[memoryview]:
+    buffer = memoryview(bytearray(min(size, _CHUNK_BYTES)))
+    for offset in range(0, size, _CHUNK_BYTES):
+        chunk = buffer[: size - offset]
+        store.read_into(name, offset, chunk)
+        yield chunk

@@ -1,0 +1,232 @@
+"""Strategies that make Lightning write and read our checkpoints.
+
+Of Lightning's plug-ins only a strategy will do: a `CheckpointIO` sees nothing but dictionaries by
+position, and only on the first rank.
+"""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
+
+from ..algos.live.model import LiveModel
+from ..checkpoint.loading import load
+from ..checkpoint.saving import save
+from ..containers.refs import own
+from ..containers.values import from_portable
+from ..migration.groups import Policy
+from ..migration.report import Report
+from ..schema.errors import InvalidArgumentError, UnsupportedFormatError
+from ..schema.snapshot import Snapshot
+from ..serialization.opening import Location, StorageOptions, open_checkpoint
+from ..serialization.rules_file import Migrate, as_policy
+from . import folders, several
+from .folders import Folder
+
+Module = TypeVar("Module", bound=LightningModule)
+_EXTRA = "lightning"
+_BY_NAME = ("state_dict", "optimizer_states", "lr_schedulers")
+
+if TYPE_CHECKING:
+    _Base = Strategy
+else:
+    _Base = object
+
+
+class ResilientStrategyMixin(_Base):
+    """Put it before a strategy that keeps whole parameters. It adds these arguments.
+
+    Args:
+        migrate, hyperparameters: as in `resilient_optim.load`, for `fit(ckpt_path=...)`.
+        storage_options: passed to fsspec.
+    """
+
+    def __init__(
+        self,
+        *args: Any,
+        migrate: Migrate = False,
+        hyperparameters: Policy = "saved",
+        storage_options: StorageOptions = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, **kwargs)
+        self.resume_report: Report | None = None
+        """What the last resume did with each parameter."""
+        self._migrate, self._hyperparameters = as_policy(migrate), hyperparameters
+        self._storage_options = storage_options
+        self._source: Location = ""
+        self._weights_pending = False
+
+    @property
+    def _module(self) -> LightningModule:
+        assert self.lightning_module is not None
+        return self.lightning_module
+
+    def _schedulers(self) -> list[Any]:
+        return [config.scheduler for config in self.lr_scheduler_configs]
+
+    def save_checkpoint(
+        self, checkpoint: dict[str, Any], filepath: Location, storage_options: Any = None
+    ) -> None:
+        if not checkpoint.get("optimizer_states"):  # weights alone stay a file of Lightning's own
+            super().save_checkpoint(checkpoint, os.fspath(filepath), storage_options)
+            return
+        target = Folder(os.fspath(filepath), storage_options or self._storage_options)
+        named = several.for_saving(self.optimizers, self._schedulers())
+        links, others = _divided(checkpoint["state_dict"], self._module)
+        rest = {key: value for key, value in checkpoint.items() if key not in _BY_NAME}
+        if isinstance(rest.get("hparams_type"), type):  # OmegaConf's, which comes back as a dict
+            del rest["hparams_type"]
+        trained = {name for name, p in LiveModel(self._module).tensors.items() if p.requires_grad}
+        replaced = self._move_file_aside(target)
+        save(
+            target.url,
+            named.optimizers,
+            self._module,
+            step=checkpoint["global_step"],
+            extras=named.schedulers | {_EXTRA: {"rest": rest, "links": links, "others": others}},
+            weights=trained | set(links.values()),
+            overwrite=True,
+            storage_options=target.options,
+        )
+        if replaced:
+            target.store.parent().remove(replaced)
+
+    def _move_file_aside(self, target: Folder) -> str | None:
+        """Our folder may have to take the name of a file, such as the `last.ckpt` just resumed."""
+        store, name = target.store, None
+        if self.is_global_zero and Folder(os.path.dirname(target.url) or ".", target.options).has(
+            store.name
+        ):
+            name = store.name
+            if not store.remote:  # on an object store, a file and a folder can share a name
+                name += ".replaced"
+                os.replace(store.url, f"{store.url}.replaced")
+        self.barrier()
+        return name
+
+    def remove_checkpoint(self, filepath: Location) -> None:
+        target = Folder(os.fspath(filepath), self._storage_options)
+        if not self.is_global_zero:
+            return
+        if target.saved:
+            folders.remove(target.store)
+            get_filesystem(target.url).invalidate_cache()
+        else:
+            super().remove_checkpoint(target.url)
+
+    def load_checkpoint(
+        self, checkpoint_path: Location, *args: Any, **kwargs: Any
+    ) -> dict[str, Any]:
+        self._source, self.resume_report = checkpoint_path, None
+        if found := open_checkpoint(checkpoint_path, self._storage_options):
+            return _as_dictionary(found.snapshot) | {"optimizer_states": [], "lr_schedulers": []}
+        return super().load_checkpoint(os.fspath(checkpoint_path), *args, **kwargs)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        """The weights of an edited model wait for the optimizers, so that both follow one plan."""
+        resuming = self._module.trainer.state.fn == TrainerFn.FITTING
+        steered = not isinstance(self._migrate, bool)
+        self._weights_pending = resuming and (
+            steered or not _fits(checkpoint["state_dict"], self._module.state_dict(), strict)
+        )
+        if not self._weights_pending:
+            super().load_model_state_dict(checkpoint, strict)
+
+    def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        named = several.for_loading(
+            self._source, self.optimizers, self._schedulers(), self._module, self._storage_options
+        )
+        report = self.resume_report = load(
+            self._source,
+            named.optimizers,
+            self._module,
+            extras=named.schedulers,
+            weights=self._weights_pending,
+            migrate=self._migrate,
+            hyperparameters=self._hyperparameters,
+            storage_options=self._storage_options,
+        )
+        report.extras.clear()  # Lightning has had them
+        checkpoint["lr_schedulers"].clear()  # or it would load them again, by position
+        if self.is_global_zero and set(report.counts()) - {"kept"}:
+            print(report)
+
+
+class ResilientStrategy(ResilientStrategyMixin, SingleDeviceStrategy):
+    """For one device: the one that the Trainer's `accelerator` and `devices` choose."""
+
+    parallel_devices: list[torch.device] | None = None
+    """The Trainer fills this in."""
+
+    @property
+    def root_device(self) -> torch.device:
+        devices = self.parallel_devices or [super().root_device]
+        if len(devices) > 1:
+            raise InvalidArgumentError(
+                f"ResilientStrategy trains on one device, and the Trainer has {len(devices)}. Pass "
+                "devices=1, or use ResilientDDPStrategy."
+            )
+        return devices[0]
+
+
+class ResilientDDPStrategy(ResilientStrategyMixin, DDPStrategy):
+    """`DDPStrategy`, with the arguments of `ResilientStrategyMixin`."""
+
+
+def load_from_checkpoint(
+    kind: type[Module], url: Location, *, storage_options: StorageOptions = None, **kwargs: Any
+) -> Module:
+    """`kind.load_from_checkpoint(url, **kwargs)`, which by itself opens only Lightning's files."""
+    if not (found := open_checkpoint(url, storage_options)):
+        return kind.load_from_checkpoint(os.fspath(url), **kwargs)
+    file = io.BytesIO()
+    torch.save(_as_dictionary(found.snapshot), file)
+    file.seek(0)
+    # The pickle was made just above, of plain data.
+    return kind.load_from_checkpoint(file, **{"weights_only": False} | kwargs)
+
+
+def _divided(state_dict: Mapping[str, Any], module: LightningModule) -> tuple[Any, Any]:
+    """The keys that stand for a tensor of the module, with its name; and all other entries.
+
+    Hooks may have changed the dictionary: weight averaging puts its own tensors there.
+    """
+    names = {_memory(tensor): name for name, tensor in LiveModel(module).tensors.items()}
+    names.pop(None, None)
+    links = {key: names[at] for key, value in state_dict.items() if (at := _memory(value)) in names}
+    return links, {key: value for key, value in state_dict.items() if key not in links}
+
+
+def _memory(value: Any) -> tuple[Any, ...] | None:
+    if not isinstance(value, Tensor) or value.layout != torch.strided or not value.data_ptr():
+        return None
+    return value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
+
+
+def _as_dictionary(snapshot: Snapshot) -> dict[str, Any]:
+    """Lightning's own dictionary, without the optimizers and schedulers."""
+    if _EXTRA not in snapshot.extras:
+        raise UnsupportedFormatError(
+            f"{snapshot.source} was not saved by Lightning, so it has no loops to resume. Load it "
+            "with resilient_optim.load, in the module's on_fit_start."
+        )
+    saved = from_portable(snapshot.extras[_EXTRA].load())
+    weights = {n: own(w.parts[""]) for n, w in snapshot.weights.items() if "" in w.parts}
+    linked = {key: weights[name] for key, name in saved["links"].items() if name in weights}
+    return saved["rest"] | {"state_dict": linked | saved["others"]}
+
+
+def _fits(saved: Mapping[str, Any], live: Mapping[str, Any], strict: bool) -> bool:
+    if saved.keys() - live.keys() or (strict and live.keys() - saved.keys()):
+        return False
+    return all(getattr(v, "shape", None) == getattr(live[k], "shape", None) for k, v in saved.items())

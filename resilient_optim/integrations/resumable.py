@@ -1,0 +1,62 @@
+"""Check a Trainer's checkpoint before anything is loaded, and fetch what it opens by path."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from typing import Any
+
+from ..schema.errors import CheckpointNotFoundError, CorruptCheckpointError
+from ..serialization.reader import Checkpoint
+from ..serialization.store import Store
+from . import folders
+from .folders import TRAINER_STATE, Folder
+
+STATE_EXTRA = "trainer_state"
+STOCK_FILES = ("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state.pth")
+_GENERATORS = re.compile(r"rng_state(_[0-9]+)?\.pth")
+
+
+def find(place: Folder) -> Folder:
+    """The checkpoint that a location means, with all that a resume needs, or an error."""
+    if not place.saved and (run := place.checkpoints()):
+        place = folders.newest(run) or place
+    if place.saved:
+        return place
+    if not place.has(TRAINER_STATE):
+        raise CheckpointNotFoundError(f"There is no finished checkpoint at {place.store.url}.")
+    if not place.has("optimizer.pt"):
+        raise _incomplete(place, "optimizer state, neither a manifest.json nor an optimizer.pt")
+    if not place.has("scheduler.pt"):
+        raise _incomplete(place, "scheduler.pt")
+    return place
+
+
+def _incomplete(place: Folder, what: str) -> CorruptCheckpointError:
+    return CorruptCheckpointError(
+        f"{place.store.url} has no {what}, so the run cannot go on as it was. Nothing was changed. "
+        "Name another checkpoint, or pass the checkpoint_url that it was saved with. To start a "
+        "new run from its weights, load them with from_pretrained and do not resume."
+    )
+
+
+def stage(source: Folder, stand_in: Folder) -> dict[str, Any]:
+    """Return the Trainer's state. The stock Trainer's generators are copied to `stand_in`."""
+    extra = Checkpoint(source.store).snapshot.extras.get(STATE_EXTRA) if source.saved else None
+    text = extra.load() if extra else source.trainer_state()
+    if text is None:
+        raise _incomplete(source, f"readable {TRAINER_STATE}")
+    if not source.saved:
+        names = (entry.name for entry in source.store.entries())
+        folders.copy_files(source.store, stand_in.store, filter(_GENERATORS.fullmatch, names))
+    return json.loads(text)
+
+
+def fetch_model(source: Store, local: Folder) -> None:
+    """Bring a checkpoint's model files here, whole or not at all, unless the folder exists."""
+    if os.path.isdir(local.url) or not source.entries():
+        return
+    partial = local.store.parent().child(f"fetching-{local.store.name}")
+    folders.copy_model_files(source, partial)
+    os.rename(partial.url, local.url)
