@@ -146,7 +146,7 @@ class _Comparison:
 
     def _slots(self, name: str, a: dict[str, SlotState], b: dict[str, SlotState]) -> None:
         a, b = ({n: s for n, s in side.items() if s.slot.role is not Role.KEY} for side in (a, b))
-        self._differ("slots", name, sorted(a), sorted(b))
+        self._differ("slots", name, sorted(a.keys() - b.keys()), sorted(b.keys() - a.keys()))
         for key in filter(b.__contains__, a):
             one, other, where = a[key], b[key], f"{name}/{key}"
             if self._differ("shapes", where, one.slot.shape, other.slot.shape):

@@ -82,7 +82,8 @@ def figure(
         for number, line in enumerate(shown):
             places = [(x(p.x), y(math.log10(p.y or 1)), p) for p in sorted(line)]
             path = " ".join(f"{left},{top}" for left, top, _ in places)
-            yield f'<g stroke="{colour(number)}" fill="{colour(number)}">'
+            fill = colour(number) if dashes(number) == "none" else "#fff"
+            yield f'<g stroke="{colour(number)}" fill="{fill}">'
             yield f'<polyline points="{path}" stroke-dasharray="{dashes(number)}"/>'
             for left, top, point in places:
                 tip = f"<title>{escape(point.label)}: {point.y:.3g}</title>"

@@ -131,7 +131,9 @@ def _read_once(held: SlotState) -> SlotState:
 class _SlotTally(Tally):
     def __init__(self, held: SlotState) -> None:
         super().__init__(detailed=True)
-        self.held, self.values = held, decoded(held)
+        # What is kept in a subspace means something there, and not in the weights' coordinates.
+        own_basis = held.slot.axes == "opaque" and "coefficients" in held.parts
+        self.held, self.values = held, held.parts["coefficients"] if own_basis else decoded(held)
         self.saturated = 0
         self.at_bounds = [0, 0]
 
@@ -181,7 +183,7 @@ def _param(
         for name, held in state.slots.items()
         if held.slot.role not in _BOOKKEEPING and held.slot.storage != PLAIN
     }
-    along = [tally for tally in slots.values() if tally.held.slot.shape == shape]
+    along = [tally for tally in slots.values() if tally.held.slot.is_elementwise(shape)]
     for tally in slots.values():
         for rows in () if tally in along else row_chunks(tally.values.shape):
             tally.read(rows)

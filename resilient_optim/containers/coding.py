@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -130,7 +131,9 @@ class _Encoding:
         self._slot, self._values, self._kind = slot, values, container_type(slot.storage)
         self._layout = self._kind.layout(slot.storage, slot.shape)
         self._first = next(iter(self._layout))
-        self._spare: dict[str, dict[int, Tensor]] = {name: {} for name in self._layout}
+        self._spare: dict[str, dict[int, Callable[[], Tensor]]] = {
+            name: {} for name in self._layout
+        }
         """By part, and by the row that each piece starts at."""
 
     def parts(self) -> dict[str, TensorRef]:
@@ -163,13 +166,22 @@ class _Encoding:
         """The part from the first of `rows` on. A piece that was kept may be of another length."""
         start = 0 if rows is None else rows.start
         if (kept := self._spare[name].pop(start, None)) is not None:
-            return kept
+            return kept()
         whole = rows is None or len(rows) == self._slot.shape[0]
         parts = encode(self._slot.storage, self._values.read(None if whole else rows)).parts
         result = parts.pop(name)
         for other, tensor in parts.items() if name == self._first and rows != range(0) else ():
-            self._spare[other][start] = tensor
+            self._spare[other][start] = _set_aside(tensor)
         return result
+
+
+def _set_aside(tensor: Tensor) -> Callable[[], Tensor]:
+    """Keep a tensor off the heap, where it would pin the freed chunks on either side of it."""
+    if not tensor.is_cpu or tensor.nbytes < mmap.PAGESIZE:
+        return lambda: tensor
+    pages, shape, dtype = mmap.mmap(-1, tensor.nbytes), tensor.shape, tensor.dtype
+    torch.frombuffer(pages, dtype=dtype).copy_(tensor.flatten())
+    return lambda: torch.frombuffer(pages, dtype=dtype).view(shape).clone()
 
 
 def recoded(state: SlotState, storage: Storage) -> SlotState:

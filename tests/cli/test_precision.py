@@ -105,7 +105,9 @@ def test_every_fixture_converts_and_is_diagnosed(tmp_path, case):
     source = FIXTURES / case
     roptim("convert", source, tmp_path / "b")
     mended = case == "ai_toolkit_adam8bit"
-    assert ro.diff(source, tmp_path / "b")["same"] != mended
+    differences = ro.diff(source, tmp_path / "b")
+    assert bool(differences["values"]) == mended
+    assert differences["same"] != case.startswith("ai_toolkit")  # Automagic's unused slots go
     roptim("convert", source, tmp_path / "c", "--state", "8bit")
     roptim("inspect", source, "--stats", status=int(mended))
     roptim("inspect", tmp_path / "c", "--stats")
