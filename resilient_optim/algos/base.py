@@ -20,6 +20,7 @@ from .limits import BOOLEAN, Limits, check_limits
 from .naming import Group as Group
 from .naming import Params as Params
 from .naming import name_alike, unpacked
+from .replay import Member, Replay
 from .state import State
 
 _COMMON_LIMITS: Limits = {
@@ -29,6 +30,10 @@ _COMMON_LIMITS: Limits = {
     "migrate": BOOLEAN,
     "stochastic_accumulation": BOOLEAN,
 }
+_SKIPPED_BY_REPLAY = (
+    *("update", "elementwise", "weight", "state_of"),
+    *("check_gradient", "loop_params", "step_hook", "optimizer_step"),
+)
 
 
 class CommonOptions(TypedDict, total=False):
@@ -48,7 +53,7 @@ class ResilientOptimizer(DeclaredOptimizer):
         params: a module, `named_parameters()`, `parameters()`, or groups of any of them.
         defaults: the hyperparameters.
         state_format: `"fp32"`, `"bf16"` or `"8bit"`, for the slots that it suits.
-        backend: `"auto"` (a fused Numba kernel on the CPU), `"torch"` or `"numba"`.
+        backend: `"auto"` (fused kernels on the CPU and CUDA), `"torch"`, `"numba"` or `"triton"`.
         seed: for stochastic rounding, which leaves torch's generators alone.
         migrate: whether `load_state_dict` adapts state to an edited model or refuses it.
         stochastic_accumulation: add up 16-bit gradients over backward passes without bias.
@@ -62,6 +67,7 @@ class ResilientOptimizer(DeclaredOptimizer):
     """Group keys that record how far the run is. Unlike hyperparameters, they are always loaded."""
     sparse_gradients: ClassVar[bool] = False
     _model: weakref.ref[nn.Module] | None
+    _replay: Replay | None
 
     def __init__(
         self,
@@ -115,13 +121,34 @@ class ResilientOptimizer(DeclaredOptimizer):
 
     def optimizer_step(self) -> None:
         """Update every parameter that has a gradient. Runs without gradient tracking."""
-        pending: dict[str, list[Update]] = {}
-        for group, state, param in self.loop_params():
+        if self._replay and not self._replay.run(self.operands):
+            self._replay = None
+        updates: dict[str, list[Update]] = {}
+        members: dict[str, list[Member]] = {}
+        for group, state, param in self._loop_others() if self._replay else self.loop_params():
             state.advance()
             if state.size and (update := self.update(group, state, param)):
-                pending.setdefault(group["backend"], []).append(update)
-        for backend, updates in pending.items():
-            dispatch.run(updates, backend)
+                updates.setdefault(group["backend"], []).append(update)
+                members.setdefault(group["backend"], []).append((group, param))
+        jobs = [
+            (job, [members[backend][position] for position in job.members])
+            for backend in updates
+            for job in dispatch.run(updates[backend], backend)
+        ]
+        if jobs and not self._replay and self._steps_by_rule_alone():
+            self._replay = Replay(self, jobs, self.operands)
+
+    def _loop_others(self) -> Iterator[tuple[Group, State, Tensor]]:
+        assert self._replay
+        others = (member for member in self._replay.others if member[1].grad is not None)
+        return ((group, self.state_of(param, group), param) for group, param in others)
+
+    def _steps_by_rule_alone(self) -> bool:
+        """Whether a replay would skip none of a subclass's code."""
+        return all(
+            getattr(getattr(self, name), "__func__", None) is getattr(ResilientOptimizer, name)
+            for name in _SKIPPED_BY_REPLAY
+        )
 
     # What a subclass may use
 
@@ -172,10 +199,14 @@ class ResilientOptimizer(DeclaredOptimizer):
                 self.validate({**group, "lr": self.defaults.get("lr")})
                 self._options[index] = options
                 self._stale.update(group["params"])
-            for param in group["params"]:
-                if param.grad is not None:
-                    self.check_gradient(param, group)
-        for _ in self.loop_params():
+                self._replay = None
+        if self._replay and not (self.optim_steps and self._replay.is_valid(self)):
+            self._replay = None
+        everyone = ((group, param) for group in self.param_groups for param in group["params"])
+        for group, param in self._replay.others if self._replay else everyone:
+            if param.grad is not None:
+                self.check_gradient(param, group)
+        for _ in self._loop_others() if self._replay else self.loop_params():
             pass
 
     def check_gradient(self, param: Tensor, group: Group) -> None:
@@ -226,11 +257,13 @@ class ResilientOptimizer(DeclaredOptimizer):
         return self._model() if self._model else None
 
     def refresh(self) -> None:
+        self._replay = None
         super().refresh()
         self._accumulation.follow(self)
 
     def _reset_caches(self) -> None:
         super()._reset_caches()
         self._model = None
+        self._replay = None
         self._options: dict[int, str] = {}
         self._accumulation = Accumulation()

@@ -15,6 +15,7 @@ from .reduction import Reduction
 from .update import Operand, Outer, Update, matrix_shape
 
 GRAD_CODECS = {getattr(torch, name): name for name in DENSE_CODECS}
+_NO_GRAD = torch.empty(0, device="meta")
 _DENSE = frozenset(DENSE_CODECS)
 
 
@@ -160,6 +161,14 @@ def reduce(
         for how, part in zip(hows, partials, strict=True)
     )
     return rows, columns
+
+
+def scalars_of(operands: Mapping[str, Operand], kinds: Kinds) -> list[float] | None:
+    """A row of scalars, provided that the operands hold no tensor and are of these kinds."""
+    if any(isinstance(operand, (Tensor, Outer)) for operand in operands.values()):
+        return None
+    found, scalars, _ = _operands(operands, _NO_GRAD)
+    return scalars if found == kinds else None
 
 
 def _is_plain(grad: Tensor) -> bool:

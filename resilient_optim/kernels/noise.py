@@ -12,6 +12,7 @@ only has to keep neighbours apart, so one multiplication does.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,8 +25,8 @@ NEAREST = 1 << 15
 _MASK = (1 << 64) - 1
 
 
-def step_seed(key: int, step: int) -> int:
-    """A 32-bit seed for one update of one parameter."""
+def step_seed(key: Any, step: Any) -> Any:
+    """A 32-bit seed for one update of one parameter. Takes ints, or arrays of uint64."""
     x = (key + step * 0x9E3779B97F4A7C15) & _MASK
     x = ((x ^ (x >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
     x = ((x ^ (x >> 27)) * 0x94D049BB133111EB) & _MASK
