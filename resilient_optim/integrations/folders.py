@@ -71,7 +71,7 @@ class Folder:
 
 
 def merged(local: Folder, remote: Folder | None) -> dict[int, Folder]:
-    """The checkpoints of both. Where a step is committed remotely, its local folder is no matter."""
+    """The checkpoints of both. Of a step that is committed remotely, the remote one."""
     here, there = local.checkpoints(), remote.checkpoints() if remote else {}
     return there | {s: f for s, f in here.items() if s not in there or not there[s].saved}
 
@@ -106,7 +106,7 @@ def set_aside(run: Folder, after: int) -> None:
 
 
 def rotate(run: Folder, limit: int | None, protected: Collection[int]) -> None:
-    """The Trainer's rule, for a URL: the oldest go first, with what killed saves left before them."""
+    """The Trainer's rule, for a URL: the oldest go first, and earlier unfinished ones too."""
     if not limit or limit < 0:
         return
     folders = run.checkpoints()

@@ -229,4 +229,6 @@ def _as_dictionary(snapshot: Snapshot) -> dict[str, Any]:
 def _fits(saved: Mapping[str, Any], live: Mapping[str, Any], strict: bool) -> bool:
     if saved.keys() - live.keys() or (strict and live.keys() - saved.keys()):
         return False
-    return all(getattr(v, "shape", None) == getattr(live[k], "shape", None) for k, v in saved.items())
+    return all(
+        getattr(v, "shape", None) == getattr(live[k], "shape", None) for k, v in saved.items()
+    )

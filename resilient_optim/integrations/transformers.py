@@ -72,7 +72,9 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         """What the last resume did with each parameter."""
         self._load_options = {"migrate": as_policy(migrate), "hyperparameters": hyperparameters}
         self._storage_options = storage_options
-        self._remote = Folder(os.fspath(checkpoint_url), storage_options) if checkpoint_url else None
+        self._remote = (
+            Folder(os.fspath(checkpoint_url), storage_options) if checkpoint_url else None
+        )
         self._resuming: Folder | None = None
         self._restore_generators: Callable[[], None] | None = None
         if optimizer is not None:
@@ -184,7 +186,7 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
     def train(
         self, resume_from_checkpoint: Location | bool | None = None, *args: Any, **kwargs: Any
     ) -> Any:
-        """As the Trainer's. `resume_from_checkpoint` may also be a URL, or a folder of checkpoints."""
+        """As the Trainer's. What to resume may also be a URL, or a folder of checkpoints."""
         self.resume_report = None
         if not resume_from_checkpoint:
             return super().train(None, *args, **kwargs)
@@ -238,7 +240,9 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             storage_options=source.options,
             **self._load_options,  # type: ignore[arg-type]
         )
-        if source.saved:  # the Trainer wants them later, once it has skipped the batches it has seen
+        if (
+            source.saved
+        ):  # the Trainer wants them later, once it has skipped the batches it has seen
             generators = Generators(param.device for param in self.model.parameters())
             self._restore_generators = partial(generators.load_state_dict, generators.state_dict())
         self._forget_best_if_edited(report)

@@ -30,6 +30,8 @@ def plan_weights(
                 entry = replace(entry, action="converted") if entry.action == "kept" else entry
         elif route and route.is_identity and holds(weight, sources[0]):
             entry = amended(entry, "not saved, but the same by its fingerprint")
+        elif route and route.is_identity and _is_unrecorded_base(name, sources[0]):
+            entry = amended(entry, "an adapter is saved without its base")
         elif route:
             unsaved.append(name)
             entry = replace(amended(entry, "keeps its own values"), action="fresh")
@@ -39,6 +41,11 @@ def plan_weights(
         report.warnings.append(f"No saved values fit {unsaved[0]}{more}: the model keeps its own.")
     report.weights |= dict(ledger.gone(name) for name in saved.weights if name not in ledger.taken)
     return loaded
+
+
+def _is_unrecorded_base(name: str, saved: Weight) -> bool:
+    """PEFT's own files say nothing of the frozen base, not even enough to check it."""
+    return "base_model.model." in name and saved.frozen and not saved.fingerprint
 
 
 def _parts(name: str, route: Route, sources: list[Weight], live: Weight) -> dict[str, TensorRef]:

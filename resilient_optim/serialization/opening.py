@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import warnings
 from typing import Any
 
@@ -16,6 +17,7 @@ from .store import ListingUnsupportedError, Store, open_store
 
 Location = str | os.PathLike[str]
 StorageOptions = dict[str, Any] | None
+_NUMBERED = re.compile(r"checkpoint[-_]([0-9]{1,18})")
 
 
 def locate(url: Location, storage_options: StorageOptions = None) -> Store:
@@ -38,6 +40,24 @@ def open_checkpoint(url: Location, storage_options: StorageOptions = None) -> Ch
     if any(map(STEP_NAME.fullmatch, names)) and (checkpoint := _open_newest(store)):
         return checkpoint
     _refuse_uncommitted(store, names)
+    return _open_numbered(store, names)
+
+
+def _open_numbered(store: Store, names: list[str]) -> Checkpoint | None:
+    """The newest in a Trainer's or Accelerate's folder, unless that is in their own format."""
+    numbered = sorted((int(m[1]), m[0]) for m in map(_NUMBERED.fullmatch, names) if m)
+    skipped = []
+    for _, name in reversed(numbered):
+        files = {entry.name for entry in store.child(name).entries()}
+        if MANIFEST in files:
+            checkpoint = Checkpoint(store.child(name))
+            checkpoint.snapshot.notes.append(f"Took {name}, the newest in {store.url}.")
+            for text in skipped:
+                warnings.warn(printable(text), ResilientOptimWarning, stacklevel=5)
+            return checkpoint
+        if files & {"optimizer.pt", "optimizer.bin"}:
+            break
+        skipped.append(f"Skipped {name}, which has no {MANIFEST}.")
     return None
 
 
