@@ -198,7 +198,7 @@ def _options(optimizer: OptimizerState) -> Iterator[tuple[str, dict[str, Any]]]:
 def _plain(held: SlotState) -> Any:
     if held.slot.storage == PLAIN:
         return simplify(held.value)
-    value = decoded(held).read().tolist()
+    value: Any = decoded(held).read().tolist()
     whole = held.slot.role is Role.COUNTER and isinstance(value, float) and value.is_integer()
     return int(value) if whole else simplify(value)
 

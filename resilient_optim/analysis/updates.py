@@ -67,7 +67,7 @@ class Step:
         return any((self.first, self.second))
 
     def read(self, rows: range | None) -> tuple[Tensor | None, Tensor | None]:
-        first, second = (ref and floats(ref, rows) for ref in (self.first, self.second))
+        first, second = (floats(ref, rows) if ref else None for ref in (self.first, self.second))
         return first, second
 
     def direction(self, rows: range | None, gradient: Tensor, second: Tensor | None) -> Tensor:

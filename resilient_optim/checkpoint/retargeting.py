@@ -166,7 +166,7 @@ class _Target:
             weight = self.snapshot.weights.get(name)
             declared = live.optimizer.declare(param, group) if state.slots else {}
             params[name], said = convert_param(
-                state, saved.family, self.family, declared, weight and weight.values
+                state, saved.family, self.family, declared, weight.values if weight else None
             )
             remarks.update(said)
         groups = [

@@ -57,7 +57,8 @@ def convert_param(
     state = without_births(state)
     powers = set(POWERS.get(source_family, ())) & set(POWERS.get(target_family, ()))
     kin = source_family == target_family
-    slots, remarks, used = {}, [], {STEP}
+    slots: dict[str, SlotState] = {}
+    remarks, used = [], {STEP}
     for name, slot in declared.items():
         held = state.slots.get(name)
         if slot.role is Role.KEY:

@@ -7,14 +7,15 @@ from typing import Any
 
 from ..schema.errors import MismatchError
 from ..schema.plain import simplify
-from ..schema.snapshot import Group, Snapshot
+from ..schema.snapshot import Group, OptimizerState, Snapshot
 from ..schema.text import plural
 from .groups import LIVE_OPTIONS, PROGRESS
 
 
 def mixed_optimizers(snapshots: Sequence[Snapshot]) -> list[str]:
     """One line for each optimizer that is of another family than its namesake."""
-    problems, first = [], {}
+    problems = []
+    first: dict[str, tuple[str, OptimizerState]] = {}
     for snapshot in snapshots:
         for key, state in snapshot.optimizers.items():
             source, other = first.setdefault(key, (snapshot.source, state))

@@ -116,8 +116,8 @@ def _owners(snapshots: Sequence[Snapshot], rule: str) -> tuple[dict[str, int], l
 
 
 def _agree(name: str, snapshots: Sequence[Snapshot]) -> bool:
-    first, *others = [s.weights[name] for s in snapshots if name in s.weights] or [None]
-    return all(first is not None and same_weight(first, other) for other in others if other)
+    weights = [snapshot.weights[name] for snapshot in snapshots if name in snapshot.weights]
+    return all(same_weight(weights[0], other) for other in weights[1:])
 
 
 def same_weight(one: Weight, other: Weight) -> bool:

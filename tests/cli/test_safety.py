@@ -15,9 +15,18 @@ from click.shell_completion import ShellComplete
 import resilient_optim as ro
 from resilient_optim.cli import main
 from resilient_optim.serialization.reader import StoredTensor
-from tests.cli.helpers import TRAINER, contents, refusal, roptim, roptim_json, saved, trained
+from tests.cli.helpers import (
+    TRAINER,
+    contents,
+    refusal,
+    roptim,
+    roptim_json,
+    saved,
+    tensors,
+    trained,
+)
 from tests.s3_servers import moto_server  # noqa: F401
-from tests.support import ROOT, assert_same
+from tests.support import ROOT, assert_same, shake, state_of
 from tools.benchmarks import streaming
 
 WRITERS = {
@@ -95,11 +104,12 @@ def large(tmp_path_factory):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, and needs a pseudo-terminal")
 class TestLarge:
-    @pytest.mark.parametrize("name", ["8bit", "average"])
-    def test_no_tensor_is_ever_whole_in_memory(self, large, name):
+    # The 8-bit encoder is compiled, which takes memory too.
+    @pytest.mark.parametrize(("name", "limit"), [("8bit", 400e6), ("average", 268e6)])
+    def test_no_tensor_is_ever_whole_in_memory(self, large, name, limit):
         before, peak = streaming.peak_memory(*streaming.commands(large)[name])
         shutil.rmtree(large / "out")
-        assert peak - before < 268e6
+        assert peak - before < limit
 
     def test_a_terminal_gets_a_bar_and_ctrl_c_leaves_nothing(self, large):
         terminal, line = os.openpty()
@@ -169,7 +179,9 @@ def test_bad_input_gets_one_line(tmp_path, cause):
 def test_every_format_goes_to_s3_and_back(tmp_path, moto_server):  # noqa: F811
     moto_server.client().create_bucket(Bucket=(bucket := f"convert-{os.getpid()}"))
     options = {"storage_options": moto_server.storage_options}
-    ro.convert(TRAINER, source := f"s3://{bucket}/ours", **options)
+    model = tensors(w=(4, 32))
+    shake(model, optimizer := ro.AdamW(model))
+    ro.save(source := f"s3://{bucket}/ours", optimizer, model, **options)
     for to in ("torch", "dcp", "roptim"):
         for overwrite in (False, True):
             ro.convert(
@@ -178,7 +190,7 @@ def test_every_format_goes_to_s3_and_back(tmp_path, moto_server):  # noqa: F811
         with pytest.raises(ro.CheckpointExistsError):
             ro.convert(source, url, to=to, **options)
         ro.convert(url, tmp_path / to, **options)
-        assert_same(saved(tmp_path / to), saved(TRAINER))
+        assert_same(saved(tmp_path / to), state_of(optimizer))
     with pytest.raises(ro.InvalidArgumentError, match="is the input"):
         ro.convert(source, source + "/", overwrite=True, **options)
 

@@ -102,7 +102,7 @@ def write_folder(
 def _add_tensor(
     index: dcp.Metadata, files: _Files, key: str, ref: TensorRef, advance: Advance
 ) -> None:
-    chunks = []
+    chunks: list[dcp.ChunkStorageMetadata] = []
     for rows in row_chunks(ref.shape, _CHUNK_ELEMENTS):
         # A copy, since torch saves all the memory that a view is of.
         values = ref.read(rows).cpu().clone(memory_format=torch.contiguous_format)

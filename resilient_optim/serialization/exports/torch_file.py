@@ -49,7 +49,7 @@ class _Pickler(pickle.Pickler):
         self.storages.append(_Storage(len(self.storages), ref))
         shape = tuple(ref.shape)
         stride = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        view = (0, shape, stride, False, OrderedDict(), torch_dtype(ref.dtype))
+        view: tuple[Any, ...] = (0, shape, stride, False, OrderedDict(), torch_dtype(ref.dtype))
         return torch._utils._rebuild_tensor_v3, (self.storages[-1], *view)
 
     def persistent_id(self, obj: Any) -> Any:
