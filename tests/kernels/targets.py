@@ -1,6 +1,7 @@
 """The fused backends that this process can run, and made-up work for them."""
 
 import os
+from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -116,3 +117,13 @@ def steps(model, optimizer, numbers):
             param.grad = torch.randn(param.shape, generator=generator).to(param)
         optimizer.step()
     return optimizer
+
+
+@contextmanager
+def using_threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

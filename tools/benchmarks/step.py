@@ -56,11 +56,16 @@ def seconds(jobs: dict[str, Callable[[], Any]], device: str, rounds: int) -> dic
 
 
 def bandwidth(device: str) -> float:
-    """Bytes read and written in a second, by the best of three of torch's plainest loops."""
-    a, b = torch.rand(2, 1 << (26 if device == "cpu" else 28), device=device)
-    jobs: dict[str, Callable[[], Any]] = {"copy": lambda: a.copy_(b), "negate": a.neg_}
-    times = seconds(jobs | {"add": lambda: a.add_(b)}, device, 5)
-    return max(a.nbytes * (3 if name == "add" else 2) / time for name, time in times.items())
+    """Bytes read and written in a second, by the best of some of torch's plainest loops."""
+    a, b, c = (torch.rand(50_000_000 * (1 if device == "cpu" else 8), device=device) for _ in "abc")
+    passes: dict[str, tuple[int, Callable[[], Any]]] = {
+        "copy": (2, lambda: a.copy_(b)),
+        "negate": (2, a.neg_),
+        "add": (3, lambda: a.add_(b)),
+        "multiply and add": (4, lambda: a.addcmul_(b, c)),
+    }
+    times = seconds({name: job for name, (_, job) in passes.items()}, device, 7)
+    return max(a.nbytes * passes[name][0] / time for name, time in times.items())
 
 
 def measure(entry: Race, device: str) -> Result:
@@ -89,8 +94,8 @@ def table_rows(result: Result) -> list[str]:
     start = f"| {ours} | {result['shapes']}, {result['dtype']} | {times[ours] * 1e3:.2f}"
     share = result["bytes_per_second"] / result["bandwidth"]
     return [
-        f"{start} | {share:.0%} | {peer} | {times[peer] * 1e3:.2f} | {times[peer] / times[ours]:.2f}x"
-        f" | {state[ours]:.2f} / {state[peer]:.2f} |"
+        f"{start} | {share:.0%} | {peer} | {times[peer] * 1e3:.2f} | "
+        f"{times[peer] / times[ours]:.2f}x | {state[ours]:.2f} / {state[peer]:.2f} |"
         for peer in times
         if peer != ours
     ] or [f"{start} | {share:.0%} | | | | {state[ours]:.2f} |"]

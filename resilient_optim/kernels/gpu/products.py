@@ -30,7 +30,7 @@ def product_kernel(
     symmetric: tl.constexpr,
     widen: tl.constexpr,
 ) -> None:
-    """`left @ right`, or `alpha` of it and `beta` of `base`. If symmetric, `right` is transposed."""
+    """`left @ right`, or `alpha` of it and `beta` of `base`. Symmetric transposes `right`."""
     across, down = tl.program_id(0), tl.program_id(1)
     if symmetric:  # noqa: SIM102 (a constant and a run-time condition)
         if across > down:
