@@ -64,7 +64,9 @@ def migrate(
     if not dry_run:
         for name, weight in weights.items():
             bare = replace(weight, fingerprint=fingerprint_of(weight), parts={}, live=None)
-            plan.snapshot.weights.setdefault(name, weight if with_values else bare)
+            # A model that was edited from the trained one is the truth about its own weights.
+            if name not in plan.snapshot.weights or (matching.holds_weights and weight.parts):
+                plan.snapshot.weights[name] = weight if with_values else bare
         write_output(
             replace(plan.snapshot, metadata={}),
             destination,

@@ -17,6 +17,11 @@ _BASES = {
     "same": "the same tensor",
     "rule": "by rule",
 }
+_DOUBTS: dict[str | None, str] = {
+    "shrank": "kept the leading indices",
+    "in place": "resized in place, so taken to have grown at the end",
+    "values": "its values are not the saved ones",
+}
 _HINTED = 8
 """Only the first few differences get a closest name, since finding one is slow."""
 
@@ -62,8 +67,8 @@ class Ledger:
         else:
             adapted = ("base_model.model." in name) != ("base_model.model." in link.source)
             action = "renamed" if adapted else "kept"
-        verified = route.verified and name not in self.matching.unverified
-        return Entry(action, link.source, "; ".join(words + route.remarks), verified)
+        words += route.remarks + ([_DOUBTS[route.doubt]] if route.doubt in _DOUBTS else [])
+        return Entry(action, link.source, "; ".join(words), route.doubt is None)
 
     def _fresh(self, name: str) -> Entry:
         if name in self.matching.ambiguous:

@@ -43,10 +43,10 @@ class Matching:
     reserved: set[str] = field(default_factory=set)
     """Saved names that a rule has spoken for, which automatic matching leaves alone."""
     ambiguous: set[str] = field(default_factory=set)
-    unverified: set[str] = field(default_factory=set)
     holds_weights: bool = False
     """Whether the model was seen to hold weights that the saved run had trained."""
-    warnings: list[str] = field(default_factory=list)
+    is_live: bool = False
+    """The saved side is the optimizer as it is now, and no checkpoint."""
 
     def taken(self) -> set[str]:
         return {source for link in self.links.values() for source in link.sources}

@@ -6,16 +6,22 @@ around it, and only then its name, which an inserted layer may have taken over.
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from ..schema.text import split_indices
 from .directed import check_displaced, follow_rules, spellings
+from .evidence import descends
 from .fingerprint import forms, holds, is_distinctive
 from .links import Basis, Link, Matching
 from .names import stack_position, without_adapter_name, without_wrappers
 from .rules import Rules
+
+_SEARCH_BUDGET = 1 << 28
+"""Elements to compare in all, which keeps the search to seconds."""
+_CANDIDATES = 8
 
 
 def match(matching: Matching, rules: Rules) -> None:
@@ -24,6 +30,8 @@ def match(matching: Matching, rules: Rules) -> None:
     namesakes = _namesakes(matching)
     _recognise(matching, namesakes)
     _follow_modules(matching, namesakes)
+    if _search(matching, namesakes):
+        _follow_modules(matching, namesakes)
     _follow_stacks(matching, namesakes)
     taken = matching.taken() - {link.source for link in matching.links.values() if link.copy}
     untied = {link.source for link in matching.links.values() if link.basis in ("name", "same")}
@@ -33,7 +41,6 @@ def match(matching: Matching, rules: Rules) -> None:
         if name not in matching.links and name not in matching.ambiguous and free:
             matching.links[name] = link
     _mark_copies(matching)
-    _mark_unverified(matching)
     check_displaced(matching)
 
 
@@ -129,6 +136,11 @@ def _follow_modules(matching: Matching, namesakes: dict[str, Link]) -> None:
             origins[".".join([*new, ""])].add(".".join([*old, ""]))
     saved = _unique((without_wrappers(name), name) for name in matching.saved)
     taken = matching.taken()
+    exact = {
+        link.source
+        for name, link in matching.links.items()
+        if holds(matching.live[name], matching.saved[link.source])
+    }
     for name in [name for name in matching.live if name not in matching.links]:
         words = without_wrappers(name).split(".")
         prefixes = (".".join([*words[:length], ""]) for length in reversed(range(len(words))))
@@ -146,8 +158,42 @@ def _follow_modules(matching: Matching, namesakes: dict[str, Link]) -> None:
             matching.ambiguous.add(name)
         elif sources and (within_layer or not sources & taken):
             (source,) = sources
+            if source in exact and not holds(matching.live[name], matching.saved[source]):
+                namesakes.pop(name, None)  # its layer is a copy, in which this was set anew
+                continue
             basis = namesake.basis if namesake and namesake.source == source else "neighbours"
             matching.links[name] = Link((source,), basis, confirmed=within_layer)
+
+
+def _search(matching: Matching, namesakes: dict[str, Link]) -> bool:
+    """Look among the leftovers for matrices that were both moved and resized or permuted."""
+    unedited = len(namesakes) == len(matching.live) == len(matching.saved)
+    if not matching.holds_weights or (
+        unedited and all(m.basis == "name" for m in matching.links.values())
+    ):
+        return False
+    taken = matching.taken() | matching.reserved
+    spare = [n for n, w in matching.saved.items() if n not in taken and len(w.shape) > 1]
+    budget, found = _SEARCH_BUDGET, False
+    for name, weight in matching.live.items():
+        if name in matching.links or len(weight.shape) < 2:
+            continue
+        own = namesakes[name].source if name in namesakes else None
+        if own in spare and not stack_position(name):
+            continue  # nothing suggests that it moved
+        role = split_indices(name)[0]
+        alike = [source for source in spare if split_indices(source)[0] == role] or spare
+        for source in sorted(alike, key=lambda source: source != own)[:_CANDIDATES]:
+            budget -= max(math.prod(weight.shape), math.prod(matching.saved[source].shape), 1 << 18)
+            if budget < 0:
+                return found
+            if not holds(weight, matching.saved[source]) and descends(
+                weight, matching.saved[source]
+            ):
+                basis = namesakes[name].basis if source == own else "weights"
+                matching.links[name], found = Link((source,), basis, confirmed=True), True
+                break
+    return found
 
 
 def _follow_stacks(matching: Matching, namesakes: dict[str, Link]) -> None:
@@ -199,41 +245,3 @@ def _mark_copies(matching: Matching) -> None:
         if not link.copy:
             link.copy = link.source in seen
             seen.add(link.source)
-
-
-def _lengths(names: Iterable[str]) -> dict[str, set[int]]:
-    stacks = defaultdict(set)
-    for name in names:
-        if position := stack_position(without_wrappers(name)):
-            stacks[position[0]].add(position[1])
-    return stacks
-
-
-def _mark_unverified(matching: Matching) -> None:
-    before, after = _lengths(matching.saved), _lengths(matching.live)
-    ruled = [name for name, link in matching.links.items() if link.basis == "rule"]
-    explained = _lengths([*ruled, *matching.dropped])
-    doubts = {}
-    for name, link in matching.links.items():
-        new = stack_position(without_wrappers(name))
-        old = stack_position(without_wrappers(link.source))
-        if new and old and not link.confirmed and new[0] not in explained:
-            lengths = len(before[old[0]]), len(after[new[0]])
-            if lengths[0] != lengths[1] and not holds(
-                matching.live[name], matching.saved[link.source]
-            ):
-                matching.unverified.add(name)
-                doubts[new[0]] = lengths
-    for stack, (was, now) in doubts.items():
-        matching.warnings.append(
-            f"The stack {stack}N went from {was} to {now} layers, and the weights do not show "
-            "which layer is which, so they were matched by name. That is right for a change at "
-            "the end. An insertion or deletion in the middle needs a rule, such as "
-            f"Rules(rename={{'{stack}1': '{stack}2'}})."
-        )
-    if unsettled := sorted(matching.ambiguous - matching.links.keys()):
-        matching.warnings.append(
-            f"It is ambiguous which saved tensor {unsettled[0]} continues"
-            f"{f' (and {len(unsettled) - 1} more)' if unsettled[1:] else ''}, so it starts afresh. "
-            "Rules(rename=...) settles it."
-        )

@@ -15,6 +15,7 @@ from ..schema.snapshot import Group, OptimizerState, ParamState, Snapshot
 from ..schema.text import plural
 from .carry import carry, redeclare
 from .conversion import convert_param, why_not
+from .doubts import raise_doubts, some
 from .groups import PROGRESS, GroupPlan, Policy, plan_group
 from .ledger import Ledger, amended
 from .links import Matching
@@ -22,7 +23,8 @@ from .matching import match
 from .moments import restrained
 from .pairing import align_positions, pair_optimizers, tensors_of
 from .report import Entry, Report
-from .routes import Route, Router
+from .router import Router
+from .routes import Route
 from .rules import Rules
 from .weights import plan_weights
 
@@ -92,15 +94,16 @@ class Planner:
         router = Router(matching, rules)
         self.routes, self.reset = router.routes(), router.reset
         self.report = Report(saved.step or 0, saved.source, notes=list(saved.notes))
+        self._doubts = raise_doubts(matching, self.routes)
         self.ledger = Ledger(matching, self.routes)
         self.conflicts: list[str] = []
         """What not even a migration passes over."""
 
     def run(self, paired: dict[str, str], *, weights: bool, strict: bool) -> Plan:
-        if self.matching.saved and not self.routes:
+        if self.matching.saved and not self.routes and not self.matching.is_live:
             raise MismatchError(
                 f"{self.saved.source} shares no name and no weight with this model.",
-                [f"saved: {_some(self.matching.saved)}", f"here: {_some(self.matching.live)}"],
+                [f"saved: {some([*self.matching.saved])}", f"here: {some([*self.matching.live])}"],
                 "Nothing was changed. If it is the right checkpoint, say how the names "
                 "correspond with migrate=Rules(rename=...).",
             )
@@ -117,9 +120,23 @@ class Planner:
         if weights:
             loaded = plan_weights(self.saved, self.target.snapshot, self.ledger, self.report)
         self._refuse(self.ledger.differences if strict else [])
-        self.report.warnings += self.matching.warnings
+        self.report.warnings += self._doubts + self._untrained()
         snapshot = replace(self.saved, optimizers=optimizers, weights=loaded)
         return Plan(snapshot, groups, paired, self.routes, self.report)
+
+    def _untrained(self) -> list[str]:
+        held = {name for live in self.target.snapshot.optimizers.values() for name in live.params}
+        new = [
+            n
+            for n, w in self.matching.live.items()
+            if not (w.frozen or w.buffer or n in self.routes)
+        ]
+        if not (left_out := [name for name in new if name not in held]) or not self.report.weights:
+            return []
+        return [
+            f"No optimizer here trains the new {some(left_out)}. Build the optimizer after the "
+            "edit, or call resilient_optim.rebind."
+        ]
 
     def _refuse(self, differences: list[str]) -> None:
         if not differences and not self.conflicts:
@@ -307,7 +324,3 @@ class _OptimizerPlanner:
                 self.report.entries[source] = Entry("parked", source)
             else:
                 self.report.entries.update([self.ledger.gone(source)])
-
-
-def _some(names: Collection[str]) -> str:
-    return ", ".join(list(names)[:3]) + (", ..." if len(names) > 3 else "")

@@ -49,7 +49,12 @@ def _is_unrecorded_base(name: str, saved: Weight) -> bool:
 
 
 def _parts(name: str, route: Route, sources: list[Weight], live: Weight) -> dict[str, TensorRef]:
-    if any(set(weight.parts) != {""} for weight in (live, *sources)):
+    if not live.parts and not route.is_identity:
+        raise MismatchError(
+            f"{name} changed, and the model's files do not hold its values under that name.",
+            advice="Nothing was changed. Pass the live model instead of its files.",
+        )
+    if any(set(weight.parts) - {""} for weight in (live, *sources)):
         stored, wanted = (
             {part: (ref.shape, ref.dtype) for part, ref in weight.parts.items()}
             for weight in (sources[0], live)

@@ -84,6 +84,15 @@ def test_a_new_group_joins_the_schedule_where_it_stands(schedule, tmp_path):
     assert rates_ahead(model, optimizer, scheduler) == pytest.approx(expected)
 
 
+def test_current_with_the_same_settings_keeps_a_cycled_momentum(tmp_path):
+    model, optimizer, scheduler = build({"abc": 0.01}, "cyclic")
+    train(model, optimizer, 2, scheduler)
+    ro.save(tmp_path, optimizer, model, extras={"scheduler": scheduler})
+    model, second, scheduler = build({"abc": 0.01}, "cyclic")
+    ro.load(tmp_path, second, model, extras={"scheduler": scheduler}, hyperparameters="current")
+    assert second.param_groups[0]["betas"] == optimizer.param_groups[0]["betas"] != (0.9, 0.999)
+
+
 def test_current_keeps_a_longer_schedule(tmp_path):
     save_after_five(tmp_path, {"abc": 0.01}, "cosine")
     model, optimizer, _ = build({"abc": 0.01})

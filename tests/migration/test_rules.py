@@ -144,7 +144,7 @@ def test_unequal_sections(tmp_path):
         ({"reset": ["z*"]}, "matches no name in the model"),
         ({"drop": ["a"], "copy_from": {"b": "a"}}, "dropped by one rule and used by another"),
         ({"index_map": {"a.bias": {0: [0, 1]}}}, "needs 32 indices"),
-        ({"index_map": {"a.bias": {0: range(1, 33)}}}, "below 32"),
+        ({"index_map": {"a.bias": {0: range(1, 33)}}}, "the index 32"),
         ({"index_map": {"a.bias": {1: [0]}}}, "does not fit a.bias"),
         ({"fuse": {"a": ["b", "c"]}, "drop": ["a"]}, "do not add up"),
     ],

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...migration.fingerprint import is_distinctive
+from ...migration.carry import step_of
+from ...migration.evidence import descends
 from ...migration.homes import Home, find_homes
-from ...migration.indices import Comparison, find_maps, leading
 from ...migration.links import Link
 from ...migration.matching import match
 from ...migration.names import without_wrappers
@@ -40,7 +40,7 @@ def rebind(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) -> Re
             new = now.names[id(param)][0]
             same = without_wrappers(new) == without_wrappers(name) or name in now.names[id(param)]
             matching.links[new] = Link((name,), "name" if same else "same", confirmed=True)
-    matching.holds_weights = True
+    matching.holds_weights = matching.is_live = True
     rules = migrate if isinstance(migrate, Rules) else Rules()
     match(matching, rules)
 
@@ -85,22 +85,16 @@ def _remember(
             if name in saved.weights and state.shape != saved.weights[name].shape:
                 # Resized in place: the old values are gone, and only the state tells the shape.
                 saved.weights[name] = Weight(state.shape or (), state.dtype, frozen=state.frozen)
+    states = (
+        state for optimizer in saved.optimizers.values() for state in optimizer.params.values()
+    )
+    saved.step = saved.step or max(map(step_of, states), default=0)
     return saved, params
 
 
 def _heir(old: Weight, newcomers: dict[str, Weight]) -> list[str]:
     """The one new parameter that took over values from a replaced, nameless one."""
-    heirs = []
-    for name, new in newcomers.items():
-        if (
-            old.values
-            and new.values
-            and len(old.shape) == len(new.shape) > 0
-            and is_distinctive(old)
-        ):
-            guess = [leading(a, b) for a, b in zip(old.shape, new.shape, strict=True)]
-            if find_maps(Comparison(old.values, new.values), [guess]) is not None:
-                heirs.append(name)
+    heirs = [name for name, new in newcomers.items() if descends(new, old)]
     if len(heirs) != 1:
         return []
     del newcomers[heirs[0]]

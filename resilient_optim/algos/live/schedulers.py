@@ -82,6 +82,18 @@ def catch_up(
 
     `saved` holds the options of the saved group that each continues, if it continues one.
     """
+    for group, before in zip(groups, saved, strict=True):
+        # A scheduler that cycles momentum has written it, so it is no setting of the user's.
+        cycle = [group.get(key) for key in ("base_momentum", "max_momentum")]
+        if (
+            before
+            and None not in cycle
+            and cycle == [before.get("base_momentum"), before.get("max_momentum")]
+        ):
+            if "betas" in group and "betas" in before:
+                set_option(group, "betas", (before["betas"][0], *group["betas"][1:]))
+            elif "momentum" in before:
+                set_option(group, "momentum", before["momentum"])
     if not any(stale):
         return
     closed_form = getattr(scheduler, "_get_closed_form_lr", None)

@@ -1,0 +1,94 @@
+"""Mark the routes that rest on an assumption, and say in a warning what it is."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+from .fingerprint import is_distinctive
+from .links import Matching
+from .names import stack_position, without_wrappers
+from .routes import Doubt, Route
+
+_WARNINGS: dict[Doubt, str] = {
+    "shrank": "{} shrank, and the weights do not show which indices remain, so the leading ones "
+    "were kept. Pruning anywhere else needs Rules(index_map=...), and a transpose "
+    "Rules(transpose=...).",
+    "sections": "{}: this looks like a fused weight with unknown sections, and was resized "
+    "at its end. If the sections changed, pass Rules(sections=...).",
+    "values": "The model holds the saved weights, but not in {}. They were matched by name or "
+    "place all the same. If you changed them on purpose, Rules(drop=...) makes them start afresh, "
+    "and in a load weights=False keeps your values, which the saved ones otherwise replace.",
+}
+
+
+def some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
+
+
+def raise_doubts(matching: Matching, routes: Mapping[str, Route]) -> list[str]:
+    warnings = _doubt_stacks(matching, routes)
+    _doubt_values(matching, routes)
+    for doubt, text in _WARNINGS.items():
+        if names := [name for name, route in routes.items() if route.doubt == doubt]:
+            warnings.append(text.format(some(names)))
+    if unsettled := sorted(matching.ambiguous - routes.keys()):
+        warnings.append(
+            f"It is ambiguous which saved tensors {some(unsettled)} continue, so they start "
+            "afresh. Rules(rename=...) settles it."
+        )
+    return warnings
+
+
+def _stacks(names: Iterable[str]) -> dict[str, set[int]]:
+    stacks = defaultdict(set)
+    for name in names:
+        if position := stack_position(without_wrappers(name)):
+            stacks[position[0]].add(position[1])
+    return stacks
+
+
+def _doubt_stacks(matching: Matching, routes: Mapping[str, Route]) -> list[str]:
+    before, after = _stacks(matching.saved), _stacks(matching.live)
+    ruled = [name for name, route in routes.items() if route.link.basis == "rule"]
+    explained = _stacks([*ruled, *matching.dropped])
+    changed = {}
+    for name, route in routes.items():
+        new = stack_position(without_wrappers(name))
+        old = stack_position(without_wrappers(route.link.source))
+        if new and old and not (route.link.confirmed or route.agrees or new[0] in explained):
+            lengths = len(before[old[0]]), len(after[new[0]])
+            if lengths[0] != lengths[1]:
+                route.doubt = route.doubt or "stack"
+                changed[new[0]] = lengths
+    return [
+        f"The stack {stack}N went from {was} to {now} layers, and the weights do not show which "
+        "layer is which, so they were matched by name. That is right for a change at the end. An "
+        "insertion or deletion in the middle needs a rule, such as "
+        f"Rules(rename={{'{stack}1': '{stack}2'}})."
+        for stack, (was, now) in changed.items()
+    ]
+
+
+def _doubt_values(matching: Matching, routes: Mapping[str, Route]) -> None:
+    """In an edited model that holds the saved weights, one that differs was set on purpose.
+
+    In an unedited one it has only been trained further, as when a run is rolled back.
+    """
+    same_tensors = len(routes) == len(matching.live) == len(matching.saved)
+    if (
+        same_tensors
+        and not matching.is_live
+        and all(route.is_identity and route.link.basis == "name" for route in routes.values())
+    ):
+        return
+    held = {
+        route.link.source in matching.trained
+        for name, route in routes.items()
+        if route.agrees and is_distinctive(matching.live[name])
+    }
+    for name, route in routes.items():
+        peers_are_held = (route.link.source in matching.trained) in held or matching.is_live
+        chosen = route.link.basis == "rule" or matching.live[name].buffer
+        if route.agrees is False and peers_are_held and not chosen:
+            route.doubt = route.doubt or "values"

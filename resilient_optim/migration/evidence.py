@@ -1,0 +1,161 @@
+"""What the values of an edited model show: which indices it kept, and of which saved tensor."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from ..containers.refs import is_whole
+from ..schema.slots import Shape
+from ..schema.snapshot import TensorRef, Weight
+from .fingerprint import SAMPLE, holds, is_distinctive
+from .indices import NEW, Comparison, IndexMap, find_maps, leading
+from .links import Matching
+from .routes import Piece, Route, transposed
+
+_SMALL_MODEL = 1 << 22
+"""Elements up to which a model is searched for permutations even if no weight is recognised."""
+
+
+def _comparable(saved: Weight, live: Weight) -> tuple[TensorRef, TensorRef] | None:
+    old, new = saved.values, live.values
+    if old is None or new is None or not (is_whole(old) and is_whole(new)):
+        return None
+    return (
+        (old, new)
+        if len(old.shape) == len(new.shape) > 0 and 0 not in old.shape + new.shape
+        else None
+    )
+
+
+def _shifted(old: Shape, new: Shape) -> list[list[IndexMap]]:
+    """Every axis changed at its end; then equally at both ends, as a kernel does."""
+
+    def centred(before: int, after: int) -> IndexMap:
+        indices = torch.arange(after, device="cpu") + (before - after) // 2
+        return (
+            None
+            if before == after
+            else indices.masked_fill((indices < 0) | (indices >= before), NEW)
+        )
+
+    ends = list(map(leading, old, new))
+    return [ends, ends[:2] + list(map(centred, old[2:], new[2:]))] if old[2:] != new[2:] else [ends]
+
+
+def descends(live: Weight, saved: Weight) -> bool:
+    """Whether a tensor holds a good part of a saved one's rows or columns."""
+    pair = _comparable(saved, live)
+    if pair is None or not (is_distinctive(saved) and is_distinctive(live)):
+        return False
+    maps = find_maps(Comparison(*pair), _shifted(saved.shape, live.shape))
+    return maps is not None and all(
+        indices is None or 4 * int((indices >= 0).sum()) >= max(4, min(old, new))
+        for indices, old, new in zip(maps, saved.shape, live.shape, strict=True)
+    )
+
+
+class Evidence:
+    def __init__(self, matching: Matching) -> None:
+        self.matching = matching
+        size = sum(math.prod(weight.shape) for weight in matching.live.values())
+        self.search_all = matching.holds_weights or size <= _SMALL_MODEL
+        self.seen: dict[tuple[str, int, int], list[Tensor]] = defaultdict(list)
+        """Maps found so far, by enclosing module and the lengths before and after."""
+
+    def settle(self, name: str, route: Route) -> bool:
+        """Take the route's maps from the weights, if they show them."""
+        piece = route.pieces[0]
+        saved, live = self.matching.saved[piece.source], self.matching.live[name]
+        unedited = saved.shape == live.shape and not piece.transposed
+        if unedited and saved.fingerprint:
+            route.agrees = holds(live, saved)
+        pair = _comparable(saved, live)
+        if pair is None or (unedited and not self._worth_a_look(route, saved, live)):
+            return False
+        if not (is_distinctive(saved) and live.dtype.startswith(("float", "bfloat"))):
+            return self._borrow(name, piece)
+        old = transposed(pair[0]) if piece.transposed else pair[0]
+        comparison = Comparison(old, pair[1])
+        maps = find_maps(comparison, self._guesses(name, old.shape, live.shape))
+        if maps is None or not self._is_an_edit(maps, piece.maps, unedited):
+            route.agrees = self._flip(route, old, pair[1])
+            return route.agrees
+        if not all(map(_same, maps, piece.maps)):
+            route.remarks.append("indices found from the weights")
+        if comparison.twins:
+            route.remarks.append(f"{comparison.twins} ambiguous indices start afresh")
+        piece.maps, route.agrees = maps, True
+        for indices, before in zip(maps, old.shape, strict=True):
+            if indices is not None:
+                for module in _enclosing(name):
+                    self.seen[module, before, len(indices)].append(indices)
+        return True
+
+    def _worth_a_look(self, route: Route, saved: Weight, live: Weight) -> bool:
+        """A fingerprint is only a sample, so a few rows of a large tensor can move unseen."""
+        if not route.agrees:
+            return self.search_all
+        memory = [getattr(weight.values, "tensor", None) for weight in (saved, live)]
+        if (
+            isinstance(memory[0], Tensor)
+            and isinstance(memory[1], Tensor)
+            and memory[0].is_set_to(memory[1])
+        ):
+            return False
+        return route.link.source in self.matching.trained and math.prod(live.shape) > SAMPLE
+
+    @staticmethod
+    def _is_an_edit(maps: list[IndexMap], usual: list[IndexMap], unedited: bool) -> bool:
+        """Rows that differ while none moved were trained on since, like the tokens a text uses."""
+        if all(map(_same, maps, usual)):
+            return True
+        if unedited and len(maps) == 1 and maps[0] is not None and bool((maps[0] < 0).any()):
+            return False  # single numbers meet by chance, so a vector must match throughout
+        return any(
+            m is not None and bool(((m >= 0) & (m != torch.arange(len(m)))).any()) for m in maps
+        )
+
+    @staticmethod
+    def _flip(route: Route, old: TensorRef, new: TensorRef) -> bool:
+        fits = len(new.shape) == 2 and old.shape == new.shape[::-1]
+        if not (fits and Comparison(transposed(old), new).agrees([None, None])):
+            return False
+        piece = route.pieces[0]
+        piece.maps, piece.transposed = [None, None], not piece.transposed
+        route.remarks.append("transposed, as the weights show")
+        return True
+
+    def _nearby(self, name: str, old: int, new: int) -> list[Tensor]:
+        found = (self.seen.get((module, old, new)) for module in _enclosing(name))
+        return next(filter(None, found), [])[-2:]
+
+    def _guesses(self, name: str, old: Shape, new: Shape) -> list[list[IndexMap]]:
+        usual, *others = _shifted(old, new)
+        options = [
+            [first, *(m for m in self._nearby(name, a, b) if not _same(m, first))]
+            for first, a, b in zip(usual, old, new, strict=True)
+        ]
+        return [list(maps) for maps in itertools.islice(itertools.product(*options), 9)] + others
+
+    def _borrow(self, name: str, piece: Piece) -> bool:
+        """A constant vector takes the map that its own module's weight has."""
+        old, new = self.matching.saved[piece.source].shape, self.matching.live[name].shape
+        found = self.seen.get((_enclosing(name)[0], old[0], new[0]))
+        if len(new) != 1 or not found or old == new:
+            return False
+        piece.maps = [found[0]]
+        return True
+
+
+def _same(a: IndexMap, b: IndexMap) -> bool:
+    return a is b if a is None or b is None else torch.equal(a, b)
+
+
+def _enclosing(name: str) -> list[str]:
+    words = name.split(".")
+    return [".".join(words[:length]) for length in reversed(range(len(words)))]
