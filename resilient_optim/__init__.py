@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from .analysis.diffing import diff
     from .analysis.inspecting import inspect
     from .checkpoint.converting import convert
+    from .checkpoint.exporting import export
     from .checkpoint.loading import load, rebind
     from .checkpoint.maintenance import copy, prune, verify
     from .checkpoint.manager import CheckpointManager
@@ -43,6 +44,7 @@ if TYPE_CHECKING:
         InvalidArgumentError,
         MismatchError,
         NamingError,
+        RankError,
         ResilientOptimError,
         ResilientOptimWarning,
         StorageError,
@@ -66,6 +68,7 @@ _MODULES = {
     "analysis.diffing": ("diff",),
     "analysis.inspecting": ("inspect",),
     "checkpoint.converting": ("convert",),
+    "checkpoint.exporting": ("export",),
     "checkpoint.loading": ("load", "rebind"),
     "checkpoint.maintenance": ("copy", "prune", "verify"),
     "checkpoint.manager": ("CheckpointManager",),
@@ -84,6 +87,7 @@ _MODULES = {
         "InvalidArgumentError",
         "MismatchError",
         "NamingError",
+        "RankError",
         "ResilientOptimError",
         "ResilientOptimWarning",
         "StorageError",

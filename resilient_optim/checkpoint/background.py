@@ -12,7 +12,7 @@ from concurrent.futures import Future, wait
 from ..schema.text import printable
 
 _log = logging.getLogger("resilient_optim")
-_Job = Callable[[], list[str]]
+Job = Callable[[], list[str]]
 """Returns its warnings."""
 
 
@@ -21,7 +21,7 @@ class Background:
         self._outcome: Future[list[str]] | None = None
         self._process = os.getpid()
 
-    def start(self, title: str, job: _Job) -> None:
+    def start(self, title: str, job: Job) -> None:
         outcome: Future[list[str]] = Future()
 
         def run() -> None:
@@ -36,11 +36,16 @@ class Background:
         threading.Thread(target=run, name="roptim-save", daemon=False).start()
         self._outcome, self._process = outcome, os.getpid()
 
-    def collect(self, *, block: bool = True) -> list[str]:
+    @property
+    def ended(self) -> bool:
+        """Whether a job has ended, and is still to be collected."""
+        return self._outcome is not None and self._outcome.done()
+
+    def collect(self) -> list[str]:
         """The last job's warnings, or its error; either comes only once."""
         outcome = self._outcome
         # A forked child has no such thread, and would wait for ever.
-        if outcome is None or self._process != os.getpid() or not (block or outcome.done()):
+        if outcome is None or self._process != os.getpid():
             return []
         wait([outcome])  # if this is interrupted, the job is still there to be waited for
         self._outcome = None

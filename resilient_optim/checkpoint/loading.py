@@ -13,9 +13,17 @@ from ..algos.live.restore import restore
 from ..algos.live.run import LiveRun, Optimizers
 from ..migration.groups import Policy
 from ..migration.report import Report
-from ..serialization.opening import Location, StorageOptions, open_checkpoint, open_snapshot
+from ..serialization.opening import (
+    Location,
+    StorageOptions,
+    locate,
+    open_checkpoint,
+    open_snapshot,
+)
 from ..serialization.progress import progress
 from ..serialization.rules_file import Migrate, as_policy
+from .ranks.loading import JointLoad
+from .ranks.peers import TIMEOUT, ProcessGroup, find_peers
 
 
 def load(
@@ -28,6 +36,8 @@ def load(
     migrate: Migrate = False,
     hyperparameters: Policy = "saved",
     storage_options: StorageOptions = None,
+    process_group: ProcessGroup = None,
+    timeout: float = TIMEOUT,
 ) -> Report:
     """Load a checkpoint by parameter name. If this raises, nothing was changed.
 
@@ -43,7 +53,15 @@ def load(
             path of a rules file, steer that.
         hyperparameters: `"current"` keeps the values that the optimizer and scheduler have now.
         storage_options: passed to fsspec.
+        process_group: the ranks that all make this call. By default, those of `torch.distributed`'s
+            default group if there is one. `"alone"` means this process only.
+        timeout: the seconds to wait for another rank, at each stage.
     """
+    if peers := find_peers(process_group, timeout):
+        meeting = peers.meet(f"load {locate(url, storage_options).url}")
+        build = partial(LiveRun, optimizer, model, extras)
+        joint = JointLoad(meeting, build, weights, migrate, hyperparameters)
+        return joint.from_url(url, storage_options)
     policy, run = as_policy(migrate), LiveRun(optimizer, model, extras)
     apply = partial(restore, run, weights=weights, migrate=policy, hyperparameters=hyperparameters)
     if checkpoint := open_checkpoint(url, storage_options):

@@ -16,7 +16,7 @@ from ..schema.errors import (
 from ..schema.snapshot import TensorRef
 from ..schema.text import printable
 from ..serialization.document import Flat
-from ..serialization.names import SECTIONS, section_of, step_name
+from ..serialization.names import SECTIONS, step_name
 from ..serialization.opening import Location, StorageOptions, locate, open_checkpoint
 from ..serialization.progress import progress
 from ..serialization.pruning import carry_out, leftovers_in, step_directories, tidy
@@ -142,8 +142,7 @@ def _is_copied(saved: Saved, home: Store) -> bool:
 def _as_flat(checkpoint: Checkpoint) -> Flat:
     sections: dict[str, dict[str, TensorRef]] = {section: {} for section in SECTIONS}
     for key, tensor in checkpoint.tensors.items():
-        section = section_of(tensor.pieces[0].file.name) if tensor.pieces else "extras"
-        sections[section][key] = tensor
+        sections[tensor.section][key] = tensor
     return Flat(dict(checkpoint.document), sections)
 
 

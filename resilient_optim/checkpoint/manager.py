@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from functools import partial
 from types import TracebackType
 from typing import Any
 
@@ -18,26 +18,27 @@ from ..migration.report import Report
 from ..schema.errors import (
     CorruptCheckpointError,
     InvalidArgumentError,
-    ResilientOptimError,
     ResilientOptimWarning,
-    StorageError,
 )
 from ..schema.slots import STATE_FORMATS
-from ..schema.text import plural, printable
-from ..serialization.document import Flat, flatten
-from ..serialization.ledger import Ledger, Placement
+from ..schema.snapshot import Snapshot
+from ..schema.text import printable
+from ..serialization.ledger import Ledger
 from ..serialization.opening import Location, StorageOptions
 from ..serialization.progress import progress
 from ..serialization.reader import Checkpoint
 from ..serialization.retention import Retention
 from ..serialization.rules_file import Migrate, as_policy
-from ..serialization.run_writer import RunWriter
 from ..serialization.runs import METRICS, Saved, scan
 from ..serialization.store import open_store
 from .background import Background
-from .resuming import resume_newest, resume_step
+from .ranks.loading import JointLoad
+from .ranks.peers import TIMEOUT, ProcessGroup, find_peers
+from .ranks.voting import Vote, count_votes
+from .resuming import Attempt, Resumption, resume_newest, resume_step
+from .save_jobs import SaveJobs
 from .saving import capture, checked_step
-from .staging import Staging, finish
+from .staging import Staging
 from .triggers import Intervals, Signals, asks_to_stop
 
 
@@ -59,6 +60,8 @@ class CheckpointManager:
         weights, state_format: as in `save`.
         check_finite: False for a model that trains with infinite weights on purpose.
         storage_options: passed to fsspec.
+        process_group, timeout: as in `save`. Every rank builds the manager with the same
+            arguments, and calls `resume`, `save` and `maybe_save` at the same points.
     """
 
     def __init__(
@@ -81,6 +84,8 @@ class CheckpointManager:
         state_format: str | None = None,
         check_finite: bool = True,
         storage_options: StorageOptions = None,
+        process_group: ProcessGroup = None,
+        timeout: float = TIMEOUT,
     ) -> None:
         if state_format not in (None, *STATE_FORMATS):
             raise InvalidArgumentError(
@@ -92,15 +97,16 @@ class CheckpointManager:
         self._ledger = Ledger(open_store(url, storage_options), retention)
         self.url = self._ledger.store.url
         self.optimizer, self.model, self.extras = optimizer, model, extras
+        self._peers = find_peers(process_group, timeout)
         self._live()  # wrong arguments show now, and not at the first save
         self.should_stop = False
         """Set by `maybe_save`, once it has saved for a signal that asks the process to end."""
-        self._weights, self._state_format = weights, state_format
-        self._writer = RunWriter(self._ledger, check_finite=check_finite)
+        self._weights = weights
+        self._jobs = SaveJobs(self._ledger, state_format, check_finite=check_finite)
         self._staging, self._background = Staging(), Background()
         self._started: int | None = None
         """The step of the last save that has not been seen to fail, or that of the resume."""
-        self._surveyed = self._closed = False
+        self._closed = False
         self._intervals = Intervals(every_steps, every_seconds)
         self._signals = Signals(save_on_signals)
 
@@ -122,7 +128,6 @@ class CheckpointManager:
         raises, nothing was changed. The other arguments are those of `load`.
         """
         self._check_open()
-        policy = as_policy(migrate)
         self.wait()
 
         def attempt(saved: Saved) -> Report:
@@ -139,6 +144,24 @@ class CheckpointManager:
                     hyperparameters=hyperparameters,
                 )
 
+        if self._peers:
+            meeting = self._peers.meet(f"resume {self.url}{'' if step is None else f' at {step}'}")
+            joint = JointLoad(meeting, self._live, weights, migrate, hyperparameters)
+            resumed, report, remarks = joint.from_run(
+                self._ledger.store, partial(self._resume_from, step)
+            )
+            self._ledger.step = resumed
+        else:
+            policy = as_policy(migrate)
+            _, report, remarks, _ = self._resume_from(step, attempt)
+        self._jobs.surveyed, self._started = True, self._ledger.step
+        report.step = self._ledger.step or 0
+        self._intervals.restart(report.step)
+        report.warnings[:0] = remarks
+        _warn(remarks)
+        return report
+
+    def _resume_from(self, step: int | None, attempt: Attempt) -> Resumption:
         run = self._ledger.survey()
         if step is None:
             found = resume_newest(self.url, run, attempt)
@@ -150,12 +173,7 @@ class CheckpointManager:
                 "wrote. To go on from that, call resilient_optim.load."
             )
         self._ledger.resumed(found.saved, found.damaged)
-        self._surveyed, self._started = True, self._ledger.step
-        found.report.step = self._ledger.step or 0
-        self._intervals.restart(found.report.step)
-        found.report.warnings[:0] = found.warnings
-        _warn(found.warnings)
-        return found.report
+        return found
 
     # Saving
 
@@ -178,16 +196,14 @@ class CheckpointManager:
         self._check_open()
         step, numbers = checked_step(step), self._checked_metrics(metrics)
         self.wait()
-        placement = self._place_early(step, overwrite)
-        snapshot = capture(self._live(), step, self._weights, self._state_format)
-        snapshot.metadata = snapshot.metadata | {METRICS: numbers}
-        flat = flatten(snapshot) if blocking else self._staging.copy(snapshot)
 
-        def job() -> list[str]:
-            return self._store(
-                finish(flat), placement or self._ledger.place(step, overwrite=overwrite)
-            )
+        def take() -> Snapshot:
+            snapshot = capture(self._live(), step, self._weights)
+            snapshot.metadata = snapshot.metadata | {METRICS: numbers}
+            return snapshot
 
+        begin = partial(self._jobs.joint, self._peers) if self._peers else self._jobs.single
+        job = begin(take, step, None if blocking else self._staging, overwrite)
         remarks = []
         if blocking:
             remarks = job()
@@ -196,40 +212,6 @@ class CheckpointManager:
         self._started = step
         self._intervals.restart(step)
         _warn(remarks)
-
-    def _place_early(self, step: int, overwrite: bool) -> Placement | None:
-        """Where a refusal is likely, it should come from this call and not from a later one."""
-        if self._surveyed and (self._ledger.step is None or step > self._ledger.step):
-            return None
-        if not self._surveyed:
-            found = [saved for saved in self._ledger.survey() if saved.status != "unfinished"]
-            self._surveyed = True
-            if found:
-                _warn(
-                    [
-                        f"{self.url} already holds {plural(len(found), 'checkpoint')}, up to step "
-                        f"{found[-1].step}, but resume() was not called. This job starts anew "
-                        "beside them, and will never prune them."
-                    ],
-                    stacklevel=4,
-                )
-        return self._ledger.place(step, overwrite=overwrite)
-
-    def _store(self, flat: Flat, placement: Placement) -> list[str]:
-        """Write, commit and prune. Returns warnings, since this may not be the caller's thread."""
-        with suppress(StorageError):  # tried again below, and then reported
-            self._ledger.make_room()
-        saved = self._writer.add(flat, placement)
-        remarks = []
-        if saved.status == "non-finite":
-            remarks.append(
-                f"Step {saved.step} was saved, but resume() will pass over it. {saved.problem}"
-            )
-        try:
-            self._ledger.prune()
-        except ResilientOptimError as error:
-            remarks.append(f"Step {saved.step} was saved, but pruning failed. {error}")
-        return remarks
 
     def _checked_metrics(self, metrics: Mapping[str, Any] | None) -> dict[str, float | None]:
         try:
@@ -254,7 +236,13 @@ class CheckpointManager:
         """
         self._check_open()
         step = checked_step(step)
-        if received := self._signals.take():
+        due = step != self._started and self._intervals.due(step)
+        vote = Vote(step, self._signals.take(), due, self._background.ended)
+        if self._peers and (self._signals.watching or self._intervals.timed):
+            vote = count_votes(self._peers.meet(f"check on {self.url}"), vote)
+        elif self._peers:  # the steps alone decide, and a failure is raised by the next save
+            vote = vote._replace(ended=False)
+        if received := vote.signals:
             try:
                 self.wait()
             finally:  # an earlier save's failure is all the more reason for this one
@@ -262,8 +250,9 @@ class CheckpointManager:
                     self.save(step, metrics, blocking=True)
                 self.should_stop |= asks_to_stop(received)
             return True
-        self._collect(block=False)
-        if step == self._started or not self._intervals.due(step):
+        if vote.ended:
+            self.wait()
+        if not vote.due:
             return False
         self.save(step, metrics)
         return True
@@ -272,15 +261,12 @@ class CheckpointManager:
 
     def wait(self) -> None:
         """Block until the save in progress is committed, or raise its error."""
-        self._collect(block=True)
-
-    def _collect(self, *, block: bool) -> None:
         try:
-            remarks = self._background.collect(block=block)
+            remarks = self._background.collect()
         except Exception:
-            self._started = self._ledger.step
+            self._started = None if self._peers else self._ledger.step
             raise
-        _warn(remarks, stacklevel=4)
+        _warn(remarks)
 
     def steps(self) -> list[int]:
         """The committed steps whose manifests can be read, ascending. Waits as `wait` does."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from torch import Tensor, nn
 
 from ..algos.live.run import LiveRun, Optimizers
 from ..containers.coding import check_layout, decoded
+from ..containers.refs import Held
 from ..schema.errors import NamingError
 from ..schema.plain import Tagged
 from ..schema.slots import PLAIN, Role
-from ..schema.snapshot import SlotState, Snapshot
+from ..schema.snapshot import SlotState, Snapshot, TensorRef
 from ..serialization.opening import Location, StorageOptions, open_snapshot
 
 
@@ -25,8 +27,9 @@ class Slots(Mapping[str, Tensor]):
         self._slots = {key: held for key, held in slots.items() if _is_numeric(held)}
 
     def __getitem__(self, key: str) -> Tensor:
-        check_layout(self._slots[key], f"{self._name}/{key}")
-        ref = decoded(self._slots[key])
+        held = self._slots[key]
+        check_layout(held, f"{self._name}/{key}")
+        ref = decoded(replace(held, parts={k: _gathered(ref) for k, ref in held.parts.items()}))
         values = ref.read()
         return values.to(values.dtype if values.is_complex() else torch.float32, copy=ref.borrowed)
 
@@ -41,6 +44,18 @@ class Slots(Mapping[str, Tensor]):
 
     def __repr__(self) -> str:
         return f"Slots({', '.join(self._slots)})"
+
+
+def _gathered(ref: TensorRef) -> TensorRef:
+    """The whole tensor. For one that is spread over ranks, all of them must ask."""
+    if not isinstance(ref, Held) or ref.region is None:
+        return ref
+    whole = ref.tensor.new_empty(ref.shape)
+    for rows, holder in zip(whole.split(ref.region.chunk), ref.region.holders[0], strict=False):
+        if holder == torch.distributed.get_rank():
+            rows.copy_(ref.tensor)
+        torch.distributed.broadcast(rows.view(-1).view(torch.uint8), holder)
+    return Held(whole)
 
 
 def _is_numeric(held: SlotState) -> bool:
@@ -67,7 +82,8 @@ def named_state(
     """`{parameter name: {slot: fp32 tensor}}`, decoded on look-up. `step` is among the slots.
 
     A parameter that has no state yet is left out. A slot shows its values at the time of the
-    look-up, so copy what should outlast the next step: `dict(state[name])`.
+    look-up, so copy what should outlast the next step: `dict(state[name])`. Looking up
+    state that is spread over ranks gathers it, so every rank must do so, in the same order.
     """
     snapshot = LiveRun(optimizer, model).capture_optimizers()
     return _by_name(snapshot, "The optimizer does not know its parameters' names. Pass the model.")

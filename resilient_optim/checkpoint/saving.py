@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 from ..algos.live.run import LiveRun, Optimizers
@@ -14,9 +15,13 @@ from ..migration.precision import in_format
 from ..schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
 from ..schema.snapshot import Snapshot
 from ..serialization.document import flatten
+from ..serialization.index import Index
 from ..serialization.opening import Location, StorageOptions
 from ..serialization.store import open_store
-from ..serialization.writer import write_checkpoint
+from ..serialization.writer import Draft, make_way, write_checkpoint
+from .ranks.dividing import refuse_partial
+from .ranks.peers import TIMEOUT, ProcessGroup, find_peers
+from .ranks.saving import JointSave
 
 
 def save(
@@ -30,6 +35,8 @@ def save(
     state_format: str | None = None,
     overwrite: bool = False,
     storage_options: StorageOptions = None,
+    process_group: ProcessGroup = None,
+    timeout: float = TIMEOUT,
 ) -> None:
     """Write a checkpoint: all of it, or nothing.
 
@@ -44,10 +51,27 @@ def save(
             the optimizer has. A narrower one gives up bit-exact resuming.
         overwrite: replace a checkpoint that is there. It stays whole until the new one is.
         storage_options: passed to fsspec.
+        process_group: the ranks that all make this call. By default, those of `torch.distributed`'s
+            default group if there is one. `"alone"` means this process only.
+        timeout: the seconds to wait for another rank, at each stage.
     """
     store = open_store(url, storage_options)
-    snapshot = capture(LiveRun(optimizer, model, extras), step, weights, state_format)
-    write_checkpoint(store, flatten(snapshot), overwrite=overwrite)
+    peers = find_peers(process_group, timeout)
+    if peers is None:
+        snapshot = capture(LiveRun(optimizer, model, extras), step, weights)
+        write_checkpoint(store, flatten(alone(snapshot, state_format)), overwrite=overwrite)
+        return
+
+    def commit(draft: Draft, document: dict[str, Any], index: Index) -> list[str]:
+        draft.commit(document, index, overwrite=overwrite)
+        return []
+
+    JointSave(
+        peers.meet(f"save to {store.url}"),
+        lambda: capture(LiveRun(optimizer, model, extras), step, weights),
+        state_format,
+        check=lambda: make_way(store, overwrite),
+    ).write(store, commit)
 
 
 def checked_step(step: Any) -> int:
@@ -60,9 +84,7 @@ def checked_step(step: Any) -> int:
     return operator.index(step)
 
 
-def capture(
-    run: LiveRun, step: int | None, weights: bool | Collection[str], state_format: str | None
-) -> Snapshot:
+def capture(run: LiveRun, step: int | None, weights: bool | Collection[str]) -> Snapshot:
     """The snapshot that a save writes. Its tensors are still the live ones."""
     snapshot = run.capture(step=None if step is None else checked_step(step), weights=bool(weights))
     if isinstance(weights, Collection):
@@ -82,6 +104,13 @@ def capture(
             ResilientOptimWarning,
             stacklevel=3,
         )
+    return snapshot
+
+
+def alone(snapshot: Snapshot, state_format: str | None) -> Snapshot:
+    """A captured snapshot as one process writes it."""
+    if dist.is_available() and dist.is_initialized():
+        refuse_partial(snapshot)
     return snapshot if state_format is None else in_format(snapshot, state_format)
 
 

@@ -24,7 +24,10 @@ class Staging:
         for weight in snapshot.weights.values():
             if "" in weight.parts and not weight.fingerprint:
                 weight.fingerprint = _LATER
-        flat = flatten(snapshot)
+        return self.hold(flatten(snapshot))
+
+    def hold(self, flat: Flat) -> Flat:
+        """Put copies in the place of the tensors of `flat`, and return it."""
         refs = {key: ref for section in flat.sections.values() for key, ref in section.items()}
         # What no longer fits goes first, so that an edit of the model never needs two copies.
         self._buffers = {k: held for k, held in self._buffers.items() if _fits(held, refs.get(k))}

@@ -27,6 +27,10 @@ class Intervals:
         self._steps, self._seconds = steps, seconds
         self.restart(None)
 
+    @property
+    def timed(self) -> bool:
+        return self._seconds is not None
+
     def restart(self, step: int | None) -> None:
         self._step, self._time = step, time.monotonic()
 
@@ -68,6 +72,10 @@ class Signals:
         elif not listening and previous != signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
+
+    @property
+    def watching(self) -> bool:
+        return bool(self._previous)
 
     def take(self) -> list[int]:
         """The signals that came since the last call."""

@@ -18,6 +18,7 @@ from ..schema.errors import CorruptCheckpointError, UnstorableValueError
 from ..schema.plain import MAPPINGS, Scalar, Tagged
 from ..schema.snapshot import DTYPES, TensorRef
 from .refs import Held, dtype_name, own, torch_dtype
+from .regions import is_distributed, local_of
 
 MAX_DEPTH = 32
 
@@ -26,14 +27,12 @@ def hold(tensor: Tensor, where: str) -> Held:
     """Refer to a dense tensor, after checking that a shard can take it."""
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         problem = "has no values yet (it is lazy, or on the meta device). Materialise it first"
-    elif hasattr(tensor, "device_mesh"):
-        problem = "is a DTensor, and sharded state is not supported. Gather it first"
-    elif tensor.layout != torch.strided or hasattr(tensor, "__tensor_flatten__"):
+    elif tensor.layout != torch.strided or hasattr(local_of(tensor), "__tensor_flatten__"):
         problem = f"is a {tensor.layout} {type(tensor).__name__}. Make it a plain dense tensor"
     elif dtype_name(tensor.dtype) not in DTYPES:
         problem = f"has dtype {tensor.dtype}, which safetensors cannot hold. Cast it"
     else:
-        return Held(tensor)
+        return Held(tensor, where)
     raise UnstorableValueError(f"{where} {problem}.")
 
 
@@ -53,6 +52,11 @@ def to_portable(value: Any, where: str, *, scalars: bool = False, depth: int = 0
         return to_portable(member, f"{where}[{key!r}]", scalars=scalars, depth=depth + 1)
 
     if isinstance(value, Tensor):
+        if is_distributed(value):
+            raise UnstorableValueError(
+                f"{where} is a DTensor, and only weights and optimizer state may be sharded. Make "
+                "it part of the model, as with an nn.ModuleDict, or pass its full_tensor()."
+            )
         if value.is_sparse:
             parts = [value._indices(), value._values(), list(value.shape), value.is_coalesced()]
             return Tagged("sparse", to_portable(parts, where))

@@ -9,7 +9,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..containers.refs import row_chunks
+from ..containers.refs import is_whole, row_chunks
 from ..schema.snapshot import TensorRef, Weight
 
 SAMPLE = 1024
@@ -41,6 +41,14 @@ def sample(ref: TensorRef) -> Tensor:
     return torch.cat(samples).cpu()
 
 
+def sample_of_rows(ref: TensorRef, rows: range) -> Tensor:
+    """The part of `sample(ref)` that lies in some rows, which must be in memory."""
+    indices, width = sample_indices(math.prod(ref.shape)), math.prod(ref.shape[1:])
+    start, values = rows.start * width, ref.read(rows)
+    here = indices[(indices >= start) & (indices < rows.stop * width)] - start
+    return values.take(here.to(values.device)).cpu()
+
+
 def fingerprint(values: Tensor) -> str:
     """Hash a sample as it is and as bf16 and fp16 would hold it, so that a cast hides nothing."""
     values = torch.view_as_real(values) if values.is_complex() else values
@@ -54,7 +62,7 @@ def fingerprint(values: Tensor) -> str:
 
 def fingerprint_of(weight: Weight) -> str:
     """The stored fingerprint, worked out first if need be. Empty if the values are unknown."""
-    if not weight.fingerprint and weight.values is not None:
+    if not weight.fingerprint and weight.values is not None and is_whole(weight.values):
         weight.fingerprint = fingerprint(sample(weight.values))
     return weight.fingerprint
 

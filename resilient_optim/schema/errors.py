@@ -61,3 +61,7 @@ class CheckpointExistsError(ResilientOptimError, FileExistsError):
 
 class StorageError(ResilientOptimError, OSError):
     """The store failed or cannot be reached. This says nothing about a checkpoint's health."""
+
+
+class RankError(ResilientOptimError, RuntimeError):
+    """Another rank failed, did not come in time, or disagrees with this one."""

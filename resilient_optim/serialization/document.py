@@ -33,7 +33,7 @@ class Flat(NamedTuple):
     """The tensors by key, for each kind of shard: "model", "optimizer" and "extras"."""
 
 
-class _Text(TensorRef):
+class Text(TensorRef):
     """JSON as a tensor of bytes. In a shard, an extra of any size leaves the manifest small."""
 
     dtype = "uint8"
@@ -111,7 +111,7 @@ def flatten(snapshot: Snapshot) -> Flat:
         }
 
     def extra(key: str, held: Extra) -> dict[str, Any]:
-        text = put("extras", key, _Text(tree("extras", f"{key}/tensor", held.load())))
+        text = put("extras", key, Text(tree("extras", f"{key}/tensor", held.load())))
         return {
             "type": held.type,
             "stateful": held.stateful,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from .manifest import SPREAD
 from .reader import StoredTensor
 from .shards import Shard
 
@@ -16,6 +17,9 @@ class Index:
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
     tensors: dict[str, dict[str, Any]] = field(default_factory=dict)
     nonfinite: list[str] = field(default_factory=list)
+    writers: list[tuple[int, ...]] = field(default_factory=list)
+    indexes: list[dict[str, Any] | None] = field(default_factory=list)
+    """With `writers`, where the pieces of the tensors are listed that have a `split` instead."""
 
     def add_written(self, shard: Shard) -> None:
         self.files[shard.name] = shard.record()
@@ -32,16 +36,25 @@ class Index:
 
     def add_stored(self, key: str, tensor: StoredTensor) -> None:
         """Refer to a tensor where it lies already."""
+        self.tensors[key] = self.named(tensor)
+
+    def named(self, tensor: StoredTensor) -> dict[str, Any]:
+        """A stored tensor's record, in this index's terms."""
         pieces = []
         for piece, record in zip(tensor.pieces, tensor.record["pieces"], strict=True):
             self.files[piece.file.name] = piece.file.record
             pieces.append(record | {"file": piece.file.name})
-        self.tensors[key] = tensor.record | {"pieces": pieces}
+        return tensor.record | {"pieces": pieces}
 
     def to_json(self) -> dict[str, Any]:
         numbers = {name: number for number, name in enumerate(self.files)}
-        tensors = {
-            key: record | {"pieces": [p | {"file": numbers[p["file"]]} for p in record["pieces"]]}
-            for key, record in self.tensors.items()
-        }
-        return {"nonfinite": self.nonfinite, "files": [*self.files.values()], "tensors": tensors}
+
+        def numbered(record: dict[str, Any]) -> dict[str, Any]:
+            if "split" in record:
+                return record
+            return record | {"pieces": [p | {"file": numbers[p["file"]]} for p in record["pieces"]]}
+
+        tensors = {key: numbered(record) for key, record in self.tensors.items()}
+        result = {"nonfinite": self.nonfinite, "files": [*self.files.values()], "tensors": tensors}
+        indexes = [record and numbered(record) for record in self.indexes]
+        return result | ({SPREAD: {"writers": self.writers, "indexes": indexes}} if indexes else {})

@@ -14,6 +14,8 @@ from .store import Store
 MANIFEST = "manifest.json"
 FORMAT = "resilient-optim"
 FORMAT_VERSION = 1
+SPREAD = "spread"
+"""The key under which a manifest says where the pieces of sharded tensors are listed."""
 MAX_BYTES = 512 << 20
 MAX_CONTAINERS = 12_000_000
 """Lists and objects. Empty ones take twenty times more memory than text, once parsed."""

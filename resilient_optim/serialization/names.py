@@ -9,21 +9,23 @@ SHARED = "shared"
 FROZEN = "frozen"
 """The kind of shard that lies there."""
 SECTIONS = ("model", "optimizer", "extras")
+INDEX = "index"
+"""The kind of shard in which a rank lists its pieces of sharded tensors."""
 
 _REST = r"-(?P<save>[0-9a-f]{12,32})-[0-9]{5,}\.safetensors"
-SHARD_NAME = re.compile(f"(?:{'|'.join(SECTIONS)}){_REST}")
+SHARD_NAME = re.compile(f"(?:{'|'.join((*SECTIONS, INDEX))}){_REST}")
 SHARED_NAME = re.compile(FROZEN + _REST)
 TEMPORARY_NAME = re.compile(r"manifest\.json\.[0-9a-f]{16}\.tmp")
 STEP_NAME = re.compile(r"step-(0|[1-9][0-9]{0,18})")
 
 
-def shard_name(section: str, save: str, number: int) -> str:
-    return f"{section}-{save}-{number:05d}.safetensors"
+def shard_name(section: str, save: str, number: int, rank: int = 0) -> str:
+    return f"{section}-{save}-{rank or ''}{number:05d}.safetensors"
 
 
 def section_of(name: str) -> str:
     kind = name.partition("-")[0]
-    return kind if kind in SECTIONS else "model"
+    return kind if kind in SECTIONS else "extras" if kind == INDEX else "model"
 
 
 def step_name(step: int) -> str:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from .index import Index
 from .leftovers import abort_dead_uploads, find_leftovers, of_ended_saves, sweep
-from .manifest import MANIFEST, seal
+from .manifest import MANIFEST, SPREAD, seal
 from .names import SHARED, SHARED_NAME, STEP_NAME, section_of
 from .reader import Checkpoint
 from .retention import Verdict
@@ -40,8 +40,17 @@ def carry_out(verdicts: Iterable[Verdict]) -> set[str]:
 def _forget_state(checkpoint: Checkpoint) -> None:
     index, document = Index(), checkpoint.document
     for key, tensor in checkpoint.tensors.items():
-        if all(section_of(piece.file.name) != "optimizer" for piece in tensor.pieces):
+        if tensor.section == "optimizer":
+            continue
+        if "split" in tensor.record:
+            index.tensors[key] = tensor.record
+        else:
             index.add_stored(key, tensor)
+    if checkpoint.indexes:
+        files = (file for file in checkpoint.files if section_of(file.name) != "optimizer")
+        index.files |= {file.name: file.record for file in files}
+        index.writers = document[SPREAD]["writers"]
+        index.indexes = [listing and index.named(listing) for listing in checkpoint.indexes]
     metadata = document["metadata"] | {WEIGHTS_ONLY: True}
     changes = {"optimizers": {}, "declarations": [], "metadata": metadata} | index.to_json()
     checkpoint.store.commit(MANIFEST, seal(document | changes), overwrite=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 import threading
@@ -13,8 +14,8 @@ from ..schema.errors import CorruptCheckpointError
 from ..schema.records import MALFORMED, count, expect, shape_from_json
 from ..schema.snapshot import DTYPES, Snapshot
 from .document import unflatten
-from .manifest import MANIFEST, checksum, read_manifest
-from .names import SHARED
+from .manifest import MANIFEST, SPREAD, checksum, read_manifest
+from .names import SHARED, section_of
 from .progress import Advance, unseen
 from .shards import CHECKSUM_BLOCK, SMALL, RawTensor, bytes_of
 from .store import Store
@@ -123,21 +124,50 @@ class StoredTensor(RawTensor):
             for record in self.record["pieces"]:
                 file = self._checkpoint.files[count(record["file"])]
                 start, stop = (count(row) * self._row_bytes for row in record["rows"])
-                piece = Piece(
-                    file, count(record["offset"]), start, stop - start, record["checksums"]
-                )
-                inside = file.header_size <= piece.offset <= file.size - piece.size
-                if start != done or stop < start or not inside:
+                if start != done:
                     raise ValueError(f"a piece of {self.key!r} is out of place")
-                if len(expect(piece.checksums, str)) != 16 * -(-piece.size // CHECKSUM_BLOCK):
-                    raise ValueError(f"{self.key!r} lacks checksums")
-                pieces.append(piece)
+                pieces.append(self._piece(file, record["offset"], start, stop, record["checksums"]))
                 done = stop
             if done != self.nbytes:
                 raise ValueError(f"the pieces of {self.key!r} do not add up")
         except MALFORMED as error:
             raise self._checkpoint.malformed(error) from None
         return pieces
+
+    def _piece(self, file: File, offset: Any, start: int, stop: int, checksums: Any) -> Piece:
+        piece = Piece(file, count(offset), start, stop - start, expect(checksums, str))
+        if stop < start or not file.header_size <= piece.offset <= file.size - piece.size:
+            raise ValueError(f"a piece of {self.key!r} is out of place")
+        if len(checksums) != 16 * -(-piece.size // CHECKSUM_BLOCK):
+            raise ValueError(f"{self.key!r} lacks checksums")
+        return piece
+
+    def pieces_over(self, start: int, stop: int) -> list[Piece]:
+        """At least those that hold the given bytes."""
+        return self.pieces
+
+    @property
+    def section(self) -> str:
+        pieces = self.pieces_over(0, 1)
+        return section_of(pieces[0].file.name) if pieces else "extras"
+
+    def piece(self, rows: range | None) -> StoredTensor | None:
+        """Some rows, or all, as a tensor of their own; None unless they are exactly one piece."""
+        start, size, shape = 0, self.nbytes, self.shape
+        if rows is not None:
+            start, size = rows.start * self._row_bytes, len(rows) * self._row_bytes
+            shape = (len(rows), *shape[1:])
+        for piece in self.pieces_over(start, start + 1):
+            if (piece.start, piece.size) == (start, size):
+                found = {
+                    "file": self._checkpoint.numbers[piece.file.name],
+                    "offset": piece.offset,
+                    "rows": (0, shape[0] if shape else 1),
+                    "checksums": piece.checksums,
+                }
+                record = {"dtype": self.dtype, "shape": list(shape), "pieces": [found]}
+                return StoredTensor(self.key, record, self._checkpoint)
+        return None
 
     def read(self, rows: range | None = None) -> Tensor:
         import torch
@@ -166,7 +196,7 @@ class StoredTensor(RawTensor):
 
     def _blocks(self, start: int, stop: int) -> list[_Block]:
         blocks = []
-        for piece in self.pieces:
+        for piece in self.pieces_over(start, stop):
             low, high = max(start - piece.start, 0), min(stop - piece.start, piece.size)
             if low >= high:
                 continue
@@ -198,6 +228,28 @@ class StoredTensor(RawTensor):
         return buffer
 
 
+class SplitTensor(StoredTensor):
+    """Its pieces are listed by the ranks that wrote them, and looked up only for what is read."""
+
+    @property
+    def pieces(self) -> list[Piece]:  # type: ignore[override]
+        return self.pieces_over(0, self.nbytes)
+
+    def pieces_over(self, start: int, stop: int) -> list[Piece]:
+        checkpoint, pieces = self._checkpoint, []
+        try:
+            split, size = self.record["split"], self.nbytes
+            writers = checkpoint.document[SPREAD]["writers"][count(split["writers"])]
+            stride = count(split["rows"]) * self._row_bytes
+            for number in range(start // stride, -(-min(stop, size) // stride)):
+                name, offset, checksums = checkpoint.listing(count(writers[number]))[self.key]
+                file, at = checkpoint.files[checkpoint.numbers[name]], number * stride
+                pieces.append(self._piece(file, offset, at, min(at + stride, size), checksums))
+        except MALFORMED as error:
+            raise checkpoint.malformed(error) from None
+        return pieces
+
+
 class Checkpoint:
     """A committed checkpoint. Opening it fetches the manifest and nothing else.
 
@@ -210,16 +262,33 @@ class Checkpoint:
         self.document = read_manifest(store)
         self.advance: Advance = unseen
         """Told of all the bytes that are read."""
+        self._listings: dict[int, dict[str, Any]] = {}
+        self._lock = threading.Lock()
         try:
             self.files = [File(store, record) for record in self.document["files"]]
             records = self.document["tensors"].items()
-            self.tensors = {key: StoredTensor(key, record, self) for key, record in records}
+            self.numbers = {file.name: number for number, file in enumerate(self.files)}
+            self.tensors = {
+                key: (SplitTensor if "split" in record else StoredTensor)(key, record, self)
+                for key, record in records
+            }
+            self.indexes = [
+                record and StoredTensor(f"the index of rank {rank}", record, self)
+                for rank, record in enumerate(self.document.get(SPREAD, {}).get("indexes", ()))
+            ]
             self.nbytes = sum(tensor.nbytes for tensor in self.tensors.values())
             if self.nbytes > sum({file.name: file.size for file in self.files}.values()):
                 raise ValueError("its tensors are larger than its files")
             self.snapshot: Snapshot = unflatten(self.document, self.tensors.__getitem__, store.url)
         except MALFORMED as error:
             raise self.malformed(error) from None
+
+    def listing(self, rank: int) -> dict[str, Any]:
+        """The pieces that one rank wrote, by tensor. Raises one of `MALFORMED` if they are."""
+        with self._lock:
+            if rank not in self._listings:
+                self._listings[rank] = json.loads(b"".join(self.indexes[rank].blocks()))
+            return self._listings[rank]
 
     def problems(self) -> Iterator[CorruptCheckpointError]:
         """Read everything in bounded memory, and yield the first fault of each file."""
@@ -230,7 +299,16 @@ class Checkpoint:
             except CorruptCheckpointError as error:
                 broken.add(file)
                 yield error
-        for tensor in self.tensors.values():
+        indexes = [index for index in self.indexes if index]
+        yield from self._faults(indexes, broken)
+        listed = not any(piece.file in broken for index in indexes for piece in index.pieces)
+        tensors = self.tensors.values()
+        yield from self._faults([t for t in tensors if listed or "split" not in t.record], broken)
+
+    def _faults(
+        self, tensors: list[StoredTensor], broken: set[File]
+    ) -> Iterator[CorruptCheckpointError]:
+        for tensor in tensors:
             files = {piece.file for piece in tensor.pieces}
             try:
                 if broken.isdisjoint(files):

@@ -16,7 +16,7 @@ from .writer import Draft, drafting, exists_error
 
 class RunWriter:
     def __init__(self, ledger: Ledger, *, check_finite: bool) -> None:
-        self._ledger, self._check_finite, self._sharing = ledger, check_finite, Sharing()
+        self._ledger, self.check_finite, self.sharing = ledger, check_finite, Sharing()
 
     def add(self, flat: Flat, placement: Placement) -> Saved:
         with drafting(self._ledger.home(placement.step)) as draft:
@@ -24,11 +24,11 @@ class RunWriter:
             return self.commit(draft, flat.document, index, placement)
 
     def write(self, draft: Draft, flat: Flat, placement: Placement) -> Index:
-        checks = demands(flat.document) if self._check_finite else {}
+        checks = demands(flat.document) if self.check_finite else {}
         previous = None if placement.previous is None else self._ledger.home(placement.previous)
-        sections, index = self._sharing.divide(flat, previous, checks)
+        sections, index = self.sharing.divide(flat, previous, checks)
         draft.write(sections, checks, index)
-        self._sharing.note(index)
+        self.sharing.note(index)
         return index
 
     def commit(

@@ -18,7 +18,7 @@ from .store import Store
 _LARGE_BUFFER = 1 << 20
 
 
-def _frozen_keys(document: Mapping[str, Any], tensors: Mapping[str, TensorRef]) -> list[str]:
+def frozen_keys(document: Mapping[str, Any], tensors: Mapping[str, TensorRef]) -> list[str]:
     """Small buffers are mostly running statistics; large ones, a quantised model's weights."""
     return [
         key
@@ -36,17 +36,26 @@ class Sharing:
         """The file and offset of each tensor that was written or verified here."""
 
     def divide(
-        self, flat: Flat, previous: Store | None, demands: Mapping[str, Demand]
+        self,
+        flat: Flat,
+        previous: Store | None,
+        demands: Mapping[str, Demand],
+        keys: list[str] | None = None,
+        rows: Mapping[str, range] | None = None,
     ) -> tuple[dict[str, dict[str, TensorRef]], Index]:
-        """The sections that have to be written, and an index of what lies there already."""
+        """The sections that have to be written, and an index of what lies there already.
+
+        One of several ranks gives its frozen `keys`, and the `rows` of those that it has in part.
+        """
         model, frozen, index = dict(flat.sections["model"]), {}, Index()
-        keys = _frozen_keys(flat.document, model)
+        keys = frozen_keys(flat.document, model) if keys is None else keys
         stored = _tensors_of(previous) if keys and previous else {}
         for key in keys:
             ref = model.pop(key)
             digest = Digest(ref, demands.get(key))
-            if key in stored and self._holds(stored[key], ref, digest):
-                index.add_stored(key, stored[key])
+            there = _piece_of(stored.get(key), rows.get(key) if rows else None)
+            if there and self._holds(there, ref, digest):
+                index.add_stored(key, there)
                 if not digest.healthy:
                     index.nonfinite.append(key)
             else:
@@ -60,7 +69,7 @@ class Sharing:
     def _holds(self, stored: StoredTensor, ref: TensorRef, digest: Digest) -> bool:
         try:
             alike = (stored.shape, stored.dtype) == (ref.shape, ref.dtype)
-            if not alike or len(stored.pieces) != 1 or not stored.pieces[0].file.shared:
+            if not alike or not stored.pieces[0].file.shared:
                 return False
             piece = stored.pieces[0]
             for _ in digest:
@@ -74,6 +83,13 @@ class Sharing:
         except CorruptCheckpointError:
             return False
         return True
+
+
+def _piece_of(stored: StoredTensor | None, rows: range | None) -> StoredTensor | None:
+    try:
+        return stored and stored.piece(rows)
+    except CorruptCheckpointError:
+        return None
 
 
 def _tensors_of(store: Store) -> dict[str, StoredTensor]:

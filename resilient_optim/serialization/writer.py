@@ -17,7 +17,7 @@ from .health import Demand, demands
 from .index import Index
 from .leftovers import abort_dead_uploads, running_save, sweep
 from .lineage import RUN
-from .manifest import MANIFEST, manifest_bytes, seal
+from .manifest import MANIFEST, SPREAD, manifest_bytes, seal
 from .names import FROZEN, SHARD_NAME, SHARED, shard_name
 from .progress import progress
 from .runs import look_at
@@ -42,15 +42,20 @@ def write_checkpoint(store: Store, flat: Flat, *, overwrite: bool = False) -> No
 
 
 def write_as_it_is(store: Store, flat: Flat, overwrite: bool) -> None:
+    make_way(store, overwrite)
+    with drafting(store) as draft:
+        index = draft.write(flat.sections, demands(flat.document), Index())
+        draft.commit(flat.document, index, overwrite=overwrite)
+
+
+def make_way(store: Store, overwrite: bool) -> None:
+    """Before anything is written. Only the commit settles a race."""
     if overwrite:
         abort_dead_uploads(store, run=False)
     else:
         with suppress(FileNotFoundError):
             store.size(MANIFEST)
             raise exists_error(store)
-    with drafting(store) as draft:
-        index = draft.write(flat.sections, demands(flat.document), Index())
-        draft.commit(flat.document, index, overwrite=overwrite)
 
 
 def exists_error(store: Store, why: str = "") -> CheckpointExistsError:
@@ -77,8 +82,8 @@ def drafting(store: Store) -> Iterator[Draft]:
 class Draft:
     """A checkpoint that no reader sees yet. `write` and `commit` share nothing but the index."""
 
-    def __init__(self, store: Store, save: str) -> None:
-        self.store, self.save = store, save
+    def __init__(self, store: Store, save: str, rank: int = 0) -> None:
+        self.store, self.save, self._rank = store, save, rank
         self._shards: list[Shard] = []
         self._may_stand = False
 
@@ -87,11 +92,12 @@ class Draft:
 
     def write(self, sections: Sections, demands: Mapping[str, Demand], index: Index) -> Index:
         """Write tensors, and add them to the index. The section "frozen" is shared by the run."""
-        shards = self._shards = [
-            Shard(shard_name(section, self.save, number), tensors, shared=section == FROZEN)
-            for section, everything in sections.items()
+        shards = [
+            Shard(shard_name(kind, self.save, number, self._rank), tensors, shared=kind == FROZEN)
+            for kind, everything in sections.items()
             for number, tensors in enumerate(_split(everything))
         ]
+        self._shards += shards
         size, failed = sum(shard.size for shard in shards), threading.Event()
 
         def chunks(shard: Shard) -> Iterator[bytes | memoryview]:
@@ -130,7 +136,8 @@ class Draft:
     ) -> dict[str, Any]:
         """Publish the manifest, and return it. `only_over` is the one that it may replace."""
         stamp = {"id": self.save, "created": time.time(), "writer": __version__}
-        whole = stamp | {k: v for k, v in document.items() if k not in stamp} | index.to_json()
+        kept = {key: value for key, value in document.items() if key not in (*stamp, SPREAD)}
+        whole = stamp | kept | index.to_json()
         manifest = seal(whole)
         self._check_present(index)
         replaced = look_at(self.store, 0) if overwrite else None
@@ -160,7 +167,8 @@ class Draft:
                 if file.get("shared", False) == shared and name not in names:
                     raise StorageError(
                         f"{name} was removed from {self._home(shared).url} during the save, so "
-                        "nothing was committed. Save again."
+                        "nothing was committed. Save again. If several ranks save, they must all "
+                        "see the same storage."
                     )
 
     def discard(self) -> None:

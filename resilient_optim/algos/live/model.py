@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...containers.refs import Held, dtype_name
+from ...containers.regions import is_distributed
 from ...containers.values import hold
 from ...migration.names import strip_wrappers
 from ...schema.errors import InvalidArgumentError
@@ -30,7 +32,7 @@ class _Dequantised(TensorRef):
 
 def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
     """The plain tensors that hold the values: the tensor itself, or a quantised one's insides."""
-    if not hasattr(tensor, "__tensor_flatten__") or hasattr(tensor, "device_mesh"):
+    if not hasattr(tensor, "__tensor_flatten__") or is_distributed(tensor):
         return {"": tensor}
     return {
         f"{name}.{part}".rstrip("."): inner
@@ -45,8 +47,8 @@ def describe_weight(name: str, tensor: Tensor, *, values: bool, **more: Any) -> 
     inner = inner_tensors(tensor)
     live: TensorRef | None = None
     parts: dict[str, TensorRef] = {k: hold(part, name) for k, part in inner.items() if values}
-    if not (tensor.is_meta or tensor.is_sparse or hasattr(tensor, "device_mesh")):
-        live = (parts.get("") or Held(tensor)) if "" in inner else _Dequantised(tensor)
+    if not (tensor.is_meta or tensor.is_sparse):
+        live = (parts.get("") or Held(tensor, name)) if "" in inner else _Dequantised(tensor)
     return Weight(tuple(tensor.shape), dtype_name(tensor.dtype), parts, live=live, **more)
 
 
@@ -57,6 +59,15 @@ def _modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modu
     for name, child in module._modules.items():
         if child is not None:
             yield from _modules(child, f"{prefix}{name}.")
+
+
+def _reshard(modules: Iterable[nn.Module]) -> None:
+    """After a forward pass alone, FSDP2 leaves gathered copies in the parameters' place."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    if kind := getattr(fsdp, "FSDPModule", None):
+        for module in modules:
+            if isinstance(module, kind):
+                module.reshard()
 
 
 class LiveModel:
@@ -72,7 +83,9 @@ class LiveModel:
         self.buffers: set[str] = set()
         self.stateful: dict[str, nn.Module] = {}
         """The modules that save more than their parameters and buffers."""
-        for prefix, module in _modules(model):
+        modules = list(_modules(model))
+        _reshard(module for _, module in modules)
+        for prefix, module in modules:
             persistent = {
                 name: buffer
                 for name, buffer in module._buffers.items()

@@ -6,6 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...containers.coding import initial
-from ...containers.refs import dtype_name
+from ...containers.refs import Held, dtype_name
+from ...containers.regions import Region, distributed_like, is_distributed
 from ...containers.values import from_portable, to_portable
 from ...migration.carry import carry, redeclare
 from ...migration.groups import PROGRESS, GroupPlan
@@ -22,10 +24,11 @@ from ...migration.names import strip_wrappers
 from ...migration.routes import Piece, Route
 from ...schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
 from ...schema.slots import PLAIN, STEP, ResolvedSlot, Role, Shape, part_key
-from ...schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState
+from ...schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, TensorRef
 from .. import stock
 from .model import LiveModel
 from .parking import PARKING, Parked, Parking, parking_of
+from .placing import follows_rows, held_rows, marked, owner_of, slot_region
 
 HEADER = "resilient_optim"
 """The key under which `state_dict()` adds declarations to a group."""
@@ -131,6 +134,8 @@ class LiveOptimizer:
         for name, (param, group) in self.members.items():
             if self.ours:
                 shape, slots = self.optimizer.describe(param, group)
+                if (owner := owner_of(self.optimizer, param)) is not None:
+                    slots = {key: marked(held, owner) for key, held in slots.items()}
             else:
                 held = self.optimizer.state.get(param, {})
                 shape = stock.shape_of(self.family, tuple(param.shape), group, held)
@@ -173,6 +178,13 @@ class LiveOptimizer:
             }
         return stock.declare_like(self.family, shape, dtype, options, known, saved.dtype)
 
+    def regions(self, name: str, held: SlotState) -> dict[str, Region | None]:
+        """By part, the rows of a slot that belong here. Parked state is whole on every rank."""
+        if name not in self.members:
+            return {}
+        place = partial(slot_region, self.optimizer, self.members[name][0], held.slot)
+        return {part: place(ref.shape) for part, ref in held.parts.items()}
+
     # Filling
 
     def install(
@@ -204,20 +216,34 @@ class LiveOptimizer:
 
     def _put(self, name: str, slots: dict[str, SlotState]) -> None:
         param, group = self.members[name]
+        owner = owner_of(self.optimizer, param)
+        elsewhere = owner is not None and owner != torch.distributed.get_rank()
         flat = {}
         if not slots and self.family == "adagrad":  # it allocates when it is built, not on demand
             for key, slot in stock.declare(self.family, tuple(param.shape), group).items():
-                tensor = initial(slot.resolve(tuple(param.shape)), "cpu", None).parts[""]
-                flat[key] = self._placed(
-                    key, tensor if key == STEP else tensor.to(param.dtype), name
-                )
+                resolved = slot.resolve(tuple(param.shape))
+                tensor = initial(resolved, "cpu", None).parts[""]
+                first = Held(tensor if key == STEP else tensor.to(param.dtype))
+                flat[key] = self._tensor(key, resolved, first, name)
         for key, held in slots.items():
             if held.slot.storage == PLAIN:
                 flat[key] = _moved(from_portable(held.value), param.device)
+            elif held.slot.shape and elsewhere:
+                continue
             for part, ref in held.parts.items():
-                flat[part_key(key, part)] = self._placed(key, ref.read(), name)
+                flat[part_key(key, part)] = self._tensor(key, held.slot, ref, name)
         if flat:
             self.optimizer.state[param] = flat
+
+    def _tensor(self, key: str, slot: ResolvedSlot, ref: TensorRef, name: str) -> Tensor:
+        param, _ = self.members[name]
+        if is_distributed(param):
+            by_rows = follows_rows(self.optimizer, param, slot)
+            # Torch's optimizers compute on DTensors, which do not mix with plain ones.
+            if by_rows or (not self.ours and slot.shape):
+                local = held_rows(ref, slot_region(self.optimizer, param, slot, ref.shape))
+                return distributed_like(param, local, ref.shape, by_rows=by_rows)
+        return self._placed(key, ref.read(), name)
 
     def _placed(self, key: str, tensor: Tensor, name: str) -> Tensor:
         param, group = self.members[name]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 
-from ...containers.refs import Held, own
+from ...containers.regions import Region, local_of, region_of
 from ...containers.values import from_portable, to_portable
 from ...migration.groups import Policy
 from ...migration.names import module_of
@@ -16,12 +16,14 @@ from ...migration.plan import Plan, make_plan
 from ...migration.report import Report
 from ...migration.rules import Rules
 from ...schema.plain import simplify
-from ...schema.snapshot import SlotState, Snapshot, TensorRef
+from ...schema.snapshot import SlotState, Snapshot
 from .extras import Accessor, accessor, all_or_none, fill_in_place
 from .model import inner_tensors
 from .optimizer import set_option
+from .placing import held_rows, read_region
 from .run import LiveRun
 from .schedulers import Realignment, catch_up
+from .seats import ALONE, Seat, as_seen_from
 
 _READERS = 8
 
@@ -36,9 +38,35 @@ def restore(
     announce: bool = False,
 ) -> Report:
     """With `announce`, changes to the state raise a warning too: for callers who see no report."""
+    restoration = prepare(
+        run, saved, weights=weights, migrate=migrate, hyperparameters=hyperparameters
+    )
+    report = restoration.report
+    if announce and (changed := [f"{n} {a}" for a, n in report.counts().items() if a != "kept"]):
+        report.warnings.append(
+            f"Not all optimizer state was loaded as it was saved: {', '.join(changed)}. "
+            "load_state_dict returns the report."
+        )
+    restoration.apply()
+    return report
+
+
+def prepare(
+    run: LiveRun,
+    saved: Snapshot,
+    *,
+    weights: bool,
+    migrate: bool | Rules,
+    hyperparameters: Policy,
+    seat: Seat = ALONE,
+) -> Restoration:
+    """Plan, and read what this rank needs. Nothing is changed yet."""
+    saved, left, remarks = as_seen_from(seat, saved, run.extras)
     has_weights = any(weight.parts for weight in saved.weights.values())
     wanted = weights and run.model is not None
-    problems = _missing_extras(run, saved)
+    problems = {
+        name: text for name, text in _missing_extras(run, saved).items() if name not in left
+    }
     plan = make_plan(
         saved,
         run.target(weights=wanted and has_weights),
@@ -48,6 +76,8 @@ def restore(
         problems=list(problems.values()),
     )
     report = plan.report
+    report.notes += remarks.notes
+    report.warnings += remarks.warnings
     if wanted and not has_weights:
         report.warnings.append(
             f"{saved.source} holds no weights, so the model keeps its own. Pass weights=False if "
@@ -59,13 +89,7 @@ def restore(
     for name, extra in saved.extras.items():
         if extra.stateful and name not in run.extras:
             report.notes.append(f"The saved extra {name!r} was not asked for.")
-    if announce and (changed := [f"{n} {a}" for a, n in report.counts().items() if a != "kept"]):
-        report.warnings.append(
-            f"Not all optimizer state was loaded as it was saved: {', '.join(changed)}. "
-            "load_state_dict returns the report."
-        )
-    Restoration(run, saved, plan, hyperparameters, skip=set(problems), modules=wanted).apply()
-    return report
+    return Restoration(run, saved, plan, hyperparameters, skip=set(problems), modules=wanted)
 
 
 def _missing_extras(run: LiveRun, saved: Snapshot) -> dict[str, str]:
@@ -86,25 +110,31 @@ def _missing_extras(run: LiveRun, saved: Snapshot) -> dict[str, str]:
     return problems
 
 
-def read_all(snapshot: Snapshot) -> None:
-    """Replace every reference by its tensor, verified and in memory."""
+def read_all(snapshot: Snapshot, run: LiveRun) -> None:
+    """Replace every reference by this rank's rows of its tensor, verified and in memory."""
+    tensors = run.tensors()
+    holders: list[tuple[Any, dict[str, Region | None]]] = [
+        (weight, {"": region_of(tensors[name], name)}) for name, weight in snapshot.weights.items()
+    ]
+    for key, optimizer in snapshot.optimizers.items():
+        for name, state in optimizer.params.items():
+            for slot, held in state.slots.items():
+                value = to_portable(from_portable(held.value), slot)
+                state.slots[slot] = SlotState(held.slot, held.parts, value)
+                holders.append((state.slots[slot], run.optimizers[key].regions(name, held)))
 
-    def read(parts: dict[str, TensorRef]) -> dict[str, TensorRef]:
-        return {name: Held(own(ref)) for name, ref in parts.items()}
+    def read(holder: Any, regions: dict[str, Region | None]) -> None:
+        holder.parts = {k: read_region(ref, regions.get(k)) for k, ref in holder.parts.items()}
 
-    holders: list[Any] = list(snapshot.weights.values())
-    for optimizer in snapshot.optimizers.values():
-        for state in optimizer.params.values():
-            for name, held in state.slots.items():
-                value = to_portable(from_portable(held.value), name)
-                state.slots[name] = SlotState(held.slot, held.parts, value)
-            holders += state.slots.values()
-    large = [h for h in holders if sum(ref.nbytes for ref in h.parts.values()) > 1 << 16]
+    large = [h for h in holders if sum(ref.nbytes for ref in h[0].parts.values()) > 1 << 16]
     pool = ThreadPoolExecutor(_READERS)
     try:
-        jobs = {id(holder): pool.submit(read, holder.parts) for holder in large}
-        for holder in holders:
-            holder.parts = jobs[id(holder)].result() if id(holder) in jobs else read(holder.parts)
+        jobs = {id(holder): pool.submit(read, holder, regions) for holder, regions in large}
+        for holder, regions in holders:
+            if id(holder) in jobs:
+                jobs[id(holder)].result()
+            else:
+                read(holder, regions)
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -124,7 +154,7 @@ class Restoration:
     ) -> None:
         self.run, self.saved, self.plan, self.policy = run, saved, plan, policy
         self.report = plan.report
-        read_all(plan.snapshot)
+        read_all(plan.snapshot, run)
         for plans in plan.groups.values():
             for group in plans:
                 group.updates = from_portable(group.updates)
@@ -199,21 +229,26 @@ class Restoration:
                     )
                     return
 
-    def apply(self) -> None:
-        self.report.emit_warnings(stacklevel=5)  # first, in case warnings are errors
+    def apply(self, together: Callable[[Callable[[], None]], object] | None = None) -> None:
+        """`together` runs the part that may fail, and raises if it failed on any rank."""
         with all_or_none() as load:
-            for title, access, state in self.loads:
-                load(title, access, state)
+
+            def begin() -> None:
+                self.report.emit_warnings(stacklevel=6)  # first, in case warnings are errors
+                for title, access, state in self.loads:
+                    load(title, access, state)
+
+            if together:
+                together(begin)
+            else:
+                begin()
         with torch.no_grad():
-            tensors = {
-                n: p for live in self.run.optimizers.values() for n, (p, _) in live.members.items()
-            }
-            tensors |= self.run.model.tensors if self.run.model else {}
+            tensors = self.run.tensors()
             for name, weight in self.plan.snapshot.weights.items():
                 inner = inner_tensors(tensors[name])
                 while weight.parts:
                     part, ref = weight.parts.popitem()
-                    inner[part].copy_(ref.read())
+                    local_of(inner[part]).copy_(held_rows(ref, region_of(inner[part])))
             for key, live in self.run.optimizers.items():
                 live.install(
                     self.plan.snapshot.optimizers[key], self.plan.groups[key], self.shared[key]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ...containers.values import to_portable
@@ -37,6 +37,7 @@ class LiveRun:
         model: nn.Module | None = None,
         extras: Mapping[str, Any] | None = None,
     ) -> None:
+        self.module = model
         self.model = None if model is None else LiveModel(model)
         self.optimizers = {k: LiveOptimizer(k, o, self.model) for k, o in by_key(optimizer).items()}
         self.extras = {} if extras is None else extras
@@ -44,6 +45,13 @@ class LiveRun:
             raise InvalidArgumentError("extras must be a dict by name: {'scheduler': scheduler}.")
         members = (m for live in self.optimizers.values() for m in live.members.values())
         self.generators = Generators(param.device for param, _ in members)
+        self.fingerprints: dict[str, str] = {}
+        """Of the sharded weights, for which the ranks have to pool their samples."""
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The parameters and buffers, by name."""
+        members = {n: p for live in self.optimizers.values() for n, (p, _) in live.members.items()}
+        return members | (self.model.tensors if self.model else {})
 
     def scheduled(self, item: Any) -> str | None:
         """The key of the optimizer that an extra schedules, if it is a scheduler."""
@@ -61,6 +69,8 @@ class LiveRun:
                         values=values and self.model is not None,
                         frozen=live.is_frozen(param),
                     )
+        for name, fingerprint in self.fingerprints.items():
+            weights[name].fingerprint = fingerprint
         return weights
 
     def target(self, *, weights: bool = False) -> Target:

@@ -1,0 +1,136 @@
+"""Who writes what. Every rank works this out for itself, and all come to the same answer."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+from ...containers.refs import is_whole, region_in, rows_of
+from ...migration.precision import in_format
+from ...schema.errors import InvalidArgumentError
+from ...schema.snapshot import SlotState, Snapshot, TensorRef
+from ...serialization.document import Flat
+from ...serialization.manifest import checksum
+from ...serialization.shards import SMALL
+from ...serialization.sharing import frozen_keys
+from ...serialization.spread import Split, Whole
+from .peers import Peers
+
+
+@dataclass
+class Share:
+    """One rank's part of a checkpoint. `flat` has the whole document, and only own rows."""
+
+    flat: Flat
+    frozen: list[str]
+    wholes: dict[str, Whole] = field(default_factory=dict)
+    """The tensors of which this rank writes only some rows."""
+    splits: dict[str, Split] = field(default_factory=dict)
+    """The tensors whose rows are written by the ranks that hold them."""
+    layout: str = ""
+    """A hash of what must be the same on every rank."""
+
+
+def _slots(snapshot: Snapshot) -> Iterator[tuple[str, SlotState]]:
+    for optimizer in snapshot.optimizers.values():
+        for name, state in optimizer.params.items():
+            yield from ((name, held) for held in state.slots.values())
+
+
+def refuse_partial(snapshot: Snapshot) -> None:
+    """For a process that saves alone."""
+    refs = [(name, weight.live) for name, weight in snapshot.weights.items() if weight.live]
+    refs += [(name, ref) for name, held in _slots(snapshot) for ref in held.parts.values()]
+    for name, ref in refs:
+        if not is_whole(ref):
+            raise InvalidArgumentError(
+                f"{name}, or its state, is spread over several ranks, so one process cannot save "
+                "it. Save on every rank, without process_group='alone'."
+            )
+
+
+def converted(snapshot: Snapshot, state_format: str) -> Snapshot:
+    """`in_format`, whose containers all go by rows, so that each part stays where it was."""
+    result = in_format(snapshot, state_format)
+    for (_, before), (_, after) in zip(_slots(snapshot), _slots(result), strict=True):
+        if region := next(map(region_in, before.parts.values()), None):
+            for ref in after.parts.values():
+                vars(ref).setdefault("region", region)
+    return result
+
+
+def divide(flat: Flat, peers: Peers) -> Share:
+    common = flat.sections["model"] | flat.sections["optimizer"]
+    frozen, rank = frozen_keys(flat.document, flat.sections["model"]), peers.seat.rank
+    splits, rows = _held_rows(common, peers)
+    replicated = {key: ref for key, ref in common.items() if key not in splits}
+    # Buffers may differ, as batch statistics do, and DDP's rule is that the first rank's count.
+    for weight in flat.document["weights"].values():
+        for key in weight["parts"].values() if weight["buffer"] else ():
+            if replicated.pop(key, None) is not None and rank == 0:
+                rows[key] = None
+    # Frozen weights apart: their cuts must not move when the state grows, or none is reused.
+    still = {key: replicated.pop(key) for key in frozen if key in replicated}
+    for tensors in (still, replicated):
+        rows |= _equal_share(tensors, rank, peers.seat.size)
+
+    share = Share(flat, [key for key in frozen if key in rows], splits=splits)
+    sections = {"extras": flat.sections["extras"]}
+    for section in ("model", "optimizer"):
+        sections[section] = {key: ref for key, ref in flat.sections[section].items() if key in rows}
+        for key, ref in sections[section].items():
+            if (some := rows[key]) is not None:
+                sections[section][key] = rows_of(ref, some)
+                share.wholes[key] = Whole(ref.shape, some)
+    cuts = {key: (split.rows, hash(split.writers)) for key, split in splits.items()}
+    layout = [(key, ref.shape, ref.dtype, cuts.get(key)) for key, ref in common.items()]
+    digest = checksum(json.dumps([layout, frozen, list(flat.document["weights"])]).encode())
+    return replace(share, flat=Flat(flat.document, sections), layout=digest)
+
+
+def _held_rows(
+    tensors: Mapping[str, TensorRef], peers: Peers
+) -> tuple[dict[str, Split], dict[str, range | None]]:
+    """Each sharded tensor goes to the replica that has had the least to write so far."""
+    seats = {member: seat for seat, member in enumerate(peers.members)}
+    loads: dict[int, int] = {}
+    writers: dict[int, tuple[tuple[int, ...], bool]] = {}
+    splits, rows = {}, {}
+    for key, ref in tensors.items():
+        if (region := region_in(ref)) is None:
+            continue
+        line = min(region.holders, key=lambda line: loads.get(line[0], 0))
+        loads[line[0]] = loads.get(line[0], 0) + ref.nbytes
+        if id(line) not in writers:
+            if outside := set(line) - seats.keys():
+                raise InvalidArgumentError(
+                    f"Rank {min(outside)} holds some of {key}, but is not in process_group. Pass "
+                    "a group with all the ranks that the model is spread over."
+                )
+            found = tuple(seats[member] for member in line)
+            writers[id(line)] = found, peers.seat.rank in found
+        found, mine = writers[id(line)]
+        splits[key] = Split(ref.dtype, ref.shape, region.chunk, found)
+        if mine and region.rows:
+            rows[key] = region.rows
+    return splits, dict(rows)
+
+
+def _equal_share(tensors: Mapping[str, TensorRef], rank: int, size: int) -> dict[str, range | None]:
+    """Lay the tensors end to end, and take one of `size` equal stretches. None is all rows."""
+    total = sum(ref.nbytes for ref in tensors.values()) + 1
+    low, high = total * rank // size, total * (rank + 1) // size
+    rows: dict[str, range | None] = {}
+    start = 0
+    for key, ref in tensors.items():
+        if ref.nbytes <= SMALL:
+            if low <= start < high:
+                rows[key] = None
+        else:
+            length, width = ref.shape[0], ref.nbytes // ref.shape[0]
+            first, stop = (min(max(-((start - at) // width), 0), length) for at in (low, high))
+            if first < stop:
+                rows[key] = None if stop - first == length else range(first, stop)
+        start += ref.nbytes
+    return rows

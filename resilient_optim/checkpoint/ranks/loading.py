@@ -1,0 +1,167 @@
+"""One load by all ranks: the same checkpoint, the same plan, and a change on all or on none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import xxhash
+
+from ...algos.live.restore import Restoration, prepare
+from ...algos.live.run import LiveRun
+from ...migration.groups import Policy
+from ...migration.plan import Plan
+from ...migration.report import Report
+from ...schema.errors import CheckpointNotFoundError, CorruptCheckpointError, RankError
+from ...schema.snapshot import Snapshot
+from ...serialization.opening import (
+    Location,
+    StorageOptions,
+    locate,
+    open_checkpoint,
+    open_snapshot,
+)
+from ...serialization.reader import Checkpoint
+from ...serialization.rules_file import Migrate, as_policy
+from ...serialization.runs import Saved
+from ...serialization.store import Store
+from ..resuming import Attempt, Resumption
+from .peers import Meeting, unanimous
+from .samples import own_samples, pooled_fingerprints
+
+
+class JointLoad:
+    """Building one pools the fingerprints of the live weights."""
+
+    def __init__(
+        self,
+        meeting: Meeting,
+        build: Callable[[], LiveRun],
+        weights: bool,
+        migrate: Migrate,
+        hyperparameters: Policy,
+    ) -> None:
+        self._meeting = meeting
+        self._run: LiveRun
+        self._options: dict[str, Any] = {"weights": weights, "hyperparameters": hyperparameters}
+
+        def look() -> Any:
+            self._run, self._options["migrate"] = build(), as_policy(migrate)
+            rank = meeting.peers.members[meeting.seat.rank]
+            return own_samples(self._run.target().snapshot.weights, rank)
+
+        fingerprints = meeting.agree(look, pooled_fingerprints)
+        self._run.fingerprints = fingerprints
+
+    def from_url(self, url: Location, storage_options: StorageOptions) -> Report:
+        """The first rank settles what the location stands for, since a run may be growing."""
+        opened: list[Checkpoint] = []
+
+        def choose() -> tuple[str, str | None] | None:
+            checkpoint = open_checkpoint(url, storage_options)
+            if checkpoint is None:
+                return None
+            opened.append(checkpoint)
+            below = checkpoint.store.url != locate(url, storage_options).url
+            return checkpoint.document.get("id"), checkpoint.store.name if below else None
+
+        def read() -> Snapshot:
+            if chosen is None:
+                live, model = self._run.target().snapshot, self._run.module
+                return open_snapshot(url, storage_options, model=model, live=live, repair=True)
+            store, (save, child) = locate(url, storage_options), chosen
+            return (opened or [_open(store.child(child) if child else store, save)])[0].snapshot
+
+        chosen = self._meeting.lead(choose)
+        return self._restore(read)
+
+    def from_run(
+        self, run: Store, choose: Callable[[Attempt], Resumption]
+    ) -> tuple[int | None, Report, list[str]]:
+        """The first rank does `choose`, and the others follow it from attempt to attempt.
+
+        Returns the step, if there was a checkpoint, the report, and the warnings of the choice.
+        """
+        meeting, reports = self._meeting, []
+
+        def follow(order: dict[str, Any]) -> Report:
+            home = run.child(order["try"])
+            reports.append(self._restore(lambda: _open(home, order["id"]).snapshot))
+            return reports[0]
+
+        def attempt(saved: Saved) -> Report:
+            return follow(meeting.lead(lambda: {"try": saved.store.name, "id": saved.id}))
+
+        if meeting.leads:
+            try:
+                found = choose(attempt)
+            except Exception as error:
+                # The others go on listening after damage, as they expect another attempt.
+                if not meeting.has_shared(error) or isinstance(error, CorruptCheckpointError):
+                    meeting.fail(error)
+                raise
+            step = found.saved.step if found.saved else None
+            outcome = {"step": step, "notes": found.report.notes, "warnings": found.warnings}
+            meeting.lead(lambda: outcome)
+            return step, found.report, found.warnings
+        while "try" in (order := meeting.lead(lambda: None)):
+            with suppress(CorruptCheckpointError):
+                follow(order)
+        report = reports[0] if reports else Report(notes=order["notes"])
+        return order["step"], report, order["warnings"]
+
+    def _restore(self, read: Callable[[], Snapshot]) -> Report:
+        ready: list[Restoration] = []
+
+        def plan() -> str:
+            ready.append(prepare(self._run, read(), seat=self._meeting.seat, **self._options))
+            return _digest(ready[0].plan)
+
+        self._meeting.agree(plan, _same_plan)
+        (restoration,) = ready
+        edited = set(restoration.report.counts()) - {"kept", "converted", "parked"}
+        if edited and self._run.fingerprints:
+            restoration.report.notes.append(
+                "Sharded weights are recognised by their fingerprints, but not compared row by "
+                "row. Indices that moved within one need Rules(index_map=...)."
+            )
+        restoration.apply(self._meeting.agree)
+        return restoration.report
+
+
+def _open(store: Store, save: str) -> Checkpoint:
+    try:
+        checkpoint = Checkpoint(store)
+    except FileNotFoundError:
+        raise CheckpointNotFoundError(
+            f"The first rank found a checkpoint at {store.url}, which is not there now. Nothing "
+            "was changed. All ranks must see the same storage."
+        ) from None
+    if checkpoint.document.get("id") != save:
+        raise RankError(
+            f"The first rank found another checkpoint at {store.url} than is there now. Nothing "
+            "was changed. All ranks must see the same storage."
+        )
+    return checkpoint
+
+
+def _same_plan(digests: list[str]) -> None:
+    unanimous(
+        digests,
+        "would load different things",
+        "Nothing was changed. Give all ranks the same model, optimizer and arguments. Replicas "
+        "need the same weights too, so wrap the model in DDP before loading.",
+    )
+
+
+def _digest(plan: Plan) -> str:
+    digest = xxhash.xxh3_64()
+    for name, route in sorted(plan.routes.items()):
+        for piece in route.pieces:
+            digest.update(ascii((name, piece.source, piece.transposed)).encode())
+            for indices in piece.maps:
+                digest.update(b"same" if indices is None else indices.cpu().numpy().tobytes())
+    outcomes = [*plan.report.entries.items(), *plan.report.weights.items()]
+    digest.update(ascii(sorted((name, entry.action) for name, entry in outcomes)).encode())
+    return digest.hexdigest()

@@ -1,0 +1,248 @@
+"""The ranks that take part, and how they come to one outcome: the same result or an error for all.
+
+In each round every rank reports, and the first rank answers with a verdict. A rank that has waited
+too long puts a failure in the verdict's place. Whichever comes first stands, for everyone.
+"""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from ...algos.live.seats import Seat
+from ...schema import errors
+from ...schema.errors import CorruptCheckpointError, InvalidArgumentError, MismatchError, RankError
+from ...schema.text import printable
+from .mailbox import Mailbox, poll
+
+ProcessGroup = Any
+"""None for the default group, a `torch.distributed` group, or `"alone"`."""
+Work = Callable[[], Any]
+Decide = Callable[[list[Any]], Any]
+
+TIMEOUT = 600.0
+_PATIENCE = 30.0
+_FAREWELL = 5.0
+_DOOR = "resilient_optim/door"
+_ALONE = (
+    "Every rank of the process group must make the same call. To save or load in one process, as "
+    "under `if rank == 0`, pass process_group='alone'."
+)
+_log = logging.getLogger("resilient_optim")
+
+
+def find_peers(process_group: ProcessGroup, timeout: float) -> Peers | None:
+    """None if this process acts alone."""
+    if isinstance(timeout, bool) or not (isinstance(timeout, int | float) and timeout > 0):
+        raise InvalidArgumentError(f"timeout must be seconds, above 0, not {timeout!r}.")
+    running = dist.is_available() and dist.is_initialized()
+    if process_group == "alone" or (process_group is None and not running):
+        return None
+    group = dist.group.WORLD if process_group is None else process_group
+    if not (running and isinstance(group, dist.ProcessGroup)):
+        raise InvalidArgumentError(
+            "process_group must be None, 'alone', or a process group that this rank is in, not "
+            f"{process_group!r:.60}."
+        )
+    return Peers(group, timeout) if group.size() > 1 else None
+
+
+class Peers:
+    def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
+        self.seat, self.timeout = Seat(group.rank(), group.size()), timeout
+        self.members: list[int] = dist.get_process_group_ranks(group)
+        """The global rank of each."""
+        self.store = dist.distributed_c10d._get_process_group_store(group)
+
+    def meet(self, title: str) -> Meeting:
+        """`title` says what is being done, as in "save to X", in the same words on every rank."""
+        return Meeting(self, title)
+
+
+class Meeting:
+    """The rounds of one save or load. The first must be made in the program's order, from its
+    own thread; the later ones may come from any, while other meetings go on.
+    """
+
+    def __init__(self, peers: Peers, title: str) -> None:
+        self.peers, self.title, self.seat = peers, title, peers.seat
+        self.leads = self.seat.rank == 0
+        self._mail = Mailbox(peers.store)
+        self._id, self._round = "", 0
+        self._shared: BaseException | None = None
+
+    def lead(self, work: Work) -> Any:
+        """Only the first rank does the work. All get its result."""
+        return self.agree(lambda: None, lambda _: work())
+
+    def agree(self, work: Work, decide: Decide = lambda reports: None) -> Any:
+        """Every rank does `work`, and gets what the first rank's `decide` makes of the results.
+
+        Both return JSON data. If either raises anywhere, this raises everywhere.
+        """
+        own: BaseException | None = None
+        try:
+            report = {"title": self.title, "value": work()}
+        except BaseException as error:
+            own, report = error, {"title": self.title, "failure": self._failure(error)}
+        self._round += 1
+        if own is not None and not isinstance(own, Exception):
+            self._leave(own)
+            raise own
+        try:
+            if self.leads:
+                verdict, own = self._chair(report, decide, own)
+            else:
+                verdict = self._attend(report)
+        except BaseException as error:
+            self._leave(error)
+            raise
+        if "failure" not in verdict:
+            return verdict["value"]
+        error = _rebuilt(verdict["failure"], self.title)
+        if own is not None and verdict["failure"]["rank"] == self.seat.rank:
+            error = own
+        elif own is not None:
+            error.__cause__ = own
+        self._shared = error
+        raise error
+
+    def fail(self, error: Exception) -> NoReturn:
+        """On the first rank, while the others wait in `lead`: raise on all."""
+
+        def throw() -> None:
+            raise error
+
+        self.lead(throw)
+        raise error
+
+    def has_shared(self, error: BaseException) -> bool:
+        """Whether the other ranks have had this error already."""
+        return error is self._shared
+
+    def _key(self, leaf: object, meeting: str = "") -> str:
+        return f"resilient_optim/{meeting or self._id}/{self._round}/{leaf}"
+
+    def _failure(self, error: BaseException) -> dict[str, Any]:
+        ours = (kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
+        failure = {"rank": self.seat.rank, "kind": next(ours, ""), "text": str(error)}
+        if isinstance(error, MismatchError):
+            return failure | {"text": error.headline, "more": [error.problems, error.advice]}
+        return failure if failure["kind"] else failure | {"text": f"{error!r:.2000}"}
+
+    def _leave(self, error: BaseException) -> None:
+        """Spare the others the wait."""
+        with suppress(RankError):
+            if self._id:
+                self._claim({"failure": self._failure(error)})
+
+    def _claim(self, verdict: dict[str, Any]) -> dict[str, Any]:
+        return dict(self._mail.claim(self._key("verdict"), verdict, self.seat.rank))
+
+    def _wait(self, ready: Callable[[], object]) -> bool:
+        timeout, start = self.peers.timeout, time.monotonic()
+        if self._round == 1 and timeout > _PATIENCE and not poll(ready, _PATIENCE):
+            _log.warning("Waiting for other ranks to %s. %s", printable(self.title), _ALONE)
+        return poll(ready, timeout - (time.monotonic() - start))
+
+    def _timed_out(self) -> dict[str, Any]:
+        others = range(1, self.seat.size) if self._id else ()
+        absent = [rank for rank in others if not self._mail.has(self._key(rank))] or [0]
+        names = ", ".join(map(str, absent[:8])) + (", ..." if absent[8:] else "")
+        advice = _ALONE if self._round == 1 else "It has died, or is stuck."
+        text = (
+            f"Waited {self.peers.timeout:g} s for rank {names} to {self.title}. {advice} If it is "
+            "only slow, raise timeout."
+        )
+        return {"failure": {"rank": None, "kind": RankError.__name__, "text": text}}
+
+    # The first rank
+
+    def _chair(
+        self, report: dict[str, Any], decide: Decide, own: BaseException | None
+    ) -> tuple[dict[str, Any], BaseException | None]:
+        if self._round == 1:
+            # A random id, so that nothing is confused with what a killed job left in the store.
+            self._id = os.urandom(8).hex()
+            self._mail.put(_DOOR, self._id)
+        keys = [self._key(rank) for rank in range(1, self.seat.size)]
+        try:
+            self._wait(lambda: self._mail.has(*keys) or self._mail.has(self._key("verdict")))
+        finally:
+            if self._round == 1:
+                self._mail.put(_DOOR, "")
+        complete = self._mail.has(*keys)
+        if complete and not self._mail.has(self._key("verdict")):
+            reports = [report, *self._mail.get(*keys)]
+            try:
+                verdict = _objection(reports) or {"value": decide([r["value"] for r in reports])}
+            except Exception as error:
+                own, verdict = error, {"failure": self._failure(error)}
+                if isinstance(error, RankError):  # the ranks disagree, and none has failed
+                    verdict["failure"]["rank"] = None
+        else:
+            verdict = self._timed_out()
+        verdict = self._claim(verdict)
+        # This process may be serving the store, and must not end before the others have read.
+        with suppress(RankError):
+            waiting = len(keys) if complete else sum(map(self._mail.has, keys))
+            read = self._key("read")
+            if poll(lambda: self._mail.count(read) >= waiting, _FAREWELL) and complete:
+                self._mail.remove([*keys, self._key("verdict"), read])
+        return verdict, own
+
+    # The others
+
+    def _attend(self, report: dict[str, Any]) -> dict[str, Any]:
+        def answered() -> bool:
+            # The door first: it changes only after the verdict of the meeting before.
+            door = self._round == 1 and self._mail.has(_DOOR) and self._mail.get(_DOOR)[0]
+            if self._id and self._mail.has(self._key("verdict")):
+                return True
+            if door and door != self._id and not self._mail.has(self._key("verdict", door)):
+                self._id = door
+                self._mail.put(self._key(self.seat.rank), report)
+            return False
+
+        if self._round > 1:
+            self._mail.put(self._key(self.seat.rank), report)
+        if self._wait(answered):
+            verdict = dict(self._mail.get(self._key("verdict"))[0])
+        elif self._id:
+            verdict = self._claim(self._timed_out())
+        else:
+            return self._timed_out()
+        with suppress(RankError):
+            self._mail.count(self._key("read"), 1)
+        return verdict
+
+
+def _objection(reports: list[dict[str, Any]]) -> dict[str, Any] | None:
+    for rank, report in enumerate(reports):
+        if report["title"] != reports[0]["title"]:
+            text = f"Rank 0 is to {reports[0]['title']}, but rank {rank} to {report['title']}."
+            return {"failure": {"rank": None, "kind": "RankError", "text": f"{text} {_ALONE}"}}
+    failures = [report["failure"] for report in reports if "failure" in report]
+    # Damage makes a resume try an older checkpoint, which must not hide any other error.
+    failures.sort(key=lambda failure: failure["kind"] == CorruptCheckpointError.__name__)
+    return {"failure": failures[0]} if failures else None
+
+
+def _rebuilt(failure: dict[str, Any], title: str) -> BaseException:
+    """Another rank's error, of the same class if that is one of ours."""
+    kind = getattr(errors, failure["kind"], RankError)
+    where = "" if failure["rank"] is None else f"Rank {failure['rank']} failed to {title}: "
+    return kind(where + failure["text"], *failure.get("more", ()))
+
+
+def unanimous(reports: list[Any], difference: str, advice: str) -> None:
+    """For a `decide`: raise unless all ranks report what the first one does."""
+    if odd := [rank for rank, report in enumerate(reports) if report != reports[0]]:
+        more = f" (and {len(odd) - 1} more)" if odd[1:] else ""
+        raise RankError(f"Rank {odd[0]}{more} and rank 0 {difference}. {advice}")

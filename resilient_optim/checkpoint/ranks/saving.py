@@ -1,0 +1,180 @@
+"""One save by all ranks: each writes its share, and the first commits once all have reported."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import xxhash
+
+from ...algos.live.seats import RANKS, all_extras, as_saved_by
+from ...containers.refs import is_whole
+from ...migration.fingerprint import fingerprint, sample
+from ...schema.errors import RankError, StorageError
+from ...schema.plain import to_json
+from ...schema.snapshot import Extra, Snapshot, TensorRef
+from ...serialization.document import flatten
+from ...serialization.health import demands
+from ...serialization.index import Index
+from ...serialization.leftovers import sweep
+from ...serialization.shards import Digest, bytes_of
+from ...serialization.sharing import Sharing
+from ...serialization.spread import joined, publish
+from ...serialization.store import Store
+from ...serialization.writer import Draft, drafting
+from ..staging import Staging
+from .dividing import Share, converted, divide
+from .peers import Meeting, unanimous
+from .samples import Samples, own_samples, pooled_fingerprints
+
+Commit = Callable[[Draft, dict[str, Any], Index], list[str]]
+"""Runs on the first rank, and returns warnings."""
+_LATER = "later"
+_SAME_MODEL = (
+    "Nothing was saved. Ranks that train models of their own, such as pipeline stages, each need a "
+    "location, and process_group='alone' or the group of their replicas."
+)
+
+
+class JointSave:
+    """Building one captures the run. With a `staging`, `write` may come later, in any thread."""
+
+    def __init__(
+        self,
+        meeting: Meeting,
+        capture: Callable[[], Snapshot],
+        state_format: str | None,
+        *,
+        check: Callable[[], object],
+        staging: Staging | None = None,
+    ) -> None:
+        """`check` runs on the first rank, and may refuse the save."""
+        self._meeting, self._rank = meeting, meeting.seat.rank
+        self._snapshot: Snapshot
+        self._share: Share
+        self._samples: dict[str, Any] = {}
+        self._sharded: Samples = {}
+        self._digests: dict[str, str] = {}
+
+        def compare(reports: list[dict[str, Any]]) -> dict[str, str]:
+            steps = [report["step"] for report in reports]
+            unanimous(steps, "are at different steps", "Nothing was saved. Pass them one step.")
+            weights = [report["weights"] for report in reports]
+            unanimous(weights, "hold different parameters, or values in them", _SAME_MODEL)
+            check()
+            return self._digests
+
+        first = meeting.agree(lambda: self._capture(capture(), state_format), compare)
+        meeting.agree(
+            lambda: self._divide(first, staging),
+            lambda layouts: unanimous(layouts, "hold different state, or shards", _SAME_MODEL),
+        )
+
+    def _capture(self, snapshot: Snapshot, state_format: str | None) -> dict[str, Any]:
+        self._snapshot = snapshot if state_format is None else converted(snapshot, state_format)
+        self._sharded = own_samples(snapshot.weights, self._meeting.peers.members[self._rank])
+        replicas = xxhash.xxh3_64()
+        for name, weight in snapshot.weights.items():
+            replicas.update(json.dumps([name, weight.shape]).encode())
+            if weight.live and is_whole(weight.live):
+                self._samples[name] = sample(weight.live)
+                replicas.update(b"" if weight.buffer else bytes_of(self._samples[name]))
+            weight.fingerprint = _LATER
+        self._digests = {key: _digest(extra) for key, extra in all_extras(snapshot).items()}
+        return {"step": snapshot.step, "weights": replicas.hexdigest()}
+
+    def _divide(self, first: dict[str, str], staging: Staging | None) -> str:
+        differing = {key for key, digest in self._digests.items() if first.get(key) != digest}
+        flat = flatten(as_saved_by(self._rank, self._snapshot, differing))
+        del self._snapshot
+        self._share = divide(flat, self._meeting.peers)
+        if staging:
+            staging.hold(self._share.flat)
+        return self._share.layout
+
+    def write(
+        self,
+        store: Store,
+        commit: Commit,
+        *,
+        begin: Callable[[], str | None] = lambda: None,
+        sharing: Sharing | None = None,
+        check_finite: bool = True,
+    ) -> list[str]:
+        """`begin` runs on the first rank, and names the checkpoint beside this one, if any, whose
+        frozen weights may be reused. Returns the warnings of `commit`.
+        """
+        meeting, drafts, reports = self._meeting, [], []
+
+        def open_draft() -> tuple[str, str | None]:
+            previous = begin()
+            drafts.append(stack.enter_context(drafting(store)))
+            return drafts[0].save, previous
+
+        def write_share() -> dict[str, Any]:
+            before = store.parent().child(previous) if previous else None
+            return self._write_share(draft, sharing, before, check_finite)
+
+        try:
+            with ExitStack() as stack:
+                save, previous = meeting.lead(open_draft)
+                draft = drafts[0] if drafts else Draft(store, save, self._rank)
+                try:
+                    meeting.agree(write_share, reports.extend)
+                except BaseException:
+                    draft.discard()  # the verdict was against a commit, or the first rank is gone
+                    raise
+                return self._commit(lambda: commit(draft, *self._assemble(reports)))
+        except Exception:
+            if drafts:  # what the other ranks wrote, the dead ones too
+                with suppress(StorageError):
+                    sweep(store)
+                    store.remove_if_empty()
+            raise
+
+    def _commit(self, commit: Callable[[], list[str]]) -> list[str]:
+        try:
+            return list(self._meeting.lead(commit))
+        except RankError as error:
+            raise RankError(
+                f"{error} All files were written, so the checkpoint may have been committed."
+            ) from error
+
+    def _write_share(
+        self, draft: Draft, sharing: Sharing | None, previous: Store | None, check_finite: bool
+    ) -> dict[str, Any]:
+        share = self._share
+        checks = demands(share.flat.document) if check_finite else {}
+        sections, index = share.flat.sections, Index()
+        if sharing:
+            rows = {key: whole.rows for key, whole in share.wholes.items()}
+            sections, index = sharing.divide(share.flat, previous, checks, share.frozen, rows)
+        draft.write(sections, checks, index)
+        if sharing:
+            sharing.note(index)
+        report = publish(draft, index, share.wholes, share.splits)
+        return report | {"samples": self._sharded, "runtime": share.flat.document["runtime"]}
+
+    def _assemble(self, reports: list[dict[str, Any]]) -> tuple[dict[str, Any], Index]:
+        document = self._share.flat.document
+        prints = pooled_fingerprints(report["samples"] for report in reports)
+        prints |= {name: fingerprint(values) for name, values in self._samples.items()}
+        for name, weight in document["weights"].items():
+            weight["fingerprint"] = prints.get(name, "")
+        runtime = {name: extra for report in reports for name, extra in report["runtime"].items()}
+        metadata = document["metadata"] | {RANKS: len(reports)}
+        index = joined(reports, self._share.splits)
+        return document | {"runtime": runtime, "metadata": metadata}, index
+
+
+def _digest(extra: Extra) -> str:
+    def of_tensor(ref: TensorRef) -> str:
+        digest = Digest(ref, None)
+        for _ in digest:
+            pass
+        return f"{ref.dtype}{ref.shape}{digest.checksums}"
+
+    text = json.dumps([extra.type, extra.stateful, to_json(extra.load(), of_tensor)])
+    return xxhash.xxh3_128_hexdigest(text.encode())

@@ -1,0 +1,118 @@
+"""A manager's saves, each in two halves: the capture, and a job that may run in the background."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+from ..schema.errors import ResilientOptimError, ResilientOptimWarning, StorageError
+from ..schema.snapshot import Snapshot
+from ..schema.text import plural, printable
+from ..serialization.document import flatten
+from ..serialization.index import Index
+from ..serialization.ledger import Ledger, Placement
+from ..serialization.names import step_name
+from ..serialization.run_writer import RunWriter
+from ..serialization.runs import Saved
+from ..serialization.writer import Draft
+from .background import Job
+from .ranks.peers import Peers
+from .ranks.saving import JointSave
+from .saving import alone
+from .staging import Staging, finish
+
+
+class SaveJobs:
+    """Without a `staging`, a job reads the live tensors, and must be done before they change."""
+
+    def __init__(self, ledger: Ledger, state_format: str | None, *, check_finite: bool) -> None:
+        self._ledger, self._state_format = ledger, state_format
+        self._writer = RunWriter(ledger, check_finite=check_finite)
+        self.surveyed = False
+        """Whether what the run held before this manager has been looked at."""
+
+    def single(
+        self, take: Callable[[], Snapshot], step: int, staging: Staging | None, overwrite: bool
+    ) -> Job:
+        early = self._place_early(step, overwrite)
+        snapshot = alone(take(), self._state_format)
+        flat = staging.copy(snapshot) if staging else flatten(snapshot)
+
+        def job() -> list[str]:
+            placement = self._make_room(early, step, overwrite)
+            return self._prune(self._writer.add(finish(flat), placement))
+
+        return job
+
+    def joint(
+        self,
+        peers: Peers,
+        take: Callable[[], Snapshot],
+        step: int,
+        staging: Staging | None,
+        overwrite: bool,
+    ) -> Job:
+        """Only the first rank keeps the ledger."""
+        placement: Placement | None = None
+
+        def check() -> None:
+            nonlocal placement
+            placement = self._place_early(step, overwrite)
+
+        def begin() -> str | None:
+            nonlocal placement
+            placement = self._make_room(placement, step, overwrite)
+            return None if placement.previous is None else step_name(placement.previous)
+
+        def commit(draft: Draft, document: dict[str, Any], index: Index) -> list[str]:
+            assert placement is not None
+            return self._prune(self._writer.commit(draft, document, index, placement))
+
+        meeting = peers.meet(f"save to {self._ledger.store.url}")
+        return partial(
+            JointSave(meeting, take, self._state_format, check=check, staging=staging).write,
+            self._ledger.home(step),
+            commit,
+            begin=begin,
+            sharing=self._writer.sharing,
+            check_finite=self._writer.check_finite,
+        )
+
+    def _place_early(self, step: int, overwrite: bool) -> Placement | None:
+        """Where a refusal is likely, it should come from this call and not from a later one."""
+        ledger = self._ledger
+        if self.surveyed and (ledger.step is None or step > ledger.step):
+            return None
+        if not self.surveyed:
+            found = [saved for saved in ledger.survey() if saved.status != "unfinished"]
+            self.surveyed = True
+            if found:
+                text = (
+                    f"{ledger.store.url} already holds {plural(len(found), 'checkpoint')}, up to "
+                    f"step {found[-1].step}, but resume() was not called. This job starts anew "
+                    "beside them, and will never prune them."
+                )
+                warnings.warn(printable(text), ResilientOptimWarning, stacklevel=4)
+        return ledger.place(step, overwrite=overwrite)
+
+    def _make_room(self, early: Placement | None, step: int, overwrite: bool) -> Placement:
+        placement = early or self._ledger.place(step, overwrite=overwrite)
+        with suppress(StorageError):  # tried again after the commit, and then reported
+            self._ledger.make_room()
+        return placement
+
+    def _prune(self, saved: Saved) -> list[str]:
+        """Returns warnings, since this may not be the caller's thread."""
+        remarks = []
+        if saved.status == "non-finite":
+            remarks.append(
+                f"Step {saved.step} was saved, but resume() will pass over it. {saved.problem}"
+            )
+        try:
+            self._ledger.prune()
+        except ResilientOptimError as error:
+            remarks.append(f"Step {saved.step} was saved, but pruning failed. {error}")
+        return remarks

@@ -1,0 +1,76 @@
+"""Turn what each rank wrote into one index. `reader.SplitTensor` reads it back.
+
+A piece for each rank and tensor would make the manifest of a large job gigabytes long. So the
+pieces of sharded tensors are listed in a file for each rank, which only those fetch who need them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ..schema.slots import Shape
+from .document import Text
+from .index import Index
+from .names import INDEX
+from .writer import Draft
+
+
+class Whole(NamedTuple):
+    """The tensor that some rows are part of."""
+
+    shape: Shape
+    rows: range
+
+
+class Split(NamedTuple):
+    """A tensor in runs of `rows` rows, each written by the rank that holds it."""
+
+    dtype: str
+    shape: Shape
+    rows: int
+    writers: tuple[int, ...]
+
+
+def publish(
+    draft: Draft, index: Index, wholes: Mapping[str, Whole], splits: Mapping[str, Split]
+) -> dict[str, Any]:
+    """Write this rank's list of pieces, and return as JSON data what `joined` needs of it.
+
+    `index` has this rank's rows of each tensor as if they were a tensor of their own.
+    """
+    listed, tensors = {}, {}
+    for key, record in index.tensors.items():
+        (piece,) = record["pieces"]
+        if key in splits:
+            listed[key] = piece["file"], piece["offset"], piece["checksums"]
+        elif key in wholes:
+            shape, rows = wholes[key]
+            pieces = [piece | {"rows": (rows.start, rows.stop)}]
+            tensors[key] = record | {"shape": shape, "pieces": pieces}
+        else:
+            tensors[key] = record
+    own = draft.write({INDEX: {INDEX: Text(listed)}}, {}, Index()) if listed else Index()
+    return {
+        "files": index.files | own.files,
+        "tensors": tensors,
+        "nonfinite": index.nonfinite,
+        "index": own.tensors.get(INDEX),
+    }
+
+
+def joined(reports: Sequence[Mapping[str, Any]], splits: Mapping[str, Split]) -> Index:
+    """`reports` are in the order of the ranks, which is that of the rows."""
+    index = Index()
+    for report in reports:
+        index.files |= report["files"]
+        for key, record in report["tensors"].items():
+            index.tensors.setdefault(key, record | {"pieces": []})["pieces"] += record["pieces"]
+    index.nonfinite = list(dict.fromkeys(key for report in reports for key in report["nonfinite"]))
+    numbers: dict[tuple[int, ...], int] = {}
+    for key, (dtype, shape, rows, writers) in splits.items():
+        split = {"rows": rows, "writers": numbers.setdefault(writers, len(numbers))}
+        index.tensors[key] = {"dtype": dtype, "shape": shape, "split": split}
+    if splits:
+        index.writers, index.indexes = list(numbers), [report["index"] for report in reports]
+    return index
