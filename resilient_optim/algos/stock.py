@@ -83,7 +83,9 @@ def _rmsprop(shape: Shape, group: Options) -> dict[str, Slot]:
     if group["momentum"] > 0:
         slots["momentum_buffer"] = Slot(Role.SUM, 1, float(group["momentum"]))
     if group["centered"]:
-        slots["grad_avg"] = _mean(1, group["alpha"])
+        # The variance is the difference of these two, which any rounding can make negative.
+        slots["square_avg"] = replace(slots["square_avg"], storage=FP32)
+        slots["grad_avg"] = _mean(1, group["alpha"], storage=FP32)
     return slots
 
 
@@ -184,7 +186,8 @@ def _held(slot: Slot | None, shape: Shape, own: Shape, dtype: torch.dtype) -> Re
     if slot is None or slot.resolve(shape).shape != own:
         slot = _undeclared(own, shape)
     storage = Storage("dense", dtype_name(dtype))
-    return replace(slot.resolve(shape), storage=storage, pinned=not dtype.is_floating_point)
+    pinned = slot.storage is not None or not dtype.is_floating_point
+    return replace(slot.resolve(shape), storage=storage, pinned=pinned)
 
 
 def _undeclared(own: Shape, shape: Shape) -> Slot:

@@ -105,7 +105,8 @@ class _Target:
         self.kin = saved.family == self.family
         self.same_rule = self.kin or POWERS[saved.family] == POWERS[self.family] == (1, 2)
         self.arguments = _arguments(kind)
-        rates = (simplify(g.options.get("initial_lr", g.options.get("lr"))) for g in saved.groups)
+        # Under a one-cycle schedule the rate that was chosen is the peak, not the first.
+        rates = (simplify(g.options.get(key)) for g in saved.groups for key in _RATES)
         self.old_rate = max((rate for rate in rates if isinstance(rate, float)), default=0.0)
         self.options = dict(options)
         default = self.arguments.get("lr")

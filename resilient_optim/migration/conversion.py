@@ -29,7 +29,7 @@ def why_not(source_family: str, target_family: str) -> str | None:
     if source_family == target_family:
         return None
     if source_family not in POWERS:
-        return "its state is no plain average of gradients"
+        return "its state is not known to be a plain average of gradients"
     if target_family not in POWERS or target_family in _SOURCE_ONLY:
         return "the target keeps state that does not follow from averages of gradients"
     needed = max(POWERS[target_family])

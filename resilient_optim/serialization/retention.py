@@ -52,6 +52,8 @@ class Retention:
         resumable = [saved for saved in line if saved.status == "ok"]
         reasons = self._reasons(family, sound, line) | {s.step: "the newest" for s in resumable[:1]}
         count = self.keep_optimizer_last
+        only_best = self.keep_best and not (self.keep_last or self.keep_every)
+        unranked = only_best and all(s.metrics.get(self.best_metric) is None for s in sound)
         whole = {saved.step for saved in resumable[:count] + family[:count]}
 
         def verdict(saved: Saved) -> tuple[Action, str]:
@@ -63,6 +65,8 @@ class Retention:
                 return "keep", "no healthy checkpoint follows it"
             if saved.store.is_link():
                 return "keep", "a link"
+            if unranked:
+                return "keep", f"none has the metric {self.best_metric}"
             if self.removes and saved.step not in reasons:
                 return "remove", "no rule keeps it"
             strip = count and saved.status == "ok" and saved.step not in whole

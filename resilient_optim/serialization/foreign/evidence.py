@@ -17,7 +17,9 @@ from .saved import Saved, SavedGroup
 
 _ADVICE = (
     "Pass model= the live module, frozen as it was in training; or give --model the model's folder "
-    "with its config.json, or a JSON file that lists the names of each group in the saved order."
+    "with its config.json, or a JSON file that lists the names of each group in the saved order. "
+    "If the file holds several models, names start with their key, as in student.head.weight: "
+    "pass nn.ModuleDict({key: model})."
 )
 
 
