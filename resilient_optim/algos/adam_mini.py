@@ -11,7 +11,6 @@ two additions: GPT-2's fused projection is cut by heads, and a head may have any
 from __future__ import annotations
 
 import logging
-import math
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
@@ -30,6 +29,7 @@ from .base import CommonOptions, Group, Params, ResilientOptimizer
 from .limits import COUNT, Limits, check_limits
 from .naming import unpacked
 from .partition import OFFICIAL, Blocks, check_overrides, choose_blocks, geometry_of, is_decayed
+from .sharding import WHOLE, gradient
 from .state import State
 from .statistics import by_column, by_row, square
 
@@ -83,6 +83,7 @@ class AdamMini(ResilientOptimizer):
         "n_heads": COUNT,
         "partition": ("official", "gist"),
     }
+    steps_shards = True
     adam_block_names, fused_qkv_names, wqk_names = _Substrings(), _Substrings(), _Substrings()
     embd_names, output_names, wv_names = _Substrings(), _Substrings(), _Substrings()
     attn_proj_names, mlp_names = _Substrings(), _Substrings()
@@ -179,43 +180,58 @@ class AdamMini(ResilientOptimizer):
         return {"m": m, "vmean": replace(v, storage=FP32, **layouts[along])}
 
     def update(self, group: Group, state: State, param: Tensor) -> Update:
-        assert param.grad is not None
-        operands = adam_operands(group, state)
+        grad, operands = gradient(param), adam_operands(group, state)
         if not is_decayed(self.name_of(param) or "", group):
             operands["weight_decay"] = 0.0
         if "vmean" not in state.slots:
             moments = {"exp_avg": state["m"], "exp_avg_sq": state["v"]}
-            return Update(adam_rule, self.weight(param), param.grad, moments, operands, state.seed)
+            weight = self.weight(param)
+            return Update(adam_rule, weight, grad, moments, operands, state.seed, state.offset)
         operands = {key: operands[key] for key in ("correction1", "lr", "beta1", "weight_decay")}
-        operands["scale"] = _scale(param.grad, state, group)
+        operands["scale"] = _scale(grad, state, group)
         return self.elementwise(adam_mini_rule, state, param, operands)
+
+
+def _sums(grad: Tensor, state: State, number: int, backend: str) -> Tensor:
+    """Each block's sum of squares. A block of one row stays where it lies; others are shared."""
+    axes, shard = state.slots["vmean"].axes, state.shard
+    if axes == "opaque" and shard is WHOLE:
+        return by_row(square, grad.reshape(number, -1), backend)
+    if axes == "opaque":  # a block may lie across two ranks
+        return shard.sum_runs(square(grad.float()).flatten(), state.size, number)
+    sums = (by_column if axes == (None, 1) else by_row)(square, grad, backend)
+    if axes == (0, None):
+        return sums if number == state.shape[0] else shard.sum_runs(sums, state.shape[0], number)
+    return shard.sum(sums if len(sums) == number else sums.view(number, -1).sum(1))
 
 
 def _scale(grad: Tensor, state: State, group: Group) -> Operand:
     """Update the blocks' second moments, and return the inverse of Adam's denominator."""
-    vmean, axes = state.tensor("vmean").view(-1), state.slots["vmean"].axes
-    beta2, number = float(group["betas"][1]), len(vmean)
-    axis = {(0, None): 0, (None, 1): 1}.get(axes)  # type: ignore[arg-type]
-    matrix = grad.reshape(number, -1) if axes == "opaque" else grad
-    sums = (by_column if axis == 1 else by_row)(square, matrix, group["backend"])
-    sums = sums if len(sums) == number else sums.view(number, -1).sum(1)
-    vmean.lerp_(sums.mul_(number / grad.numel()), 1 - beta2)
+    vmean, slot, shard = state.tensor("vmean").view(-1), state.slots["vmean"], state.shard
+    beta2, number = float(group["betas"][1]), max(slot.shape, default=1)
+    axis = {(0, None): 0, (None, 1): 1}.get(slot.axes)  # type: ignore[arg-type]
+    vmean.lerp_(_sums(grad, state, number, group["backend"]).mul_(number / state.size), 1 - beta2)
 
     correction: Tensor | float = 1 / (1 - beta2**state.step)
     if axis is not None and (births := state.births(axis)) is not None:
         # A block is as old as its oldest member, however young the others are.
-        correction = state.correction_since(births.view(number, -1).amin(1), beta2)
+        births = births.view(number, -1).amin(1)
+        correction = state.correction_since(
+            shard.cut(births) if shard.cuts(slot) else births, beta2
+        )
     scale = (vmean * correction).sqrt_().add_(group["eps"]).reciprocal_()
 
     def spread(length: int) -> Tensor:
         return scale[:, None].expand(-1, length // number).contiguous().view(-1)
 
-    if axes == "opaque":
-        return spread(math.prod(grad.shape)).view(grad.shape)
+    if slot.axes == "opaque":
+        return shard.cut(spread(state.size).view(state.shape))
     rows, columns = matrix_shape(grad.shape)
     if axis == 1:
         return Outer(torch.ones(rows, device=grad.device), spread(columns), "mul")
-    return Outer(spread(rows), torch.ones(columns, device=grad.device), "mul")
+    per_row = spread(state.shape[0] if axis == 0 else rows)
+    per_row = shard.cut(per_row) if axis == 0 and not shard.cuts(slot) else per_row
+    return Outer(per_row, torch.ones(columns, device=grad.device), "mul")
 
 
 def _as_pairs(overrides: Any) -> Any:

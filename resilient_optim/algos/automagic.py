@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ..containers import BITS, Factored
+from ..containers import BITS
 from ..containers.refs import row_chunks
 from ..kernels.ops import Value, maximum, minimum, where
 from ..kernels.update import Outer, Update
@@ -26,6 +26,7 @@ from ..schema.errors import InvalidArgumentError, ResilientOptimWarning
 from ..schema.slots import FP32, Fill, Role, Shape, Slot
 from .base import CommonOptions, Group, Params
 from .limits import FRACTION, NOT_NEGATIVE, POSITIVE, Limits, check_limits
+from .sharding import gradient
 from .state import State
 from .statistics import by_row, by_row_and_column, finite, square
 from .swapping import ENABLED, FACTOR, SWAPPING_LIMITS, SwappingOptimizer, respelled
@@ -66,6 +67,7 @@ class Automagic(SwappingOptimizer):
         "clip_threshold": POSITIVE,
         "beta2": FRACTION,
     }
+    steps_shards = True
     _warned: bool
 
     def __init__(
@@ -146,17 +148,16 @@ class Automagic(SwappingOptimizer):
         return float(min(max(rate, group["min_lr"]), group["max_lr"]))
 
     def update(self, group: Group, state: State, param: Tensor) -> Update:
-        assert param.grad is not None
         scaling = _matrix_scale if param.ndim == 2 else _tensor_scale
         operands = {name: float(group[name]) for name in ("lr_bump", "min_lr", "max_lr")}
         # A step at lr=0 is how torch.distributed.checkpoint allocates state: it must not decay.
         idle = not group["lr"] and (group["min_lr"] > 0 or state.step == 1)
         operands["weight_decay"] = 0.0 if idle else float(group["weight_decay"])
-        scale = scaling(param.grad, state, group)
+        scale = scaling(gradient(param), state, group)
         return self.elementwise(automagic_rule, state, param, {**operands, "scale": scale})
 
     def get_learning_rates(self) -> list[float]:
-        """For each group, the mean over its tensors of their mean rates."""
+        """For each group, the mean over its tensors of their mean rates. Collective on shards."""
         rates = []
         for group in self.param_groups:
             stepped = [p for p in group["params"] if self.state.get(p) and p.numel()]
@@ -196,7 +197,8 @@ class Automagic(SwappingOptimizer):
 def _mean_rate(state: State) -> float:
     rates = state["lr_mask"]
     chunks = ((rows and rates.rows(rows)) or rates for rows in row_chunks(rates.shape))
-    return sum(float(chunk.decode().sum(dtype=torch.float64)) for chunk in chunks) / state.size
+    total = sum(float(c.decode().sum(dtype=torch.float64)) for c in chunks if 0 not in c.shape)
+    return float(state.shard.sum(torch.tensor(total / state.size, dtype=torch.float64)))
 
 
 def _average(state: State, name: str, mean_square: Tensor, group: Group) -> Tensor:
@@ -205,20 +207,21 @@ def _average(state: State, name: str, mean_square: Tensor, group: Group) -> Tens
     return state.tensor(name).lerp_(mean_square.add_(eps), 1 - float(group["beta2"]))
 
 
-def _clipping(grad: Tensor, scale: Outer | Tensor, group: Group) -> Tensor:
+def _clipping(grad: Tensor, scale: Outer | Tensor, state: State, group: Group) -> Tensor:
     """What to divide the update by, so that its RMS is at most `clip_threshold`."""
-    total = by_row(_direction_squared, grad, group["backend"], scale=scale).sum()
-    return total.div_(grad.numel() * float(group["clip_threshold"]) ** 2).clamp_(min=1).sqrt_()
+    total = state.shard.sum(by_row(_direction_squared, grad, group["backend"], scale=scale).sum())
+    return total.div_(state.size * float(group["clip_threshold"]) ** 2).clamp_(min=1).sqrt_()
 
 
 def _matrix_scale(grad: Tensor, state: State, group: Group) -> Outer:
     """Update the second moment, and return the factor that turns the gradient into the update."""
     rows, columns = by_row_and_column("sum", square, grad, group["backend"])
-    rows = _average(state, "exp_avg_sq_row", rows.div_(grad.shape[1]), group)
-    columns = _average(state, "exp_avg_sq_col", columns.div_(grad.shape[0]), group)
-    rows, columns, _ = Factored.of([rows, columns]).outer()
+    (height, width), shard = state.shape, state.shard
+    rows = _average(state, "exp_avg_sq_row", rows.div_(width), group)
+    columns = _average(state, "exp_avg_sq_col", shard.sum(columns).div_(height), group)
+    rows = rows / shard.mean(rows).clamp(min=_TINY)
     scale = Outer(rows.clamp(min=_TINY).rsqrt_(), columns.clamp(min=_TINY).rsqrt_(), "mul")
-    scale.rows.div_(_clipping(grad, scale, group))
+    scale.rows.div_(_clipping(grad, scale, state, group))
     return scale
 
 
@@ -232,4 +235,4 @@ def _tensor_scale(grad: Tensor, state: State, group: Group) -> Tensor:
         columns = _average(state, "exp_avg_sq_col", squares.mean(-2), group).clamp(min=_TINY)
         rows = rows.div_(rows.mean(-1, keepdim=True)).clamp_(min=_TINY).rsqrt_()
         scale = torch.mul(rows.unsqueeze(-1), columns.rsqrt_().unsqueeze(-2), out=squares)
-    return scale.div_(_clipping(grad, scale, group))
+    return scale.div_(_clipping(grad, scale, state, group))

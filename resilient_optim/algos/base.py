@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..containers.quanto import is_quanto
+from ..containers.regions import is_distributed
 from ..kernels import dispatch
 from ..kernels.update import Operand, Rule, Update, arguments
 from ..schema.errors import UnsupportedGradientError
@@ -21,6 +22,7 @@ from .naming import Group as Group
 from .naming import Params as Params
 from .naming import name_alike, unpacked
 from .replay import Member, Replay
+from .sharding import gradient
 from .state import State
 
 _COMMON_LIMITS: Limits = {
@@ -66,6 +68,7 @@ class ResilientOptimizer(DeclaredOptimizer):
     progress: ClassVar[tuple[str, ...]] = ("optim_steps",)
     """Group keys that record how far the run is. Unlike hyperparameters, they are always loaded."""
     sparse_gradients: ClassVar[bool] = False
+    steps_shards = True
     _model: weakref.ref[nn.Module] | None
     _replay: Replay | None
 
@@ -127,7 +130,11 @@ class ResilientOptimizer(DeclaredOptimizer):
         members: dict[str, list[Member]] = {}
         for group, state, param in self._loop_others() if self._replay else self.loop_params():
             state.advance()
-            if state.size and (update := self.update(group, state, param)):
+            if state.distributed:  # kernels write to its local tensor, which autograd cannot see
+                torch.autograd.graph.increment_version(param)
+            # An empty shard takes part in the collectives, but has nothing to update.
+            update = self.update(group, state, param) if state.size else None
+            if update and update.grad.numel():
                 updates.setdefault(group["backend"], []).append(update)
                 members.setdefault(group["backend"], []).append((group, param))
         jobs = [
@@ -163,9 +170,9 @@ class ResilientOptimizer(DeclaredOptimizer):
         self, rule: Rule, state: State, param: Tensor, operands: Mapping[str, Operand]
     ) -> Update:
         """Bind a rule to a parameter, its gradient, and the slots that the rule names."""
-        assert param.grad is not None
         slots = {n: state[n] for n in arguments(rule) if n in state.slots and n not in operands}
-        return Update(rule, self.weight(param), param.grad, slots, operands, state.seed)
+        weight, grad = self.weight(param), gradient(param)
+        return Update(rule, weight, grad, slots, operands, state.seed, state.offset)
 
     @property
     def optim_steps(self) -> int:
@@ -220,8 +227,12 @@ class ResilientOptimizer(DeclaredOptimizer):
             problem = "is complex. Keep the parameter real, as torch.view_as_real does"
         elif grad.shape != param.shape or grad.device != param.device:
             problem = "is left over from before it was resized or moved. Call zero_grad()"
-        elif type(grad) is not Tensor and hasattr(grad, "device_mesh"):
-            problem = "is a DTensor, and sharded parameters are not supported. Use DDP"
+        elif is_distributed(param):
+            if is_distributed(grad):
+                return
+            problem = "is a plain tensor, but the parameter is a DTensor. Distribute it alike"
+        elif is_distributed(grad):
+            problem = "is a DTensor, but the parameter is not. Take its full_tensor()"
         elif hasattr(param, "__tensor_flatten__") and not is_quanto(param):
             problem = (
                 f"cannot be applied to a {type(param).__name__}. Of quantised weights, only "

@@ -22,8 +22,9 @@ from ..kernels.update import Update, matrix_shape
 from ..schema.slots import Fill, Role, Shape, Slot
 from .adam import ADAM_LIMITS, adam_operands, adam_rule, adam_slots
 from .base import CommonOptions, Group, Params, ResilientOptimizer
-from .descent import descend_in_subspace, write_back
+from .descent import accumulated, add_in_subspace, descend_in_subspace, write_back
 from .limits import BOOLEAN, COUNT, Limits
+from .sharding import gradient
 from .state import State
 
 
@@ -33,6 +34,7 @@ class DCTAdamW(ResilientOptimizer):
     With `use_ef`, what the projection leaves out of a gradient is added to the next one.
     """
 
+    steps_shards = True
     limits: ClassVar[Limits] = {
         **ADAM_LIMITS,
         **dict.fromkeys(("rank", "update_proj_gap", "max_shape"), COUNT),
@@ -73,8 +75,7 @@ class DCTAdamW(ResilientOptimizer):
         first, second = state["exp_avg"], cast(LowRank, state["exp_avg_sq"])
         if not isinstance(first, LowRank):
             return self.elementwise(adam_rule, state, param, adam_operands(group, state))
-        assert param.grad is not None
-        projected = _project(param.grad, second, state, group)
+        projected = _project(gradient(param), second, state, group)
         first.rotate(projected.indices)
         second.rotate(projected.indices)
 
@@ -88,15 +89,16 @@ class DCTAdamW(ResilientOptimizer):
 
 
 def _project(grad: Tensor, current: LowRank, state: State, group: Group) -> LowRank:
-    """The gradient and any fed-back error in this step's subspace. Needs the whole matrix."""
+    """The gradient and any fed-back error in this step's subspace, the same on every rank."""
     projected = LowRank.zeros(current.storage, current.shape, grad.device)
-    total = state["error"].decode().contiguous().add_(grad) if group["use_ef"] else grad.float()
+    total = accumulated(state["error"], grad) if group["use_ef"] else grad
+    whole = state.shard.gather(total).float()
     if state.step == 1 or state.step % group["update_proj_gap"] == 0:
-        projected.fit(total, backend=group["backend"])
+        projected.fit(whole, backend=group["backend"])
     else:
         projected.parts["indices"].copy_(current.indices)
-        projected.coefficients.addmm_(upright(total), projected.vectors().T)
+        projected.coefficients.addmm_(upright(whole), projected.vectors().T)
     if group["use_ef"]:
-        upright(total).addmm_(projected.coefficients, projected.vectors(), alpha=-1)
+        add_in_subspace(total, projected, projected.coefficients, state, alpha=-1)
         write_back(state["error"], total, group, state)
     return projected

@@ -2,31 +2,39 @@
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import torch
+import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
 
-from ..containers import Dense
+from ..containers import Container, Dense
 from ..containers.coding import holding, initial
 from ..containers.quanto import QuantoWeight, is_quanto
+from ..containers.regions import is_distributed, local_of
 from ..kernels import dispatch
 from ..kernels.update import Encoded
 from ..migration.report import Report
-from ..schema.errors import MismatchError
+from ..migration.rules import Rules
+from ..schema.errors import InvalidArgumentError, MismatchError
 from ..schema.slots import KEY, KEY_SLOT, STEP, STEP_SLOT, ResolvedSlot, Role, Shape, Slot
 from ..schema.snapshot import SlotState
 from . import stock
+from .live.optimizer import HEADER
 from .live.parking import PARKING, parking_of
 from .live.state_dict import export_state_dict, import_state_dict
 from .naming import Group, locations
+from .sharding import WHOLE, Rows, Shard, shard_of
 from .state import State, held_slots, place, settled
 
 
 class DeclaredOptimizer(torch.optim.Optimizer):
     """The half of `ResilientOptimizer` that knows nothing of steps."""
 
+    steps_shards: ClassVar[bool] = False
+    """Set it beside an `update` that works on this rank's rows, with `state.shard`'s help."""
     _locations: dict[Tensor, tuple[int, str | None]]
 
     def slots(self, shape: Shape, group: Group) -> dict[str, Slot]:
@@ -41,7 +49,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         """The parameter as a container, to `decode` in fp32 and `store` with rounding."""
         if type(param) is not nn.Parameter and is_quanto(param):
             return QuantoWeight(param._data, param._scale)  # type: ignore[attr-defined]
-        return Dense.of(param)
+        return Dense.of(local_of(param))
 
     # State
 
@@ -72,23 +80,36 @@ class DeclaredOptimizer(torch.optim.Optimizer):
                 advice="No weight was changed. Call resilient_optim.rebind(optimizer, model).",
             )
         slots = {name: slot for name, (slot, _) in held.items()} | declared
-        containers = {}
+        shard, absent = self._checked_shard(param, group, self.label(param)), self._absent(param)
+        containers, parts = {}, {}
         for name, slot in slots.items():
-            device = torch.device("cpu") if name in (STEP, KEY) else param.device
-            if name in held:
-                containers[name] = settled(held[name][1], slot, device)
-            elif name == KEY:
-                containers[name] = Dense.of(torch.tensor(self.key_of(param, group), device=device))
-            else:
-                weight = self.weight(param).decode() if slot.role is Role.WEIGHTS else None
-                containers[name] = initial(slot, device, weight)
-        for name, container in containers.items():
-            place(flat, name, container)
-        return State(flat, param, slots, containers)
+            rows = shard if isinstance(shard, Rows) and shard.cuts(slot) else None
+            found = self._taken(held[name][1], rows, param) if name in held else None
+            if absent and slot.shape:
+                parts[name] = {}
+                continue
+            own = replace(slot, shape=rows.local_shape(slot.shape)) if rows else slot
+            made = containers[name] = self._container(name, own, found, param, group)
+            parts[name] = {k: rows.spread(v) for k, v in made.parts.items()} if rows else made.parts
+        for name, tensors in parts.items():
+            place(flat, name, tensors)
+        return State(flat, param, slots, containers, shard)
+
+    def _container(
+        self, name: str, slot: ResolvedSlot, found: Container | None, param: Tensor, group: Group
+    ) -> Container:
+        device = torch.device("cpu") if name in (STEP, KEY) else param.device
+        if found is not None:
+            return settled(found, slot, device)
+        if name == KEY:
+            return Dense.of(torch.tensor(self.key_of(param, group), device=device))
+        weight = self.weight(param).decode() if slot.role is Role.WEIGHTS else None
+        return initial(slot, device, weight)
 
     def key_of(self, param: Tensor, group: Group) -> int:
         """A random number from the seed and the parameter's name, the same in every process."""
         position, name = self._locate(param)
+        name = name and name.removeprefix("module.")  # so that DDP rounds as one process does
         return xxhash.xxh3_64_intdigest(f"{int(group['seed'])}/{name or position}".encode()) >> 1
 
     def _state_shape(self, param: Tensor) -> Shape:
@@ -106,6 +127,9 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         held |= held_slots(flat, self.declare(param, group, shape), shape)
         rest = {key: value for key, value in flat.items() if key.partition("::")[0] not in held}
         slots = {name: holding(slot, container) for name, (slot, container) in held.items()}
+        if self._absent(param):
+            declared = self.declare(param, group, shape)
+            slots = {name: SlotState(slot) for name, slot in declared.items()} | slots
         return shape, slots | stock.describe("", shape, group, rest, self.label(param))
 
     def refresh(self) -> None:
@@ -116,6 +140,61 @@ class DeclaredOptimizer(torch.optim.Optimizer):
             for param in group["params"]:
                 if STEP in self.state.get(param, ()):
                     self.state_of(param, group)
+
+    # Ranks
+
+    def follows_rows(self, param: Tensor, slot: ResolvedSlot) -> bool:
+        """Whether a slot's parts are DTensors, cut as the parameter's rows are."""
+        return is_distributed(param) and shard_of(param).cuts(slot)
+
+    def owner_of(self, param: Tensor) -> int | None:
+        """The global rank that alone keeps a parameter's state, but for its scalars, if any."""
+        return None
+
+    def _absent(self, param: Tensor) -> bool:
+        owner = self.owner_of(param)
+        return owner is not None and owner != dist.get_rank()
+
+    def _taken(self, held: Container, rows: Rows | None, param: Tensor) -> Container:
+        if any(is_distributed(p) and not (rows and rows.matches(p)) for p in held.parts.values()):
+            raise MismatchError(
+                f"The state of {self.label(param)} is not sharded as the parameter is.",
+                advice="No weight was changed. To cut state anew, save it and load it with "
+                "resilient_optim or torch.distributed.checkpoint.",
+            )
+        return rows.take(held) if rows else held
+
+    def _checked_shard(self, param: Tensor, group: Group, label: str) -> Shard:
+        kind = type(self)
+        shard = shard_of(param, f"{kind.__name__}: {label}")
+        if not is_distributed(param):
+            return WHOLE
+        if group.get("stochastic_accumulation"):
+            raise InvalidArgumentError(
+                f"{kind.__name__}: stochastic_accumulation cannot reach the gradient of {label}, "
+                "a DTensor. Keep the shards in fp32, with FSDP2's MixedPrecisionPolicy."
+            )
+        # A step that was written for whole tensors would take a shard's statistics for theirs.
+        marks = {"steps_shards", "update", "optimizer_step"}
+        stepper = next(base for base in kind.__mro__ if marks & vars(base).keys())
+        if not vars(stepper).get("steps_shards"):
+            raise InvalidArgumentError(
+                f"{kind.__name__}: {label} is a DTensor, but {stepper.__name__} has a step of its "
+                "own and does not set steps_shards. See docs/sharding.md, or use DDP."
+            )
+        return shard
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        group = self.param_groups[-1]
+        # A flattened state_dict gives back only those keys that the live group has.
+        group[HEADER] = ""
+        try:
+            for name, param in zip(_labels(group), group["params"], strict=True):
+                self._checked_shard(param, group, name)
+        except InvalidArgumentError:
+            self.param_groups.pop()
+            raise
 
     # Names
 
@@ -161,6 +240,15 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         """As torch's, with the declarations and shapes that loading by name needs."""
         return export_state_dict(self)
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> Report:  # type: ignore[override]
-        """Load by parameter name, whole or not at all. No state is cast to the weights' dtype."""
-        return import_state_dict(self, state_dict)
+    def load_state_dict(  # type: ignore[override]
+        self, state_dict: dict[str, Any], migrate: bool | Rules | None = None
+    ) -> Report:
+        """Load by parameter name, whole or not at all. No state is cast to the weights' dtype.
+
+        `migrate` stands in, for this call, for the policy that the optimizer was built with.
+        """
+        return import_state_dict(self, state_dict, migrate)
+
+
+def _labels(group: Group) -> list[str]:
+    return group.get("param_names") or [f"a parameter of {p.shape}" for p in group["params"]]

@@ -6,10 +6,9 @@ import torch
 from torch import Tensor
 
 from ..containers import LowRank
-from ..containers.lowrank import upright
 from ..kernels import dispatch
 from ..kernels.ops import Value
-from ..kernels.update import Encoded, Update
+from ..kernels.update import Encoded, Update, matrix_shape
 from .naming import Group
 from .state import State
 
@@ -29,7 +28,27 @@ def _shrink(group: Group) -> float:
 def descend(weight: Encoded, direction: Tensor, rate: float, group: Group, state: State) -> None:
     """Decay the weights and subtract `rate * direction`, at once, so that it can be freed."""
     operands = {"shrink": _shrink(group), "rate": rate}
-    dispatch.run([Update(_descend, weight, direction, {}, operands, state.seed)], group["backend"])
+    if direction.numel():
+        update = Update(_descend, weight, direction, {}, operands, state.seed, state.offset)
+        dispatch.run([update], group["backend"])
+
+
+def add_in_subspace(
+    target: Tensor,
+    subspace: LowRank,
+    coefficients: Tensor,
+    state: State,
+    *,
+    alpha: float,
+    beta: float = 1.0,
+) -> Tensor:
+    """`beta * target + alpha * subspace.expand(coefficients)` in place, for this rank's rows."""
+    rows, columns = matrix_shape(subspace.shape)
+    left, right = coefficients, subspace.vectors()
+    if rows < columns:
+        left, right = right.T, left.T
+    target.view(len(target), columns).addmm_(state.shard.cut(left), right, beta=beta, alpha=alpha)
+    return target
 
 
 def descend_in_subspace(
@@ -43,13 +62,20 @@ def descend_in_subspace(
     """The same for a direction on the vectors of `subspace`. fp32 weights need no temporary."""
     tensor = weight.parts.get("")
     if tensor is not None and tensor.dtype == torch.float32 and tensor.is_contiguous():
-        upright(tensor).addmm_(coefficients, subspace.vectors(), beta=_shrink(group), alpha=-rate)
+        add_in_subspace(tensor, subspace, coefficients, state, alpha=-rate, beta=_shrink(group))
     else:
-        descend(weight, subspace.expand(coefficients), rate, group, state)
+        direction = coefficients.new_empty(weight.shape)
+        add_in_subspace(direction, subspace, coefficients, state, alpha=1, beta=0)
+        descend(weight, direction, rate, group, state)
+
+
+def accumulated(slot: Encoded, grad: Tensor) -> Tensor:
+    """A slot's values plus the gradient, to be changed further and given to `write_back`."""
+    return slot.decode().contiguous().add_(grad) if grad.numel() else grad.float()
 
 
 def write_back(slot: Encoded, values: Tensor, group: Group, state: State) -> None:
     """Keep decoded values that were changed in place. In fp32 they are the slot itself."""
-    if slot.codec != "float32":
+    if slot.codec != "float32" and values.numel():
         seed = ~state.seed & 0xFFFFFFFF  # not the bits that round the weights
-        dispatch.run([Update(_replace, slot, values, {}, {}, seed)], group["backend"])
+        dispatch.run([Update(_replace, slot, values, {}, {}, seed, state.offset)], group["backend"])

@@ -9,7 +9,9 @@ from torch import Tensor, nn
 _EMBEDDING = re.compile(
     r"embed|embd|(^|\.)(wte|wpe|tok_emb|pos_emb|cls_token)(\.|$)", re.IGNORECASE
 )
-_HEAD = re.compile(r"(^|\.)(\w+_head|head|classifier|score|qa_outputs)\.|^(output|fc)\.weight$")
+_HEAD = re.compile(
+    r"(^|\.)(\w+_head|head|classifier|score|qa_outputs)\.|^(module\.)?(output|fc)\.weight$"
+)
 
 
 def outer_parameters(model: nn.Module) -> set[Tensor]:

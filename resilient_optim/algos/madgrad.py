@@ -59,6 +59,7 @@ class MADGRAD(ResilientOptimizer):
 
     rule = staticmethod(madgrad_rule)
     sparse_gradients = True
+    steps_shards = True
     limits: ClassVar[Limits] = {
         "lr": POSITIVE,
         "momentum": FRACTION,

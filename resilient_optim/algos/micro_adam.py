@@ -25,6 +25,7 @@ from .adam import ADAM_LIMITS
 from .base import CommonOptions, Group, Params, ResilientOptimizer
 from .descent import descend
 from .limits import COUNT, Limits
+from .sharding import gradient
 from .state import State
 
 
@@ -35,6 +36,7 @@ class MicroAdam(ResilientOptimizer):
     what the 4-bit codes lose instead.
     """
 
+    steps_shards = True
     limits: ClassVar[Limits] = {
         **ADAM_LIMITS,
         "m": COUNT,
@@ -93,10 +95,10 @@ class MicroAdam(ResilientOptimizer):
         return {"window": window, "error": error}
 
     def update(self, group: Group, state: State, param: Tensor) -> None:
-        assert param.grad is not None
         beta1, beta2 = map(float, group["betas"])
+        # The blocks ignore the rows, so every rank keeps them all, and needs the whole gradient.
         change = micro_adam_step(
-            param.grad,
+            state.shard.gather(gradient(param)),
             cast(SparseWindow, state["window"]).packed,
             cast(Nibbles, state["error"]).packed,
             step=state.step,
@@ -104,5 +106,6 @@ class MicroAdam(ResilientOptimizer):
             betas=(beta1, beta2),
             eps=float(group["eps"]),
             alpha=float(group["alpha"]),
+            backend=group["backend"],
         )
-        descend(self.weight(param), change, 1.0, group, state)
+        descend(self.weight(param), state.shard.cut(change), 1.0, group, state)

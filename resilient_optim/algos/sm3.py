@@ -22,6 +22,7 @@ from ..kernels.update import Operand, Outer, Update
 from ..schema.slots import FP32, Role, Shape, Slot
 from .base import CommonOptions, Group, Params, ResilientOptimizer
 from .limits import FRACTION, NOT_NEGATIVE, Limits
+from .sharding import WHOLE, Shard, gradient
 from .sparse import TouchedRows, has_rows
 from .state import State
 from .statistics import by_row_and_column, square
@@ -60,6 +61,7 @@ class SM3(ResilientOptimizer):
     """Square-root of minima of sums of maxima of squared gradients."""
 
     sparse_gradients = True
+    steps_shards = True
     limits: ClassVar[Limits] = {
         "lr": NOT_NEGATIVE,
         "momentum": FRACTION,
@@ -102,8 +104,7 @@ class SM3(ResilientOptimizer):
         return {**scalars, "keep": beta or 1.0, "gain": 1 - beta}
 
     def update(self, group: Group, state: State, param: Tensor) -> Update | None:
-        grad, operands = param.grad, self.operands(group, state)
-        assert grad is not None
+        grad, operands = gradient(param), self.operands(group, state)
         if grad.is_sparse:
             operands["momentum_buffer"] = None
         if param.ndim < 2:
@@ -117,7 +118,7 @@ class SM3(ResilientOptimizer):
         # The rule runs later, and must see the accumulators as they were.
         cover = Factored.of([vector.clone() for vector in accumulators], FACTORED_MAXIMA).outer()
         operands["cover"] = cover
-        _raise(accumulators, grad, operands, group["backend"])
+        _raise(accumulators, grad, operands, group["backend"], state.shard)
         return self.elementwise(sm3_rule, state, param, operands)
 
     def _update_rows(
@@ -149,11 +150,16 @@ class SM3(ResilientOptimizer):
 
 
 def _raise(
-    accumulators: list[Tensor], grad: Tensor, operands: dict[str, Operand], backend: str
+    accumulators: list[Tensor],
+    grad: Tensor,
+    operands: dict[str, Operand],
+    backend: str,
+    shard: Shard = WHOLE,
 ) -> None:
     """Lift each accumulator to the largest new estimate at each of its indices."""
     terms = {name: operands[name] for name in ("cover", "keep", "gain")}
     rows, columns = by_row_and_column("max", _estimate, grad, backend, **terms)
+    columns = shard.max(columns)
     peaks = [rows, columns]
     if grad.ndim > 2:
         grid = columns.view(grad.shape[1:])

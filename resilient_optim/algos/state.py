@@ -15,6 +15,7 @@ from torch import Tensor
 from ..containers import Container, container_type
 from ..containers.coding import encode
 from ..containers.refs import dtype_name
+from ..containers.regions import is_distributed
 from ..kernels.noise import noise, step_seed
 from ..kernels.update import Outer
 from ..schema.slots import (
@@ -28,6 +29,7 @@ from ..schema.slots import (
     birth_slot,
     part_key,
 )
+from .sharding import WHOLE, Shard
 
 
 def find_container(flat: Mapping[str, Any], name: str, slot: ResolvedSlot) -> Container | None:
@@ -62,11 +64,11 @@ def held_slots(
     return found
 
 
-def place(flat: dict[str, Any], name: str, container: Container) -> None:
+def place(flat: dict[str, Any], name: str, parts: Mapping[str, Tensor]) -> None:
     """Put a container's parts into a flat state, instead of whatever the slot held."""
     for key in [key for key in flat if key.partition("::")[0] == name]:
         del flat[key]
-    flat.update({part_key(name, part): tensor for part, tensor in container.parts.items()})
+    flat.update({part_key(name, part): tensor for part, tensor in parts.items()})
 
 
 def settled(container: Container, slot: ResolvedSlot, device: torch.device) -> Container:
@@ -79,7 +81,11 @@ def settled(container: Container, slot: ResolvedSlot, device: torch.device) -> C
 
 
 class State(Mapping[str, Container]):
-    """The containers of one parameter, by slot name."""
+    """The containers of one parameter, by slot name.
+
+    `shape`, `size` and `slots` are those of the whole parameter. Where it is sharded, the
+    containers of the slots that `shard.cuts` hold this rank's rows alone.
+    """
 
     def __init__(
         self,
@@ -87,13 +93,16 @@ class State(Mapping[str, Container]):
         param: Tensor,
         slots: dict[str, ResolvedSlot],
         containers: dict[str, Container],
+        shard: Shard = WHOLE,
     ) -> None:
+        self.shard, self.offset, self.distributed = shard, shard.offset, is_distributed(param)
         self.shape, self.device, self.size = param.shape, param.device, param.numel()
         self.slots = slots
         self._containers = containers
         self.flat, self._tensors = flat, list(flat.values())
         self._step = flat[STEP].numpy()  # shares its memory, and is far quicker to index
         self._key = flat[KEY].numpy()
+        self._addresses = flat[STEP].data_ptr(), flat[KEY].data_ptr()
         self._births = [containers.get(birth_name(axis)) for axis in range(param.ndim)]
 
     def __getitem__(self, name: str) -> Container:
@@ -111,6 +120,7 @@ class State(Mapping[str, Container]):
             flat is self.flat
             and len(flat) == len(self._tensors)
             and all(map(is_, flat.values(), self._tensors))
+            and (flat[STEP].data_ptr(), flat[KEY].data_ptr()) == self._addresses
             and param.shape == self.shape
             and param.device == self.device
         )
@@ -133,7 +143,7 @@ class State(Mapping[str, Container]):
 
     def noise(self, lane: int, shape: Shape) -> Tensor:
         """Bits for `Container.store`. Give each value that is rounded in a step its own lane."""
-        return noise(self.seed, lane, shape, self.device)
+        return noise(self.seed, lane, shape, self.device, self.offset)
 
     def births(self, axis: int) -> Tensor | None:
         """For each index of an axis, the step at which an edit added it; None if none did."""
@@ -160,6 +170,7 @@ class State(Mapping[str, Container]):
 
         # The factor falls with age, so the largest among an element's indices is its own.
         first, *others = map(factors, range(len(self.shape)))
+        first = self.shard.cut(first)
         if not others:
             return Outer(first.new_zeros(1), first, "max")
         columns = reduce(lambda a, b: torch.maximum(a[:, None], b[None, :]).flatten(), others)

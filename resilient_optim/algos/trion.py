@@ -15,21 +15,23 @@ from collections.abc import Callable
 from typing import ClassVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from ..containers import LowRank, low_rank
-from ..containers.lowrank import upright
 from ..kernels.newton_schulz import newton_schulz
-from ..kernels.update import Update, matrix_shape
+from ..kernels.update import Encoded, Update, matrix_shape
 from ..schema.errors import InvalidArgumentError
 from ..schema.slots import Role, Shape, Slot
 from .adam import ADAM_LIMITS, adam_operands, adam_rule, adam_slots
-from .base import CommonOptions, Group, Params, ResilientOptimizer
-from .descent import descend_in_subspace, write_back
+from .base import CommonOptions, Group, Params
+from .descent import accumulated, add_in_subspace, descend_in_subspace, write_back
+from .division import DividingOptimizer, Task
 from .hidden import is_hidden, outer_parameters
 from .limits import BOOLEAN, COUNT, NOT_NEGATIVE, Limits
 from .naming import unpacked
+from .sharding import WHOLE, gradient
 from .state import State
 
 SCALINGS: dict[str, Callable[[int, int], float]] = {
@@ -52,13 +54,17 @@ COEFFICIENTS = {
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
-class Trion(ResilientOptimizer):
+class Trion(DividingOptimizer):
     """A group with `use_muon=True` takes Trion's steps, one with False takes Adam's at `aux_lr`.
 
     A group that does not say is split in two: hidden matrices, and then all the rest.
     `ns_dtype` defaults to `"fp32"` on the CPU and to `"bf16"` elsewhere.
+
+    Ranks share out the matrices under FSDP2, when it is built from a `DistributedDataParallel`
+    module, or when `process_group` names the ranks whose gradients are averaged.
     """
 
+    steps_shards = True
     limits: ClassVar[Limits] = {
         **ADAM_LIMITS,
         "aux_lr": NOT_NEGATIVE,
@@ -86,6 +92,7 @@ class Trion(ResilientOptimizer):
         aux_lr: float = 3e-4,
         betas: tuple[float, float] = (0.9, 0.95),
         eps: float = 1e-10,
+        process_group: dist.ProcessGroup | None = None,
         **common: Unpack[CommonOptions],
     ) -> None:
         defaults = {
@@ -102,7 +109,11 @@ class Trion(ResilientOptimizer):
             "betas": betas,
             "eps": eps,
         }
+        self.find_replicas(params, process_group)
         super().__init__(params, defaults, **common)
+
+    def divides(self, group: Group) -> bool:
+        return group["use_muon"]
 
     def add_param_group(self, param_group: Group) -> None:
         given = param_group["params"]
@@ -133,30 +144,58 @@ class Trion(ResilientOptimizer):
         return {"momentum_buffer": Slot(Role.SUM, 1, group["momentum"])}
 
     def update(self, group: Group, state: State, param: Tensor) -> Update | None:
-        if not group["use_muon"]:
-            return self.elementwise(adam_rule, state, param, adam_operands(group, state))
-        assert param.grad is not None
-        direction = low_rank_direction(param.grad, state, group)
+        if group["use_muon"]:
+            return None  # it waits for its round
+        return self.elementwise(adam_rule, state, param, adam_operands(group, state))
+
+    def optimizer_step(self) -> None:
+        super().optimizer_step()
+        for tasks in self.rounds():
+            # Stage by stage, so that no rank waits for a message while it has a matrix to work on.
+            steps = [_MatrixStep(task) for task in tasks]
+            for step in steps:
+                step.orthogonalise()
+            for step in steps:
+                step.apply(self.weight(step.task.param))
+
+
+class _MatrixStep:
+    """Advance the momentum, orthogonalise its strongest part, and step along that."""
+
+    def __init__(self, task: Task) -> None:
+        self.task, (group, state, param, *_) = task, task
+        rows, columns = matrix_shape(param.shape)
+        # The original's two routes disagree on the basis unless the matrix is wide. Both are kept.
+        basis = "dct2" if group["use_makhoul"] or rows < columns else "dct3"
+        self.chosen = LowRank.zeros(low_rank(group["rank"], basis), param.shape, param.device)
+        self.direction = torch.empty_like(self.chosen.coefficients)
+        if "momentum_buffer" in state:  # among replicas, on the owner alone
+            self.momentum = accumulated(state["momentum_buffer"], gradient(param))
+            self.whole = state.shard.gather(self.momentum, to=task.worker)
+
+    def orthogonalise(self) -> None:
+        if not self.task.mine:
+            return
+        group, chosen = self.task.group, self.chosen
+        chosen.fit(self.whole, backend=group["backend"], by_fft=group["use_makhoul"])
+        dtype = _DTYPES[group["ns_dtype"] or ("fp32" if self.whole.is_cpu else "bf16")]
+        coefficients = COEFFICIENTS[group["ns_type"]]
+        self.direction.copy_(
+            newton_schulz(chosen.coefficients, coefficients, dtype, group["backend"])
+        )
+
+    def apply(self, weight: Encoded) -> None:
+        (group, state, param, team, worker), chosen = self.task, self.chosen
+        if team is not None:
+            # The ranks that hold rows of the momentum must also know what to take out of it.
+            spent = [] if state.shard is WHOLE else [chosen.coefficients]
+            team.broadcast([chosen.parts["indices"], self.direction, *spent], worker)
+        if "momentum_buffer" in state:
+            loss = float(group["momentum"]) - 1
+            add_in_subspace(self.momentum, chosen, chosen.coefficients, state, alpha=loss)
+            write_back(state["momentum_buffer"], self.momentum, group, state)
         rate = float(group["lr"]) * SCALINGS[group["scaling_type"]](*matrix_shape(param.shape))
-        weight = self.weight(param)
-        descend_in_subspace(weight, direction, direction.coefficients, rate, group, state)
-        return None
-
-
-def low_rank_direction(grad: Tensor, state: State, group: Group) -> LowRank:
-    """Advance the momentum, and orthogonalise its strongest part. Needs the whole matrix."""
-    rows, columns = matrix_shape(grad.shape)
-    # The original's two routes disagree on the basis unless the matrix is wide. Both are kept.
-    basis = "dct2" if group["use_makhoul"] or rows < columns else "dct3"
-    direction = LowRank.zeros(low_rank(group["rank"], basis), grad.shape, grad.device)
-    momentum = state["momentum_buffer"].decode().contiguous().add_(grad)
-    direction.fit(momentum, backend=group["backend"], by_fft=group["use_makhoul"])
-    chosen = direction.coefficients
-    upright(momentum).addmm_(chosen, direction.vectors(), alpha=float(group["momentum"]) - 1)
-    write_back(state["momentum_buffer"], momentum, group, state)
-    dtype = _DTYPES[group["ns_dtype"] or ("fp32" if grad.is_cpu else "bf16")]
-    chosen.copy_(newton_schulz(chosen, COEFFICIENTS[group["ns_type"]], dtype, group["backend"]))
-    return direction
+        descend_in_subspace(weight, chosen, self.direction, rate, group, state)
 
 
 def _split(group: Group, model: nn.Module | None) -> tuple[Group, Group]:

@@ -2,26 +2,41 @@
 
 The dictionary keeps torch's form, since other tools renumber or drop anything else. What loading
 by name needs rides along in each group under `HEADER`, as JSON text and plain tensors.
+
+`torch.distributed.checkpoint` loads only the tensors that a fresh optimizer has too, but replaces
+text whole. So the header also repeats the births, and shows when any other state has gone missing.
+Nothing here is collective: trainers call it on one rank.
 """
 
 from __future__ import annotations
 
 import json
+import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...containers.refs import Held, dtype_name
+from ...containers import container_type
+from ...containers.refs import Computed, Held, dtype_name
+from ...containers.regions import is_distributed
 from ...containers.values import from_portable, to_portable
 from ...migration.fingerprint import fingerprint_of
 from ...migration.names import strip_wrappers
 from ...migration.report import Report
-from ...schema.errors import CorruptCheckpointError, ResilientOptimError
+from ...migration.rules import Rules
+from ...schema.errors import (
+    CorruptCheckpointError,
+    InvalidArgumentError,
+    MismatchError,
+    ResilientOptimError,
+    ResilientOptimWarning,
+)
 from ...schema.records import MALFORMED, Declarations, shape_from_json, slot_from_json
-from ...schema.slots import PLAIN, ResolvedSlot, Storage, part_key
+from ...schema.slots import PLAIN, ResolvedSlot, Role, Storage, part_key
 from ...schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, Snapshot, Weight
 from .. import stock
 from .optimizer import HEADER, options_of
@@ -34,9 +49,12 @@ def export_state_dict(optimizer: Optimizer) -> dict[str, Any]:
         return Optimizer.state_dict(optimizer)
 
 
-def _add_headers(optimizer: Optimizer, packed: dict[str, Any]) -> None:
-    snapshot = LiveRun(optimizer).capture_optimizers()
+def _add_headers(optimizer: Any, packed: dict[str, Any]) -> None:
+    run = LiveRun(optimizer)
+    snapshot = run.capture_optimizers()
     state = snapshot.optimizers[SOLE]
+    live = {name: param for name, (param, _) in run.optimizers[SOLE].members.items()}
+    whole = {name for name, param in live.items() if not is_distributed(param)}
     grouped = {name for group in state.groups for name in group.params}
     parked = [name for name in state.params if name not in grouped]
     # Torch hands out its own dictionaries, which a caller would then edit under our feet.
@@ -55,8 +73,10 @@ def _add_headers(optimizer: Optimizer, packed: dict[str, Any]) -> None:
                 "shape": (param := state.params[name]).shape,
                 "dtype": param.dtype,
                 "frozen": param.frozen,
-                "fingerprint": fingerprint_of(snapshot.weights[name]) if name in grouped else "",
+                "fingerprint": fingerprint_of(snapshot.weights[name]) if name in whole else "",
                 "slots": {key: declarations.number(held.slot) for key, held in param.slots.items()},
+                **_births(param),
+                **({"owned": True} if name in live and _is_owned(optimizer, live[name]) else {}),
             }
             for name in [*group.params, *resting]
         ]
@@ -65,18 +85,39 @@ def _add_headers(optimizer: Optimizer, packed: dict[str, Any]) -> None:
         out[HEADER] = (text, [_flat(state.params[name]) for name in resting]) if resting else text
 
 
+def _is_owned(optimizer: Any, param: Tensor) -> bool:
+    return optimizer.owner_of(param) is not None
+
+
+def _births(state: ParamState) -> dict[str, Any]:
+    """As runs, `[steps, lengths]`: an edit adds its indices together."""
+    runs = {
+        name: [run.tolist() for run in held.parts[""].read().unique_consecutive(return_counts=True)]
+        for name, held in state.slots.items()
+        if held.slot.role is Role.BIRTH
+    }
+    return {"births": runs} if runs else {}
+
+
 def _flat(state: ParamState) -> dict[str, Tensor]:
     parts = ((key, part) for key, held in state.slots.items() for part in held.parts.items())
     return {part_key(key, name): ref.read() for key, (name, ref) in parts}
 
 
-def import_state_dict(optimizer: Any, state_dict: dict[str, Any]) -> Report:
+def import_state_dict(
+    optimizer: Any, state_dict: dict[str, Any], migrate: bool | Rules | None = None
+) -> Report:
+    if migrate is None:
+        migrate = bool(optimizer.param_groups[0].get("migrate", False))
+    elif not isinstance(migrate, bool | Rules):
+        raise InvalidArgumentError(f"migrate must be True, False or Rules, not {migrate!r}.")
     state_dict = dict(state_dict)
     for hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
         state_dict = hook(optimizer, state_dict) or state_dict
     run = LiveRun(optimizer)
     saved = read_state_dict(state_dict, run.optimizers[SOLE].outline())
-    migrate = optimizer.param_groups[0].get("migrate", False)
+    for note in saved.notes:
+        warnings.warn(note, ResilientOptimWarning, stacklevel=3)
     report = restore(run, saved, migrate=migrate, announce=True)
     for hook in optimizer._optimizer_load_state_dict_post_hooks.values():
         hook(optimizer)
@@ -103,8 +144,9 @@ def _read(state_dict: Mapping[str, Any], like: OptimizerState | None) -> Snapsho
     named = None not in listed and len(set(listed)) == len(listed)
     result = OptimizerState("a state_dict", like.family if like else "", [], {}, named)
     snapshot = Snapshot({SOLE: result}, source="The state_dict")
+    emptied = []
     for index, (group, own_names) in enumerate(zip(groups, names, strict=True)):
-        text, parked = group.get(HEADER, "{}"), []
+        text, parked = group.get(HEADER) or "{}", []
         if not isinstance(text, str):
             text, parked = text
         header = json.loads(text)
@@ -134,6 +176,10 @@ def _read(state_dict: Mapping[str, Any], like: OptimizerState | None) -> Snapsho
                 result.params[name] = _undeclared(flat, result.family, group, name)
                 continue
             state = result.params[name] = _declared(flat, record, slots, name)
+            if flat:
+                state.slots |= _missing(state, record, slots, name, lazily=like is not None)
+            elif record["slots"]:
+                emptied.append(name)
             assert state.shape is not None
             snapshot.weights[name] = Weight(
                 state.shape, state.dtype, frozen=state.frozen, fingerprint=record["fingerprint"]
@@ -141,6 +187,13 @@ def _read(state_dict: Mapping[str, Any], like: OptimizerState | None) -> Snapsho
         for record, flat in zip(resting, parked, strict=True):
             result.params[record["name"]] = _declared(flat, record, slots, record["name"])
         result.groups.append(Group(members, options_of(group, f"param_groups[{index}]")))
+    if emptied:
+        snapshot.notes.append(
+            f"The state of {len(emptied)} parameters was taken out of the state_dict, and starts "
+            f"again: {', '.join(emptied[:3])}{', ...' * bool(emptied[3:])}. "
+            "torch.distributed.checkpoint does that to frozen and resting parameters; "
+            "resilient_optim.load does not."
+        )
     known = {key for group in groups for key in group["params"]}
     result.shared = to_portable({k: v for k, v in flats.items() if k not in known}, "state")
     snapshot.step = max((group.get("optim_steps", 0) for group in groups), default=0)
@@ -172,6 +225,43 @@ def _declared(
         state.slots.setdefault(slot_name, SlotState(slot)).parts[part] = Held(value)
     state.slots |= stock.describe("", shape, {}, rest, name)
     return state
+
+
+def _missing(
+    state: ParamState,
+    record: Mapping[str, Any],
+    slots: list[ResolvedSlot],
+    name: str,
+    *,
+    lazily: bool,
+) -> dict[str, SlotState]:
+    """Births from the header, and stand-ins for the state that another rank kept."""
+
+    def refuse(rows: range | None = None) -> Tensor:
+        raise MismatchError(
+            f"The state of {name} is not in this state_dict: another rank kept it.",
+            advice="Nothing was changed. Load each rank's own state_dict at the same world size, "
+            "or save with full_state_dict(), resilient_optim.save or torch.distributed.checkpoint.",
+        )
+
+    found = {}
+    for key in record["slots"].keys() - state.slots.keys():
+        slot = slots[record["slots"][key]]
+        if key in record.get("births", {}):
+            found[key] = SlotState(slot, {"": _from_runs(*record["births"][key], slot)})
+        elif record.get("owned"):
+            if not lazily:  # only a live optimizer can have no need of it
+                refuse()
+            layout = container_type(slot.storage).layout(slot.storage, slot.shape)
+            found[key] = SlotState(slot, {k: Computed(*v, refuse) for k, v in layout.items()})
+    return found
+
+
+def _from_runs(steps: list[int], lengths: list[int], slot: ResolvedSlot) -> Computed:
+    if len(steps) != len(lengths) or (sum(lengths),) != slot.shape or min(lengths, default=0) < 0:
+        raise ValueError("the births do not cover their axis")
+    values, counts = (torch.tensor(run, dtype=torch.int64) for run in (steps, lengths))
+    return Computed(slot.shape, "int64", lambda r: Held(values.repeat_interleave(counts)).read(r))
 
 
 def _undeclared(

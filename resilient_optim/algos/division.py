@@ -1,0 +1,149 @@
+"""Share out, among ranks, work that needs a whole matrix: each rank takes one in each round."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable, Iterator
+from itertools import cycle, zip_longest
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..containers import container_type
+from ..containers.regions import is_distributed
+from ..schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
+from ..schema.slots import part_key
+from .base import Group, Params, ResilientOptimizer
+from .naming import locations
+from .sharding import Team
+from .state import State
+
+
+class Task(NamedTuple):
+    """One matrix, and the member of the `team` that works on it. Without a team, everyone does."""
+
+    group: Group
+    state: State
+    param: Tensor
+    team: Team | None
+    worker: int
+
+    @property
+    def mine(self) -> bool:
+        return self.team is None or self.team.index == self.worker
+
+
+class DividingOptimizer(ResilientOptimizer):
+    """Among replicas, each matrix that it `divides` has one owner, which alone keeps its state."""
+
+    _replicas: Team | None = None
+
+    def divides(self, group: Group) -> bool:
+        raise NotImplementedError
+
+    def find_replicas(self, params: Params, process_group: dist.ProcessGroup | None) -> None:
+        """Only DDP or the user can vouch that every rank has the same gradients."""
+        model = getattr(params, "_orig_mod", params)  # under torch.compile
+        if process_group is None and isinstance(model, nn.parallel.DistributedDataParallel):
+            process_group = model.process_group
+        if process_group is None:
+            return
+        if not isinstance(process_group, dist.ProcessGroup):
+            raise InvalidArgumentError(
+                f"{type(self).__name__}: process_group must be a torch.distributed group that "
+                f"holds this rank, such as dist.group.WORLD, not {process_group!r}."
+            )
+        self._replicas = Team(process_group) if process_group.size() > 1 else None
+
+    def owner_of(self, param: Tensor) -> int | None:
+        if self._replicas is None or is_distributed(param):
+            return None
+        if param not in self._seats:
+            self._seats = self._deal(self._replicas)
+        rank, group = self._seats[param]
+        return rank if self.divides(group) else None
+
+    def _deal(self, team: Team) -> dict[Tensor, tuple[int, Group]]:
+        """Group by group, so that a new group moves nothing; by shape, so that rounds are even."""
+        groups, ranks = self.param_groups, cycle(team.members)
+        members = [(p, g) for g in groups for p in sorted(g["params"], key=_size, reverse=True)]
+        return {param: (next(ranks), group) for param, group in members}
+
+    def rounds(self) -> Iterator[list[Task]]:
+        """The matrices that have gradients, in rounds that hold at most one for each rank."""
+        matrices = [item for item in self.loop_params() if self.divides(item[0]) and item[1].size]
+        teams: dict[Any, dict[int, list[Task]]] = {}
+        for group, state, param in sorted(matrices, key=lambda m: _size(m[2]), reverse=True):
+            owner = self.owner_of(param)
+            team = state.shard.team if owner is None else self._replicas
+            queues, worker = teams.setdefault(team and team.group, {}), 0
+            if team is not None:
+                dealt = sum(map(len, queues.values()))
+                worker = dealt % len(team.members) if owner is None else team.members.index(owner)
+            queues.setdefault(worker, []).append(Task(group, state, param, team, worker))
+        for queues in teams.values():
+            for tasks in zip_longest(*queues.values()):
+                yield list(filter(None, tasks))
+
+    def _owned(self) -> Iterable[tuple[Group, Tensor, int]]:
+        """The parameters that have state and an owner."""
+        members = ((g, p) for g in self.param_groups for p in g["params"] if self.state.get(p))
+        return [(g, p, owner) for g, p in members if (owner := self.owner_of(p)) is not None]
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._owned():
+            warnings.warn(
+                f"{type(self).__name__} shares its matrices among ranks, and state_dict() holds "
+                "only this rank's. That suits torch.distributed.checkpoint.save, or a file per "
+                "rank. For one file, call full_state_dict() or resilient_optim.save on every rank.",
+                ResilientOptimWarning,
+                stacklevel=2,
+            )
+        return super().state_dict()
+
+    def full_state_dict(self) -> dict[str, Any]:
+        """`state_dict()` with the other ranks' matrices too, on the CPU. Call it on every rank."""
+        packed, places = super().state_dict(), locations(self.param_groups)
+        for group, param, owner in self._owned():
+            assert self._replicas is not None
+            state, flat = self.state_of(param, group), packed["state"][places[param][0]]
+            for name, slot in state.slots.items():
+                if slot.shape:
+                    kind = container_type(slot.storage)
+                    held = state.get(name) or kind.zeros(slot.storage, slot.shape, param.device)
+                    source = self._replicas.members.index(owner)
+                    self._replicas.broadcast(list(held.parts.values()), source)
+                    flat.update({part_key(name, k): part.cpu() for k, part in held.parts.items()})
+        return packed
+
+    def forget_names(self) -> None:
+        super().forget_names()
+        if self._replicas is None:
+            return
+        seats = self._deal(self._replicas)
+        for param, (rank, group) in self._seats.items():
+            held = self.divides(group) and self.state.get(param) and not is_distributed(param)
+            if held and (param not in seats or seats[param][0] != rank):
+                raise MismatchError(
+                    f"This edit would move {type(self).__name__}'s state to other ranks.",
+                    advice="Nothing was changed. Save it, build a new optimizer, and load with "
+                    "migrate=True.",
+                )
+        self._seats = seats
+
+    def _reset_caches(self) -> None:
+        super()._reset_caches()
+        self._seats: dict[Tensor, tuple[int, Group]] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._replicas is not None:
+            raise InvalidArgumentError(
+                f"{type(self).__name__} shares its matrices among ranks, so a copy would lack the "
+                "others' state. Use full_state_dict() or resilient_optim.save."
+            )
+        return super().__getstate__()
+
+
+def _size(param: Tensor) -> tuple[int, ...]:
+    return tuple(param.shape)

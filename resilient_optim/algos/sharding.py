@@ -1,0 +1,207 @@
+"""Which rows of a parameter this rank holds, and the collectives that its statistics need.
+
+An algorithm asks `state.shard` for them. For a parameter that is not cut that is `WHOLE`, whose
+collectives return their argument, so one piece of code serves one process and many.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..containers import Container, container_type
+from ..containers.regions import is_distributed, local_of
+from ..schema.errors import InvalidArgumentError
+from ..schema.slots import ResolvedSlot, Role, Shape
+
+
+def gradient(param: Any) -> Tensor:
+    """The gradient of the rows that this rank holds. A pending sum over the ranks is made."""
+    grad = param.grad
+    if not is_distributed(grad):
+        return grad
+    if grad.placements != param.placements:
+        grad = grad.redistribute(placements=param.placements)
+    return grad.to_local()
+
+
+class Team:
+    """The ranks of one process group. Tensors travel on `device`, if it is given."""
+
+    def __init__(self, group: dist.ProcessGroup, device: str | None = None) -> None:
+        self.group, self.device = group, device
+        self.members: list[int] = dist.get_process_group_ranks(group)
+        self.index = self.members.index(dist.get_rank())
+
+    def outgoing(self, tensor: Tensor) -> Tensor:
+        # FSDP2 may keep its shards on the CPU, where NCCL cannot reach them.
+        moves = self.device not in (None, tensor.device.type)
+        return (tensor.to(self.device) if moves else tensor).contiguous()
+
+    def reduce(self, tensor: Tensor, operation: Any) -> Tensor:
+        sent = self.outgoing(tensor)
+        dist.all_reduce(sent, operation, self.group)
+        return sent.to(tensor.device)
+
+    def broadcast(self, tensors: Sequence[Tensor], source: int) -> None:
+        """Give contiguous tensors the values that they have on one member, in one message."""
+        views = [tensor.view(-1).view(torch.uint8) for tensor in tensors]
+        packed = self.outgoing(torch.cat(views))
+        dist.broadcast(packed, self.members[source], self.group)
+        for view, values in zip(views, packed.split([len(v) for v in views]), strict=True):
+            view.copy_(values)
+
+
+class Shard:
+    """All the rows. Every rank must call the collectives in the same order, even with no rows."""
+
+    team: Team | None = None
+    """The ranks that hold the other rows."""
+    offset = 0
+    """The index, in the flattened parameter, of the first element that is here."""
+
+    def cut(self, whole: Tensor) -> Tensor:
+        """This rank's rows of something that has the parameter's first axis."""
+        return whole
+
+    def gather(self, rows: Tensor, to: int | None = None) -> Tensor:
+        """All ranks' rows, everywhere or only on one member; the others get theirs back."""
+        return rows
+
+    def sum(self, partial: Tensor) -> Tensor:
+        """The sum over the ranks. May overwrite its argument, as `max` may."""
+        return partial
+
+    def max(self, partial: Tensor) -> Tensor:
+        return partial
+
+    def mean(self, by_row: Tensor) -> Tensor:
+        """The mean over all the rows, given one value for each of this rank's."""
+        return by_row.mean()
+
+    def sum_runs(self, values: Tensor, length: int, runs: int) -> Tensor:
+        """Sum equal runs of a vector of this `length`, which is spread as the rows are."""
+        return values.view(runs, -1).sum(1)
+
+    def cuts(self, slot: ResolvedSlot) -> bool:
+        """Whether a slot is cut along with the rows. If not, every rank has all of it."""
+        return False
+
+
+WHOLE = Shard()
+
+
+class Rows(Shard):
+    """One of the runs of rows that `torch.chunk` makes. The last ones may be short or empty."""
+
+    team: Team
+
+    def __init__(self, param: Any, axis: int) -> None:
+        self.mesh, self.placements, self.length = param.device_mesh, param.placements, len(param)
+        self.team = Team(self.mesh.get_group(axis), self.mesh.device_type)
+        self.height = -(-self.length // len(self.team.members))
+        self.start = min(self.mesh.get_local_rank(axis) * self.height, self.length)
+        self.stop = min(self.start + self.height, self.length)
+        self.offset = self.start * math.prod(param.shape[1:])
+
+    def cut(self, whole: Tensor) -> Tensor:
+        return whole[self.start : self.stop]
+
+    def gather(self, rows: Tensor, to: int | None = None) -> Tensor:
+        team, missing = self.team, self.height - len(rows)
+        padded = torch.cat([rows, rows.new_zeros(missing, *rows.shape[1:])]) if missing else rows
+        sent = team.outgoing(padded)
+        if to not in (None, team.index):
+            dist.gather(sent, None, team.members[to], team.group)  # type: ignore[index]
+            return rows
+        whole = sent.new_empty(len(team.members), *sent.shape)
+        if to is None:
+            dist.all_gather(list(whole), sent, team.group)
+        else:
+            dist.gather(sent, list(whole), team.members[to], team.group)
+        return whole.flatten(0, 1)[: self.length].to(rows.device)
+
+    def sum(self, partial: Tensor) -> Tensor:
+        return self.team.reduce(partial, dist.ReduceOp.SUM)
+
+    def max(self, partial: Tensor) -> Tensor:
+        return self.team.reduce(partial, dist.ReduceOp.MAX)
+
+    def mean(self, by_row: Tensor) -> Tensor:
+        return self.sum(by_row.sum()) / self.length
+
+    def sum_runs(self, values: Tensor, length: int, runs: int) -> Tensor:
+        run = length // runs
+        first, before = divmod(self.start * length // self.length, run)
+        sums = pad(values, (before, -(before + len(values)) % run)).view(-1, run).sum(1)
+        return self.sum(pad(sums, (first, runs - first - len(sums))))
+
+    def cuts(self, slot: ResolvedSlot) -> bool:
+        axes = () if slot.axes == "opaque" else slot.axes
+        follows = axes[:1] == (0,) and slot.shape[0] == self.length
+        # Births stay whole: they are few, and a block of rows is as old as its oldest.
+        return follows and slot.role is not Role.BIRTH and container_type(slot.storage).rowwise
+
+    def local_shape(self, shape: Shape) -> Shape:
+        return (self.stop - self.start, *shape[1:])
+
+    def matches(self, tensor: Any) -> bool:
+        """Whether a DTensor is cut exactly as the parameter is."""
+        return (tensor.device_mesh, tensor.placements) == (self.mesh, self.placements)
+
+    def take(self, whole: Container) -> Container:
+        """This rank's rows of a container whose parts are DTensors, or whole plain tensors."""
+        parts = {
+            name: local_of(part) if is_distributed(part) else self.cut(part).clone()
+            for name, part in whole.parts.items()
+        }
+        return type(whole)(whole.storage, self.local_shape(whole.shape), parts)
+
+    def spread(self, rows: Tensor) -> Tensor:
+        """This rank's rows as a DTensor. `DTensor.from_local` would move offloaded ones."""
+        from torch.distributed.tensor import DTensor
+        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+        whole = torch.empty(self.length, *rows.shape[1:], device="meta")
+        meta = TensorMeta(whole.shape, whole.stride(), rows.dtype)
+        return DTensor(rows, DTensorSpec(self.mesh, self.placements, meta), requires_grad=False)
+
+
+def shard_of(param: Any, label: str = "a parameter") -> Shard:
+    """How a parameter is cut. Refuses every way but one `Shard(0)` among `Replicate()`s."""
+    if getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False):
+        raise InvalidArgumentError(
+            f"{label} was flattened by FullyShardedDataParallel, which hides its rows. Use "
+            "torch.distributed.fsdp.fully_shard (FSDP2) instead."
+        )
+    if not is_distributed(param):
+        return WHOLE
+    from torch.distributed import tensor as dtensor
+
+    cuts = {axis: p for axis, p in enumerate(param.placements) if not p.is_replicate()}
+    problem, shard = None, WHOLE
+    if len(cuts) > 1 or any(type(p) is not dtensor.Shard or p.dim for p in cuts.values()):
+        problem = (
+            f"is placed as {tuple(param.placements)}. Only one Shard(0) and any number of "
+            "Replicate() are supported, as fully_shard makes them by default"
+        )
+    elif param.device_mesh.get_coordinate() is None:
+        problem = "lies on a mesh that this rank is not part of. Leave it out on this rank"
+    elif param.requires_grad and hasattr(local_of(param), "__tensor_flatten__"):
+        problem = (
+            f"is sharded as {type(local_of(param)).__name__}. Shard plain tensors, or freeze it"
+        )
+    elif cuts:
+        rows = shard = Rows(param, *cuts)
+        order = param.device_mesh.get_local_rank(*cuts)
+        if local_of(param).shape != rows.local_shape(param.shape) or order != rows.team.index:
+            problem = "is not cut as torch.chunk would cut it, in the order of the ranks"
+    if problem:
+        raise InvalidArgumentError(f"{label} {problem}.")
+    return shard
