@@ -93,16 +93,19 @@ def newest(checkpoints: dict[int, Folder]) -> Folder | None:
     return None
 
 
-def set_aside(run: Folder, after: int) -> None:
-    """Rename the local folders that a resume passed over.
+def set_aside(run: Folder, after: int) -> list[str]:
+    """Rename the local folders that a resume passed over, and return their new paths.
 
     The Trainer's rotation would take one for the newest, and delete a sound one in its place.
     """
+    moved = []
     for step, folder in run.checkpoints().items():
         if step > after and folder.why_skipped():
             aside = Folder(os.path.join(run.url, f"skipped-{folder.store.name}"))
             remove(aside.store)
             os.rename(folder.url, aside.url)
+            moved.append(aside.url)
+    return moved
 
 
 def rotate(run: Folder, limit: int | None, protected: Collection[int]) -> None:

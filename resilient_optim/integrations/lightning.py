@@ -193,7 +193,8 @@ def load_from_checkpoint(
     torch.save(_as_dictionary(found.snapshot), file)
     file.seek(0)
     # The pickle was made just above, of plain data.
-    return kind.load_from_checkpoint(file, **{"weights_only": False} | kwargs)
+    kwargs.setdefault("weights_only", False)
+    return kind.load_from_checkpoint(file, **kwargs)
 
 
 def _divided(state_dict: Mapping[str, Any], module: LightningModule) -> tuple[Any, Any]:

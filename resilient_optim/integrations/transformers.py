@@ -113,8 +113,11 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
         kind, options = self.optimizer_cls_and_kwargs or (None, {})
-        ours = isinstance(kind, type) and issubclass(kind, ResilientOptimizer)
-        if self.optimizer is None and ours:
+        if (
+            self.optimizer is None
+            and isinstance(kind, type)
+            and issubclass(kind, ResilientOptimizer)
+        ):
             decayed = self.get_decay_parameter_names(self.model)
             self.optimizer = with_decay_groups(kind, options, self.model, self.args, decayed)
         return super().create_optimizer(*args, **kwargs)
@@ -190,8 +193,9 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         self.resume_report = None
         if not resume_from_checkpoint:
             return super().train(None, *args, **kwargs)
-        location = resume_from_checkpoint
-        if (location := self.last_checkpoint() if location is True else location) is None:
+        given = resume_from_checkpoint
+        location = self.last_checkpoint() if given is True else given
+        if location is None:
             places = [self.args.output_dir, *([self._remote.store.url] if self._remote else [])]
             raise CheckpointNotFoundError(
                 f"There is no finished checkpoint in {' or '.join(places)}. To resume only if "
@@ -240,15 +244,15 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             storage_options=source.options,
             **self._load_options,  # type: ignore[arg-type]
         )
-        if (
-            source.saved
-        ):  # the Trainer wants them later, once it has skipped the batches it has seen
+        if source.saved:
+            # The Trainer wants them later, once it has skipped the batches that it has seen.
             generators = Generators(param.device for param in self.model.parameters())
             self._restore_generators = partial(generators.load_state_dict, generators.state_dict())
         self._forget_best_if_edited(report)
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
-            folders.set_aside(Folder(self.args.output_dir), after=self.state.global_step)
+            moved = folders.set_aside(Folder(self.args.output_dir), after=self.state.global_step)
+            report.notes += [f"A checkpoint that cannot be resumed is now {at}." for at in moved]
         if self.is_world_process_zero() and set(report.counts()) - {"kept"}:
             print(report)
 

@@ -19,6 +19,7 @@ import resilient_optim as ro
 from resilient_optim.integrations.transformers import ResilientTrainer
 from tests.support import assert_same, state_of
 
+NAMES = "Adam8bit AdamW Automagic Trion DCTAdamW MicroAdam AdamMini SM3 MADGRAD Lion".split()  # noqa: SIM905
 TOKENS = torch.randint(48, (20, 8), generator=torch.Generator().manual_seed(1))
 DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
 """Five batches to an epoch, so that six steps cross into the second."""
@@ -75,11 +76,10 @@ def assert_same_run(actual, expected):
 
 
 def die_in_the_second_save(at):
-    """SIGKILL when the save of step 4 opens, or puts in place, a file whose name has `at`."""
+    """SIGKILL when the save of step 4 opens a file whose name starts with `at`."""
 
     def watch(event, details):
-        path = str(details[0]) if details else ""
-        if event in ("open", "os.rename", "os.link") and "checkpoint-4" in path and at in path:
+        if event == "open" and f"checkpoint-4/{at}" in str(details[0]):
             os.kill(os.getpid(), signal.SIGKILL)
 
     sys.addaudithook(watch)

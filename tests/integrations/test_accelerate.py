@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import StepLR
 
 import resilient_optim as ro
 from resilient_optim.integrations.accelerate import ResilientAccelerator
+from tests.integrations.jobs import NAMES
 from tests.support import Net, actions, assert_same, everything, shake, state_of, train
 
 BOTH = pytest.mark.parametrize("kind", [Accelerator, ResilientAccelerator])
@@ -79,20 +80,7 @@ def test_resumes_bit_for_bit(tmp_path, kind, options):
     assert ro.inspect(tmp_path)["step"] > 0
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "Adam8bit",
-        "Automagic",
-        "Trion",
-        "DCTAdamW",
-        "MicroAdam",
-        "AdamMini",
-        "SM3",
-        "MADGRAD",
-        "Lion",
-    ],
-)
+@pytest.mark.parametrize("name", NAMES)
 def test_prepare_changes_nothing(name):
     models = [model := Net(), copy.deepcopy(model)]
     optimizers = [getattr(ro, name)(model, backend="torch") for model in models]

@@ -22,6 +22,7 @@ from resilient_optim.cli import main
 from resilient_optim.integrations.transformers import ResilientTrainer, ResilientTrainerMixin
 from tests.integrations.jobs import (
     DATA,
+    NAMES,
     arguments,
     assert_same_run,
     llama,
@@ -30,8 +31,6 @@ from tests.integrations.jobs import (
     trainer,
 )
 from tests.support import assert_same, python
-
-NAMES = "Adam8bit AdamW Automagic Trion DCTAdamW MicroAdam AdamMini SM3 MADGRAD Lion".split()  # noqa: SIM905
 
 
 def folders(path):
@@ -66,6 +65,17 @@ def test_other_settings_resume_bit_for_bit(tmp_path, options):
     resumed = trained(llama(seed=1), arguments(tmp_path, **options), resume=True)
     assert resumed.resume_report.step == options.get("save_steps", 4)
     assert_same_run(resumed, whole)
+
+
+def test_a_gradient_scaler_is_resumed(tmp_path):
+    def run(resume):
+        made = trainer(llama(), tmp_path)
+        # Accelerate makes one itself only where there is a GPU.
+        made.accelerator.scaler = torch.amp.GradScaler("cpu", growth_interval=3)
+        made.train(resume)
+        return made.accelerator.scaler.get_scale()
+
+    assert run(None) == run(tmp_path / "checkpoint-4") == 4 * 65536
 
 
 def test_weights_that_transformers_saves_under_other_names(tmp_path):

@@ -34,7 +34,7 @@ class Stop(TrainerCallback):
 
 
 def test_another_machine_resumes_and_gets_the_best_model(tmp_path, bucket):
-    scores, options = Scores(), {"max_steps": 8, "save_total_limit": 2}
+    scores, options = Scores(), {"save_total_limit": 2}
     whole = trained(llama(), **with_best(tmp_path / "whole", scores, **options))
     first = trainer(
         llama(), **with_best(tmp_path / "a", Scores(), Stop(), **options), **bucket.options
@@ -49,11 +49,11 @@ def test_another_machine_resumes_and_gets_the_best_model(tmp_path, bucket):
     assert resumed.resume_report.source == f"{bucket.url}/checkpoint-4"
     assert_same_run(resumed, whole)
     assert_same(resumed.model.state_dict(), scores.best)
-    assert bucket.folders() == ["checkpoint-2", "checkpoint-8"]
+    assert bucket.folders() == ["checkpoint-2", "checkpoint-6"]
 
 
 def test_an_upload_that_was_cut_short(tmp_path, bucket):
-    whole = trained(llama(), tmp_path / "a", **bucket.options)
+    whole = trained(llama(), arguments(tmp_path / "a", save_steps=4), **bucket.options)
     bucket.client.delete_object(Bucket=bucket.name, Key="run/checkpoint-6/manifest.json")
     # Where the Trainer got to the end of that save, the manifest was lost afterwards.
     with pytest.raises(ro.CorruptCheckpointError, match="no optimizer state"):
