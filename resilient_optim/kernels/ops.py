@@ -56,8 +56,9 @@ def sign(x: Value) -> Value:
 
 
 def maximum(a: Value, b: Value) -> Value:
-    return where((a > b) | (a != a), a, b)
+    # Two choices, not one on two conditions: the inner one is a single instruction on x86.
+    return where(a != a, a, where(a > b, a, b))
 
 
 def minimum(a: Value, b: Value) -> Value:
-    return where((a < b) | (a != a), a, b)
+    return where(a != a, a, where(a < b, a, b))

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import resilient_optim as ro
+from resilient_optim.kernels.newton_schulz import newton_schulz
 
 from .common import gpt2_shapes
 
@@ -29,6 +30,22 @@ def _adam_mini(named: Named) -> torch.optim.Optimizer:
 def _trion(named: Named) -> torch.optim.Optimizer:
     options = {"use_muon": True, "rank": 64, "ns_type": "torch", "scaling_type": "kj"}
     return ro.Trion([{"params": named, **options}])
+
+
+class _Float32Muon(torch.optim.Optimizer):
+    """Torch's Muon multiplies in bfloat16, which many CPUs only emulate. This is fairer there."""
+
+    def __init__(self, named: Named) -> None:
+        super().__init__([param for _, param in named], {})
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for param in self.param_groups[0]["params"]:
+            if not (state := self.state[param]):
+                state["momentum"] = torch.zeros_like(param)
+            blend = param.grad.lerp(state["momentum"].lerp_(param.grad, 0.05), 0.95)
+            direction = newton_schulz(blend, [(3.4445, -4.7750, 2.0315)] * 5, torch.float32)
+            param.add_(direction, alpha=-1e-3)
 
 
 def _micro_adam(backend: str) -> Factory:
@@ -57,6 +74,7 @@ OPTIMIZERS: dict[str, Factory] = {
     "pytorch_optimizer SM3": _peer("pytorch_optimizer.SM3"),
     "torch Adafactor": _peer("torch.optim.Adafactor"),
     "torch Muon": _peer("torch.optim.Muon"),
+    "Muon in float32": _Float32Muon,
     "MicroAdam, torch path": _micro_adam("torch"),
 }
 
@@ -65,6 +83,7 @@ SHAPES: dict[str, dict[str, tuple[int, ...]]] = {
     "one layer's matrices": {
         name: shape for name, shape in gpt2_shapes(1).items() if name[0] == "h" and len(shape) == 2
     },
+    "one 768 x 768 matrix": {"weight": (768, 768)},
     "500 LoRA factors": {
         f"{layer}.lora_{side}.weight": shape
         for layer in range(250)
@@ -93,6 +112,7 @@ RACES = {
     "adam-mini": Race("AdamMini", ("adam-mini",)),
     "sm3": Race("SM3", ("pytorch_optimizer SM3",)),
     "automagic": Race("Automagic", ("torch Adafactor",)),
-    "trion": Race("Trion", ("torch Muon",), "one layer's matrices", slow=True),
+    "trion": Race("Trion", ("torch Muon",), "one 768 x 768 matrix", slow=True),
+    "trion-fp32": Race("Trion", ("Muon in float32",), "one layer's matrices", slow=True),
     "micro-adam": Race("MicroAdam", ("MicroAdam, torch path",), slow=True),
 }

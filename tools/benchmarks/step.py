@@ -35,11 +35,13 @@ def parameters(shapes: str, dtype: str, device: str) -> Named:
 
 def state_bytes(optimizer: torch.optim.Optimizer) -> int:
     def size(value: Any) -> int:
+        if isinstance(value, dict):
+            return sum(map(size, value.values()))
         if hasattr(value, "__tensor_flatten__"):  # torchao's tensors claim to be float32
             return sum(size(getattr(value, name)) for name in value.__tensor_flatten__()[0])
         return value.nbytes if isinstance(value, torch.Tensor) else 0
 
-    return sum(size(value) for state in optimizer.state.values() for value in state.values())
+    return size(optimizer.state)
 
 
 def seconds(jobs: dict[str, Callable[[], Any]], device: str, rounds: int) -> dict[str, float]:

@@ -14,13 +14,17 @@ from typing import Any
 from ...schema.slots import BLOCK
 from ..program import Program
 from .codecs import WIDE
-from .lanes import F32, I32, Array, Lanes, Variable, constant, loop
+from .lanes import F32, I32, Array, Lanes, Variable, branch, constant, loop
 from .streams import NARROW, Place, Walk
 
 TILE = (128, 4096)
+# A maximum sets every bit where it meets a NaN, which gives a NaN that no later term exceeds.
 _HOW: dict[str | None, tuple[float, Callable[[Lanes, Lanes], Lanes]]] = {
     "sum": (0.0, lambda a, b: a + b),
-    "max": (-math.inf, lambda a, b: (b != b).select(b, (b > a).select(b, a))),
+    "max": (
+        -math.inf,
+        lambda a, b: ((b > a).select(b, a).bits() | (b != b).convert("sext", I32)).as_float(),
+    ),
     None: (0.0, lambda a, b: a),
 }
 
@@ -36,11 +40,18 @@ def write_tiles(builder: Any, program: Program, args: list[Any]) -> None:
     totals = Array.on_stack(builder, F32, TILE[1] + WIDE)
     lanes = constant(builder, I32, list(range(NARROW)))
 
-    def add(total: Variable, inset: Lanes, count: Lanes, i: Lanes, results: list[Lanes]) -> None:
-        real = lanes < (count - i).convert("trunc", I32)
-        total.set(row_join(total.get(), real.select(results[0], row_start)))
+    def add(
+        total: Variable, inset: Lanes, count: Lanes | None, i: Lanes, results: list[Lanes]
+    ) -> None:
+        terms = results[0]
+        if count is not None:  # the block ends in padding
+            terms = (lanes < (count - i).convert("trunc", I32)).select(terms, row_start)
+        total.set(row_join(total.get(), terms))
         if by_column:
             totals.store(inset + i, column_join(totals.load(inset + i, NARROW), results[0]))
+
+    def visit(place: Place, total: Variable, inset: Lanes, ragged: bool) -> None:
+        walk.visit(place, partial(add, total, inset, place.count if ragged else None))
 
     stripes = (columns + (TILE[1] - 1)) // TILE[1]
     with loop(Lanes(builder, args[3]), start=Lanes(builder, args[2])) as tile:
@@ -55,7 +66,7 @@ def write_tiles(builder: Any, program: Program, args: list[Any]) -> None:
             total = Variable(constant(builder, F32, row_start, NARROW))
             with loop(width, BLOCK) as inset:
                 place = Place.of(line, left + inset, columns)
-                walk.visit(place, partial(add, total, inset, place.count))
+                branch(place.count != place.length, partial(visit, place, total, inset))
             if by_row:
                 row_results.store(stripe * rows + line, total.get().fold(row_join))
         if by_column:

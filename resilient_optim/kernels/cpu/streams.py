@@ -192,7 +192,7 @@ class Walk:
         self._evaluate([node for node in self._nodes if node.uniform])
 
     def visit(self, place: Place, body: Callable[[Lanes, list[Lanes]], None]) -> None:
-        """Open a block, and give `body` each index in it with the `NARROW` results from there on."""
+        """Open a block, and give `body` each index with the `NARROW` results from there on."""
 
         def walk(careful: bool) -> None:
             with loop(place.length, NARROW) as i:
