@@ -81,7 +81,8 @@ class DeclaredOptimizer(torch.optim.Optimizer):
             )
         slots = {name: slot for name, (slot, _) in held.items()} | declared
         shard, absent = self._checked_shard(param, group, self.label(param)), self._absent(param)
-        containers, parts = {}, {}
+        containers = {}
+        parts: dict[str, dict[str, Tensor]] = {}
         for name, slot in slots.items():
             rows = shard if isinstance(shard, Rows) and shard.cuts(slot) else None
             found = self._taken(held[name][1], rows, param) if name in held else None

@@ -38,6 +38,7 @@ class DividingOptimizer(ResilientOptimizer):
     """Among replicas, each matrix that it `divides` has one owner, which alone keeps its state."""
 
     _replicas: Team | None = None
+    _seats: dict[Tensor, tuple[int, Group]]
 
     def divides(self, group: Group) -> bool:
         raise NotImplementedError
@@ -126,7 +127,7 @@ class DividingOptimizer(ResilientOptimizer):
             held = self.divides(group) and self.state.get(param) and not is_distributed(param)
             if held and (param not in seats or seats[param][0] != rank):
                 raise MismatchError(
-                    f"This edit would move {type(self).__name__}'s state to other ranks.",
+                    f"This edit could move {type(self).__name__}'s state to other ranks.",
                     advice="Nothing was changed. Save it, build a new optimizer, and load with "
                     "migrate=True.",
                 )
@@ -134,7 +135,7 @@ class DividingOptimizer(ResilientOptimizer):
 
     def _reset_caches(self) -> None:
         super()._reset_caches()
-        self._seats: dict[Tensor, tuple[int, Group]] = {}
+        self._seats = {}
 
     def __getstate__(self) -> dict[str, Any]:
         if self._replicas is not None:

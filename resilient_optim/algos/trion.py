@@ -151,12 +151,15 @@ class Trion(DividingOptimizer):
     def optimizer_step(self) -> None:
         super().optimizer_step()
         for tasks in self.rounds():
-            # Stage by stage, so that no rank waits for a message while it has a matrix to work on.
-            steps = [_MatrixStep(task) for task in tasks]
-            for step in steps:
-                step.orthogonalise()
-            for step in steps:
-                step.apply(self.weight(step.task.param))
+            self._step_round(tasks)
+
+    def _step_round(self, tasks: list[Task]) -> None:
+        """Stage by stage, so that no rank waits for a message while it has a matrix to work on."""
+        steps = [_MatrixStep(task) for task in tasks]
+        for step in steps:
+            step.orthogonalise()
+        for step in steps:
+            step.apply(self.weight(step.task.param))
 
 
 class _MatrixStep:

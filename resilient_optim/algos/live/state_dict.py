@@ -248,7 +248,7 @@ def _missing(
     for key in record["slots"].keys() - state.slots.keys():
         slot = slots[record["slots"][key]]
         if key in record.get("births", {}):
-            found[key] = SlotState(slot, {"": _from_runs(*record["births"][key], slot)})
+            found[key] = SlotState(slot, {"": _from_runs(slot, *record["births"][key])})
         elif record.get("owned"):
             if not lazily:  # only a live optimizer can have no need of it
                 refuse()
@@ -257,7 +257,7 @@ def _missing(
     return found
 
 
-def _from_runs(steps: list[int], lengths: list[int], slot: ResolvedSlot) -> Computed:
+def _from_runs(slot: ResolvedSlot, steps: list[int], lengths: list[int]) -> Computed:
     if len(steps) != len(lengths) or (sum(lengths),) != slot.shape or min(lengths, default=0) < 0:
         raise ValueError("the births do not cover their axis")
     values, counts = (torch.tensor(run, dtype=torch.int64) for run in (steps, lengths))
