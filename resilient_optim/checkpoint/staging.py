@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..containers.memory import host_tensor
 from ..containers.refs import Held, row_chunks, torch_dtype
 from ..migration.fingerprint import fingerprint, sample
 from ..schema.snapshot import Snapshot, TensorRef
@@ -44,8 +45,7 @@ class Staging:
         source: Tensor | None = ref.tensor if isinstance(ref, Held) else None
         pinned = source is not None and source.is_cuda
         if key not in self._buffers:
-            dtype = torch_dtype(ref.dtype)
-            empty = torch.empty(ref.shape, dtype=dtype, device="cpu", pin_memory=pinned)
+            empty = host_tensor(ref.shape, torch_dtype(ref.dtype), pinned=pinned)
             self._buffers[key] = Held(empty)
         buffer = self._buffers[key]
         if source is not None:

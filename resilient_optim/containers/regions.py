@@ -76,10 +76,11 @@ def distributed_like(param: Any, local: Tensor, shape: Shape, *, by_rows: bool) 
     from torch.distributed.tensor import DTensor, Replicate
 
     mesh = param.device_mesh
-    return DTensor.from_local(
+    tensor = DTensor.from_local(
         local.to(param.device).contiguous(),
         mesh,
         param.placements if by_rows else [Replicate()] * mesh.ndim,
         shape=torch.Size(shape),
         stride=torch.empty(shape, device="meta").stride(),
     )
+    return tensor.to(param.device)  # offloaded parameters are not on their mesh's device

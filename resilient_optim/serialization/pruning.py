@@ -50,7 +50,7 @@ def _forget_state(checkpoint: Checkpoint) -> None:
         files = (file for file in checkpoint.files if section_of(file.name) != "optimizer")
         index.files |= {file.name: file.record for file in files}
         index.writers = document[SPREAD]["writers"]
-        index.indexes = [listing and index.named(listing) for listing in checkpoint.indexes]
+        index.indexes = [index.named(each) if each else None for each in checkpoint.indexes]
     metadata = document["metadata"] | {WEIGHTS_ONLY: True}
     changes = {"optimizers": {}, "declarations": [], "metadata": metadata} | index.to_json()
     checkpoint.store.commit(MANIFEST, seal(document | changes), overwrite=True)

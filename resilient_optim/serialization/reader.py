@@ -4,90 +4,27 @@ from __future__ import annotations
 
 import json
 import math
-import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..schema.errors import CorruptCheckpointError
 from ..schema.records import MALFORMED, count, expect, shape_from_json
 from ..schema.snapshot import DTYPES, Snapshot
 from .document import unflatten
+from .files import File
 from .manifest import MANIFEST, SPREAD, checksum, read_manifest
-from .names import SHARED, section_of
+from .names import section_of
 from .progress import Advance, unseen
-from .shards import CHECKSUM_BLOCK, SMALL, RawTensor, bytes_of
+from .shards import CHECKSUM_BLOCK, RawTensor, bytes_of
 from .store import Store
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 Result = TypeVar("Result")
-_FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,200}\.safetensors")
-_MAX_HEADER = 100_000_008
-_WINDOW = 1 << 20
-
-
-class File:
-    """One shard. Its size and header are checked before the first read."""
-
-    def __init__(self, store: Store, record: dict[str, Any]) -> None:
-        self.record, self.name = record, expect(record["name"], str)
-        if not _FILE_NAME.fullmatch(self.name):
-            raise ValueError(f"{self.name!r:.80} is not a plain file name")
-        self.shared = expect(record.get("shared", False), bool)
-        self.size = count(record["size"])
-        self.header_size = count(record["header_size"], min(self.size, _MAX_HEADER))
-        self._header_checksum = expect(record["header_checksum"], str)
-        self._home = store
-        self._checked, self._lock = False, threading.Lock()
-        self._window = lru_cache(maxsize=8)(self._read_window)
-
-    @cached_property
-    def store(self) -> Store:
-        return self._home.parent().child(SHARED) if self.shared else self._home
-
-    def corrupt(self, problem: str) -> CorruptCheckpointError:
-        return CorruptCheckpointError(
-            f"{self.name} in {self.store.url} {problem}. Use another checkpoint or copy."
-        )
-
-    def check(self) -> None:
-        with self._lock:
-            if self._checked:
-                return
-            try:
-                size = self.store.size(self.name)
-            except FileNotFoundError:
-                raise self.corrupt("is missing") from None
-            if size != self.size:
-                how = "is truncated" if size < self.size else "has grown"
-                raise self.corrupt(f"{how}: it has {size:,} bytes, not {self.size:,}")
-            header = memoryview(bytearray(self.header_size))
-            self._read(0, header)
-            if checksum(header) != self._header_checksum:
-                raise self.corrupt("has a damaged header, which fails its checksum")
-            self._checked = True
-
-    def _read(self, offset: int, buffer: memoryview) -> None:
-        try:
-            self.store.read_into(self.name, offset, buffer)
-        except (FileNotFoundError, EOFError):
-            raise self.corrupt("was removed or cut short while it was being read") from None
-
-    def _read_window(self, number: int) -> memoryview:
-        start = number * _WINDOW
-        window = memoryview(bytearray(min(_WINDOW + SMALL, self.size - start)))
-        self._read(start, window)
-        return window
-
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        if len(buffer) > SMALL or not self._home.remote:
-            self._read(offset, buffer)
-        else:  # small tensors lie together, and a request for each would take long
-            number, start = divmod(offset, _WINDOW)
-            buffer[:] = self._window(number)[start : start + len(buffer)]
+_SPARE_BLOCKS = 8
 
 
 class Piece(NamedTuple):
@@ -172,20 +109,27 @@ class StoredTensor(RawTensor):
     def read(self, rows: range | None = None) -> Tensor:
         import torch
 
+        from ..containers.memory import host_tensor
+
         start, stop, shape = 0, self.nbytes, self.shape
         if rows is not None:
             start, stop = rows.start * self._row_bytes, rows.stop * self._row_bytes
             shape = (len(rows), *shape[1:])
         blocks = self._blocks(start, stop)
-        tensor = torch.empty(shape, dtype=getattr(torch, self.dtype), device="cpu")
-        buffer = bytes_of(tensor)
+        tensor = host_tensor(shape, getattr(torch, self.dtype))
+        buffer, spare = bytes_of(tensor), self._checkpoint.spare
 
         def fill(block: _Block) -> None:
             wanted = buffer[max(block.start - start, 0) : block.start + block.size - start]
             if len(wanted) == block.size:
                 self._fetch(block, wanted)
-            else:
-                wanted[:] = self._fetch(block)[max(start - block.start, 0) :][: len(wanted)]
+                return
+            data = spare.pop(block, None) or self._fetch(block)
+            wanted[:] = data[max(start - block.start, 0) :][: len(wanted)]
+            if stop < block.start + block.size:  # the next rows are likely to be read next
+                spare[block] = data
+                for oldest in list(spare)[:-_SPARE_BLOCKS]:
+                    spare.pop(oldest, None)
 
         for _ in self._each(fill, blocks):
             pass
@@ -262,6 +206,8 @@ class Checkpoint:
         self.document = read_manifest(store)
         self.advance: Advance = unseen
         """Told of all the bytes that are read."""
+        self.spare: dict[_Block, memoryview] = {}
+        """Verified blocks whose last rows have not been asked for yet."""
         self._listings: dict[int, dict[str, Any]] = {}
         self._lock = threading.Lock()
         try:

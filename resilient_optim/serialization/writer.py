@@ -85,7 +85,8 @@ class Draft:
     def __init__(self, store: Store, save: str, rank: int = 0) -> None:
         self.store, self.save, self._rank = store, save, rank
         self._shards: list[Shard] = []
-        self._may_stand = False
+        self.may_stand = False
+        """The commit has taken effect, or may yet, so no file must be removed."""
 
     def _home(self, shared: bool) -> Store:
         return self.store.parent().child(SHARED) if shared else self.store
@@ -143,16 +144,16 @@ class Draft:
         replaced = look_at(self.store, 0) if overwrite else None
         if only_over is not None and manifest_bytes(self.store) not in (only_over, None):
             raise exists_error(self.store, _RIVAL)
-        self._may_stand = True
+        self.may_stand = True
         try:
             self.store.commit(MANIFEST, manifest, overwrite=overwrite)
         except FileExistsError:
-            self._may_stand = False
+            self.may_stand = False
             raise exists_error(self.store, _RIVAL) from None
         except StorageError:
             # A commit can fail after taking effect, and a server may yet carry it out later.
             with suppress(StorageError):
-                self._may_stand = self.store.remote or manifest_bytes(self.store) == manifest
+                self.may_stand = self.store.remote or manifest_bytes(self.store) == manifest
             raise
         if overwrite:
             with suppress(StorageError):  # a file that no manifest names costs only space
@@ -172,7 +173,7 @@ class Draft:
                     )
 
     def discard(self) -> None:
-        if self._may_stand:
+        if self.may_stand:
             return
         with suppress(StorageError):
             for shard in self._shards:

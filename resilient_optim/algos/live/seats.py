@@ -47,7 +47,7 @@ def as_seen_from(
 ) -> tuple[Snapshot, set[str], Report]:
     """The snapshot with this rank's extras, the names of those that cannot be used, and remarks."""
     size, remarks = saved.metadata.get(RANKS, 1), Report()
-    if type(size) is not int or (size == 1 and seat == ALONE):
+    if type(size) is not int or (size == 1 and (seat == ALONE or not saved.runtime)):
         return saved, set(), remarks
     personal = {name: match for name in saved.runtime if (match := _PERSONAL.fullmatch(name))}
     runtime = {name: extra for name, extra in saved.runtime.items() if name not in personal}

@@ -58,7 +58,7 @@ class JointLoad:
         """The first rank settles what the location stands for, since a run may be growing."""
         opened: list[Checkpoint] = []
 
-        def choose() -> tuple[str, str | None] | None:
+        def choose() -> tuple[Any, str | None] | None:
             checkpoint = open_checkpoint(url, storage_options)
             if checkpoint is None:
                 return None

@@ -105,13 +105,11 @@ class Meeting:
             raise
         if "failure" not in verdict:
             return verdict["value"]
-        error = _rebuilt(verdict["failure"], self.title)
         if own is not None and verdict["failure"]["rank"] == self.seat.rank:
-            error = own
-        elif own is not None:
-            error.__cause__ = own
-        self._shared = error
-        raise error
+            self._shared = own
+            raise own
+        self._shared = _rebuilt(verdict["failure"], self.title)
+        raise self._shared from own
 
     def fail(self, error: Exception) -> NoReturn:
         """On the first rank, while the others wait in `lead`: raise on all."""

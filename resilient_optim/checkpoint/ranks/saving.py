@@ -106,7 +106,8 @@ class JointSave:
         """`begin` runs on the first rank, and names the checkpoint beside this one, if any, whose
         frozen weights may be reused. Returns the warnings of `commit`.
         """
-        meeting, drafts, reports = self._meeting, [], []
+        meeting, drafts = self._meeting, []
+        reports: list[dict[str, Any]] = []
 
         def open_draft() -> tuple[str, str | None]:
             previous = begin()
@@ -128,7 +129,7 @@ class JointSave:
                     raise
                 return self._commit(lambda: commit(draft, *self._assemble(reports)))
         except Exception:
-            if drafts:  # what the other ranks wrote, the dead ones too
+            if drafts and not drafts[0].may_stand:  # what the other ranks wrote, the dead ones too
                 with suppress(StorageError):
                     sweep(store)
                     store.remove_if_empty()

@@ -1,0 +1,80 @@
+"""One shard of a stored checkpoint, as the manifest describes it."""
+
+from __future__ import annotations
+
+import re
+import threading
+from functools import cached_property, lru_cache
+from typing import Any
+
+from ..schema.errors import CorruptCheckpointError
+from ..schema.records import count, expect
+from .manifest import checksum
+from .names import SHARED
+from .shards import SMALL
+from .store import Store
+
+_FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,200}\.safetensors")
+_MAX_HEADER = 100_000_008
+_WINDOW = 1 << 20
+
+
+class File:
+    """One shard. Its size and header are checked before the first read."""
+
+    def __init__(self, store: Store, record: dict[str, Any]) -> None:
+        self.record, self.name = record, expect(record["name"], str)
+        if not _FILE_NAME.fullmatch(self.name):
+            raise ValueError(f"{self.name!r:.80} is not a plain file name")
+        self.shared = expect(record.get("shared", False), bool)
+        self.size = count(record["size"])
+        self.header_size = count(record["header_size"], min(self.size, _MAX_HEADER))
+        self._header_checksum = expect(record["header_checksum"], str)
+        self._home = store
+        self._checked, self._lock = False, threading.Lock()
+        self._window = lru_cache(maxsize=8)(self._read_window)
+
+    @cached_property
+    def store(self) -> Store:
+        return self._home.parent().child(SHARED) if self.shared else self._home
+
+    def corrupt(self, problem: str) -> CorruptCheckpointError:
+        return CorruptCheckpointError(
+            f"{self.name} in {self.store.url} {problem}. Use another checkpoint or copy."
+        )
+
+    def check(self) -> None:
+        with self._lock:
+            if self._checked:
+                return
+            try:
+                size = self.store.size(self.name)
+            except FileNotFoundError:
+                raise self.corrupt("is missing") from None
+            if size != self.size:
+                how = "is truncated" if size < self.size else "has grown"
+                raise self.corrupt(f"{how}: it has {size:,} bytes, not {self.size:,}")
+            header = memoryview(bytearray(self.header_size))
+            self._read(0, header)
+            if checksum(header) != self._header_checksum:
+                raise self.corrupt("has a damaged header, which fails its checksum")
+            self._checked = True
+
+    def _read(self, offset: int, buffer: memoryview) -> None:
+        try:
+            self.store.read_into(self.name, offset, buffer)
+        except (FileNotFoundError, EOFError):
+            raise self.corrupt("was removed or cut short while it was being read") from None
+
+    def _read_window(self, number: int) -> memoryview:
+        start = number * _WINDOW
+        window = memoryview(bytearray(min(_WINDOW + SMALL, self.size - start)))
+        self._read(start, window)
+        return window
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        if len(buffer) > SMALL or not self._home.remote:
+            self._read(offset, buffer)
+        else:  # small tensors lie together, and a request for each would take long
+            number, start = divmod(offset, _WINDOW)
+            buffer[:] = self._window(number)[start : start + len(buffer)]

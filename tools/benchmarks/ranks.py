@@ -1,0 +1,201 @@
+"""What a sharded checkpoint costs each rank, and how its manifest fares with 1,024 of them.
+
+python -m tools.benchmarks.ranks bytes       # real FSDP2 and DDP jobs of 1, 2 and 4 gloo ranks
+python -m tools.benchmarks.ranks manifest    # a simulated job
+"""
+
+from __future__ import annotations
+
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import resilient_optim as ro
+from resilient_optim.algos.live.run import LiveRun
+from resilient_optim.algos.live.seats import RANKS, as_saved_by
+from resilient_optim.checkpoint.ranks.dividing import divide
+from resilient_optim.containers.refs import Held
+from resilient_optim.containers.regions import Region
+from resilient_optim.demo.language_model import LanguageModel
+from resilient_optim.migration.fingerprint import fingerprint
+from resilient_optim.migration.plan import Plan, make_plan
+from resilient_optim.schema.snapshot import Snapshot
+from resilient_optim.serialization.document import flatten
+from resilient_optim.serialization.index import Index
+from resilient_optim.serialization.manifest import MANIFEST, seal
+from resilient_optim.serialization.opening import open_snapshot
+from resilient_optim.serialization.spread import joined, publish
+from resilient_optim.serialization.store import open_store
+from resilient_optim.serialization.writer import Draft
+from tools.benchmarks.common import race
+
+MB = 1e6
+_SAVE = "0" * 26
+
+
+def _proc(file: str, field: str) -> int:
+    lines = Path("/proc/self", file).read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field))
+
+
+def _cost(action: Callable[[], object], field: str) -> tuple[float, float]:
+    """Megabytes through read or write calls, and the rise of the peak resident memory."""
+    Path("/proc/self/clear_refs").write_text("5")
+    moved, resident = _proc("io", field), _proc("status", "VmRSS")
+    action()
+    return (_proc("io", field) - moved) / MB, (_proc("status", "VmHWM") - resident) * 1024 / MB
+
+
+def _rank(rank: int, size: int, how: str, folder: str) -> None:
+    dist.init_process_group("gloo", f"file://{folder}/store", world_size=size, rank=rank)
+    torch.manual_seed(0)
+    model: Any = LanguageModel(vocabulary=20_000, layers=4, width=512)
+    if how == "FSDP2":
+        fully_shard(model, mesh=init_device_mesh("cpu", (size,)))
+    else:
+        model = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.zeros(1, 9, dtype=torch.long)).backward()
+    optimizer.step()
+    with ro.CheckpointManager(f"{folder}/run", optimizer, model) as run:
+        saving = _cost(lambda: (run.save(1), run.wait()), "wchar")  # type: ignore[func-returns-value]
+        with torch.no_grad():  # a job that resumes has weights of its own
+            for param in model.parameters():
+                param.add_(1)
+        loading = _cost(run.resume, "rchar")
+    worst = torch.tensor([*saving, *loading])
+    dist.all_reduce(worst, dist.ReduceOp.MAX)
+    if rank == 0:
+        print(f"| {how} | {size} | " + " | ".join(f"{x:.0f}" for x in worst) + " |", flush=True)
+    dist.destroy_process_group()
+
+
+def measure_bytes() -> None:
+    # Memory that is freed goes back to the system, so that the next peak shows.
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "MALLOC_MMAP_THRESHOLD_": "65536"}
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "resilient_optim.checkpoint.manager"])
+    print(
+        "MB on the busiest rank\n| Job | Ranks | Written | Memory to save | Read | Memory to load |"
+    )
+    for how in ("FSDP2", "DDP"):
+        for size in (1, 2, 4):
+            with tempfile.TemporaryDirectory() as folder:
+                arguments = [(rank, size, how, folder) for rank in range(size)]
+                ranks = [context.Process(target=_rank, args=each) for each in arguments]
+                for process in ranks:
+                    process.start()
+                for process in ranks:
+                    process.join()
+                    if process.exitcode:
+                        sys.exit("A rank failed.")
+
+
+def outline(params: int, shape: tuple[int, int]) -> LiveRun:
+    """A model and its AdamW, with shapes and no memory."""
+    model = nn.ParameterList(torch.empty(shape, device="meta") for _ in range(params))
+    return LiveRun(ro.AdamW(model, backend="torch"), model)
+
+
+def _seen_by(rank: int, ranks: int, params: int, shape: tuple[int, int]) -> Snapshot:
+    """What one rank of the job would capture. Its rows all hold its number."""
+    chunk = shape[0] // ranks
+    model = nn.ParameterList(torch.zeros(1, 1) for _ in range(params))
+    optimizer = torch.optim.AdamW(model.parameters())
+    model[0].grad = torch.zeros(1, 1)
+    optimizer.step()
+    snapshot = LiveRun(optimizer, model).capture()
+    region = Region(range(rank * chunk, (rank + 1) * chunk), chunk, (tuple(range(ranks)),))
+    parts: Any = {"": Held.part(torch.full((chunk, shape[1]), float(rank)), shape, region)}
+    states = snapshot.optimizers["optimizer"].params
+    slots = {
+        name: replace(held, slot=replace(held.slot, shape=shape), parts=parts)
+        if held.slot.shape
+        else held
+        for name, held in states["0"].slots.items()
+    }
+    for name, weight in snapshot.weights.items():
+        states[name] = replace(states[name], shape=shape, slots=slots)
+        mark = fingerprint(torch.tensor([-1.0, int(name)]))
+        snapshot.weights[name] = replace(
+            weight, shape=shape, parts=parts, fingerprint=mark, live=None
+        )
+    return as_saved_by(rank, snapshot, {"runtime/rng"})
+
+
+def simulate(folder: Path, ranks: int, params: int, shape: tuple[int, int]) -> None:
+    """The manifest of a whole job, with the files of its ranks 0 and 1 only.
+
+    Those two run the real writer. The reports of the others are rank 1's, renumbered.
+    """
+    store = open_store(folder)
+    reports: list[dict[str, Any]] = []
+    for rank in (1, 0):
+        peers: Any = SimpleNamespace(seat=SimpleNamespace(rank=rank, size=ranks))
+        peers.members = range(ranks)
+        share = divide(flatten(_seen_by(rank, ranks, params, shape)), peers)
+        draft = Draft(store, _SAVE, rank)
+        index = draft.write(share.flat.sections, {}, Index())
+        report = publish(draft, index, share.wholes, share.splits)
+        reports.insert(0, report | {"runtime": share.flat.document["runtime"]})
+    own = {key: record for key, record in reports[1]["tensors"].items() if "rank-1/" in key}
+    text = json.dumps(reports[1] | {"tensors": own})
+    for rank in range(2, ranks):
+        renumbered = text.replace(f"{_SAVE}-1", f"{_SAVE}-{rank}")
+        reports.append(json.loads(renumbered.replace("rank-1/", f"rank-{rank}/")))
+    document: dict[str, Any] = share.flat.document
+    document |= {"id": _SAVE, "created": 0.0, "metadata": {RANKS: ranks}}
+    document["runtime"] = {k: v for report in reports for k, v in report["runtime"].items()}
+    for param in document["optimizers"]["optimizer"]["params"].values():
+        param["slots"]["step"]["parts"][""] = "0/step"  # the others' counters were not written
+    store.commit(
+        MANIFEST, seal(document | joined(reports, share.splits).to_json()), overwrite=False
+    )
+
+
+def plan_load(folder: Path, run: LiveRun) -> Plan:
+    return make_plan(open_snapshot(folder), run.target(), migrate=True)
+
+
+def measure_manifest(ranks: int = 1024, params: int = 1000) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder, shape = Path(name), (4096, 1024)
+        simulate(folder, ranks, params, shape)
+        index = max(file.stat().st_size for file in folder.glob("index-*"))
+        print(f"{ranks} ranks, {params} parameters of {shape}, AdamW")
+        print(
+            f"manifest {(folder / MANIFEST).stat().st_size / MB:.1f} MB, index {index / MB:.2f} MB"
+        )
+        same, grown = outline(params, shape), outline(params, (shape[0] + 8, shape[1]))
+
+        def read_rows() -> None:
+            for state in plan_load(folder, same).snapshot.optimizers["optimizer"].params.values():
+                for slot in ("exp_avg", "exp_avg_sq"):
+                    state.slots[slot].parts[""].read(range(2, 8))
+
+        jobs: dict[str, Callable[[], object]] = {
+            "json.loads of the manifest": lambda: json.loads((folder / MANIFEST).read_bytes()),
+            "inspect": lambda: ro.inspect(folder),
+            "plan a load": lambda: plan_load(folder, same),
+            "plan a load, every parameter grown": lambda: plan_load(folder, grown),
+            "plan, and read state from two ranks' files": read_rows,
+        }
+        for title, seconds in race(jobs, rounds=3).items():
+            print(f"{title}: {seconds:.2f} s")
+
+
+if __name__ == "__main__":
+    {"bytes": measure_bytes, "manifest": measure_manifest}[sys.argv[1]]()
