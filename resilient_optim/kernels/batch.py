@@ -179,7 +179,8 @@ def _operands(
     operands: Mapping[str, Operand], grad: Tensor
 ) -> tuple[Kinds, list[float], list[Tensor]]:
     kinds: list[tuple[str, str | bool | None]] = []
-    scalars, tensors = [], []
+    scalars: list[float] = []
+    tensors: list[Tensor] = []
     for name, operand in operands.items():
         if operand is None or isinstance(operand, bool):
             kinds.append((name, operand))

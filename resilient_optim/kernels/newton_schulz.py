@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -13,22 +13,23 @@ Coefficients = Sequence[tuple[float, float, float]]
 
 
 def newton_schulz(
-    x: Tensor, coefficients: Coefficients, dtype: torch.dtype, backend: str = "auto"
+    x: Tensor,
+    coefficients: Coefficients,
+    dtype: torch.dtype,
+    backend: str = "auto",
+    *,
+    prefer_triton: bool = False,
 ) -> Tensor:
     """Push the singular values of a matrix towards 1, with one iteration per (a, b, c).
 
-    The products, and the result, are in `dtype`. The input is left alone.
+    The products, and the result, are in `dtype`. The input is left alone. They are Triton's
+    under `backend="triton"`, and with `prefer_triton` also wherever `"auto"` chooses Triton.
     """
     tall = x.shape[0] > x.shape[1]
     x = x.mT if tall else x
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     x = (x / (torch.linalg.vector_norm(x) + 1e-7)).to(dtype)
-    iterate = _iterate
-    if backend == "triton":
-        dispatch.check_backend(backend, x.device)
-        from .gpu import products
-
-        iterate = products.iterate if dtype in products.DTYPES and x.numel() else iterate
+    iterate = _iteration(x, backend, prefer_triton)
     for a, b, c in coefficients:
         x = iterate(x, a, b, c)
     return x.mT if tall else x
@@ -37,3 +38,21 @@ def newton_schulz(
 def _iterate(x: Tensor, a: float, b: float, c: float) -> Tensor:
     gram = x @ x.mT
     return torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+
+
+def _iteration(x: Tensor, backend: str, prefer_triton: bool) -> Callable[..., Tensor]:
+    wanted = backend == "triton" or (backend == "auto" and prefer_triton and x.is_cuda)
+    if not (wanted and x.numel() and dispatch.choose(backend, x.device)):
+        return _iterate
+    from .gpu import checking, products
+
+    def agrees() -> bool:
+        sample = torch.linspace(0, 999, 70 * 150, device=x.device).square().sin().view(70, 150) / 9
+        arguments = sample.to(x.dtype), 3.4, -4.8, 2.0
+        ours, theirs = products.iterate(*arguments).float(), _iterate(*arguments).float()
+        return bool((ours - theirs).norm() < 0.03 * theirs.norm())
+
+    usable = x.dtype in products.DTYPES and (
+        backend == "triton" or checking.verdict((x.dtype, x.device), "Newton-Schulz", agrees)
+    )
+    return products.iterate if usable else _iterate

@@ -115,3 +115,18 @@ def test_auto_checks_an_interpreted_kernel_before_it_trusts_it(fault, monkeypatc
     messages = [str(w.message) for w in recwarn if w.category is ro.ResilientOptimWarning]
     assert [f"mixed_rule {fault}" in message for message in messages] == [True] * bool(fault)
     assert torch.allclose(ours.weight.decode(), theirs.weight.decode())
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="runs within test_under_the_interpreter")
+@pytest.mark.parametrize("faulty", [False, True])
+def test_auto_checks_the_interpreted_newton_schulz(faulty, monkeypatch, recwarn):
+    from resilient_optim.kernels import newton_schulz
+    from resilient_optim.kernels.gpu import checking, products
+
+    monkeypatch.setattr(checking, "_verdicts", {})
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    if faulty:
+        monkeypatch.setattr(products, "iterate", lambda x, a, b, c: a * x)
+    chosen = newton_schulz._iteration(torch.ones(2, 2).bfloat16(), "auto", prefer_triton=True)
+    assert (chosen is products.iterate) != faulty
+    assert any("Newton-Schulz disagrees" in str(warning.message) for warning in recwarn) == faulty

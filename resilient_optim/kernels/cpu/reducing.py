@@ -51,7 +51,7 @@ def write_tiles(builder: Any, program: Program, args: list[Any]) -> None:
             totals.store(inset + i, column_join(totals.load(inset + i, NARROW), results[0]))
 
     def visit(place: Place, total: Variable, inset: Lanes, ragged: bool) -> None:
-        walk.visit(place, partial(add, total, inset, place.count if ragged else None))
+        walk.visit(place, partial(add, total, inset, place.size if ragged else None))
 
     stripes = (columns + (TILE[1] - 1)) // TILE[1]
     with loop(Lanes(builder, args[3]), start=Lanes(builder, args[2])) as tile:
@@ -66,7 +66,7 @@ def write_tiles(builder: Any, program: Program, args: list[Any]) -> None:
             total = Variable(constant(builder, F32, row_start, NARROW))
             with loop(width, BLOCK) as inset:
                 place = Place.of(line, left + inset, columns)
-                branch(place.count != place.length, partial(visit, place, total, inset))
+                branch(place.size != place.length, partial(visit, place, total, inset))
             if by_row:
                 row_results.store(stripe * rows + line, total.get().fold(row_join))
         if by_column:

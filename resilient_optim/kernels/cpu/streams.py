@@ -45,9 +45,9 @@ class Place(NamedTuple):
     line: Lanes
     column: Lanes
     columns: Lanes
-    count: Lanes
+    size: Lanes
     length: Lanes
-    """`count`, rounded up to whole vectors."""
+    """`size`, rounded up to whole vectors."""
 
     @classmethod
     def of(cls, line: Lanes, column: Lanes, columns: Lanes) -> Place:
@@ -68,7 +68,7 @@ class Stream:
         self.spare = Array.on_stack(builder, self.whole.element, BLOCK)
 
     def open(self, place: Place) -> None:
-        self._open(place.start, place.count, place.length)
+        self._open(place.start, place.size, place.length)
 
     def _open(self, start: Lanes, count: Lanes, length: Lanes) -> None:
         self.home, self.count, self.ragged = self.whole.at(start), count, (count != length).value
@@ -95,7 +95,7 @@ class Stream:
 
 class _Columns(Stream):
     def open(self, place: Place) -> None:
-        self._open(place.column, place.count, place.length)
+        self._open(place.column, place.size, place.length)
 
     def load(self, i: Lanes, careful: bool) -> Lanes:
         return self.data.load(i, NARROW)
@@ -147,9 +147,9 @@ class _Bits(Stream):
     """One bit for each element, least significant first. Every row starts on a new byte."""
 
     def open(self, place: Place) -> None:
-        self.elements = place.count
+        self.elements = place.size
         start = place.line * ((place.columns + 7) >> 3) + (place.column >> 3)
-        self._open(start, (place.count + 7) >> 3, constant(self.builder, I64, BLOCK // 8))
+        self._open(start, (place.size + 7) >> 3, constant(self.builder, I64, BLOCK // 8))
 
     def _word(self, i: Lanes) -> Array:
         pair = self.data.at(i >> 3)

@@ -14,7 +14,13 @@ from ..expr import ARITHMETIC, in_order
 from ..program import HEADER, Signature, trace
 from . import device, source
 
-_ON_HOST = {**ARITHMETIC, "where": np.where, "abs": np.abs, "sqrt": np.sqrt, "**": np.power}
+_ON_HOST: dict[str, Any] = {
+    **ARITHMETIC,
+    "where": np.where,
+    "abs": np.abs,
+    "sqrt": np.sqrt,
+    "**": np.power,
+}
 VECTOR: int = device.VECTOR.value
 
 
