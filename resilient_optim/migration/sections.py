@@ -42,7 +42,8 @@ def fused_sections(
         axis = 0
     if _RECURRENT.search(name):
         square = saved.get(_RECURRENT.sub("weight_hh", source))
-        count, rest = divmod(*square.shape) if square and len(square.shape) == 2 else (1, 1)
+        rows, columns = square.shape if square and len(square.shape) == 2 else (1, 2)
+        count, rest = divmod(rows, columns)
     elif _ATTENTION.search(name):
         # Under grouped queries the matrix is less than three times as long as it is wide.
         matrix = saved.get(re.sub(r"bias$", "weight", source), saved[source]).shape

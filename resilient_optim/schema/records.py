@@ -74,7 +74,7 @@ def slot_from_json(data: Any) -> ResolvedSlot:
         (name, value if type(value) is str else count(value))
         for name, value in container["options"].items()
     )
-    low, high = data["bounds"] or (None, None)
+    low, high = data["bounds"] or (0, 0)
     return ResolvedSlot(
         role=Role(data["role"]),
         power=count(data["power"], 16),
@@ -84,7 +84,7 @@ def slot_from_json(data: Any) -> ResolvedSlot:
         shape=shape,
         init=float(data["init"]),
         fill=Fill(data["fill"]),
-        bounds=None if low is None else (float(low), float(high)),
+        bounds=(float(low), float(high)) if data["bounds"] else None,
         storage=Storage(expect(container["kind"], str), expect(container["dtype"], str), options),
         pinned=expect(data["pinned"], bool),
     )
