@@ -114,8 +114,10 @@ def plot(results: list[Result], path: Path) -> None:
         notes = [n for n in (r["shapes"], r["dtype"]) if n not in ("GPT-2-small", "float32")]
         labels.append(f"{r['ours']} vs {peer}" + "".join(f" ({note})" for note in notes))
     ratios = [r["seconds"][peer] / r["seconds"][r["ours"]] for r, peer in pairs]
-    bars = axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color="#3b6ea5")
-    axes.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios], padding=3)
+    axes.barh(labels, [ratio - 1 for ratio in ratios], left=1, color="#3b6ea5")
+    for row, ratio in enumerate(ratios):
+        text = f"{ratio:.2f}x" if ratio < 10 else f"{ratio:.0f}x"
+        axes.text(1.08 * max(ratio, 1), row, text, va="center")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlim=(0.6, 2.2 * max(ratios)), xlabel="peer's step time / ours")
     axes.xaxis.set_major_formatter("{x:g}x")
