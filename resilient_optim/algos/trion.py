@@ -182,10 +182,9 @@ class _MatrixStep:
         group, chosen = self.task.group, self.chosen
         chosen.fit(self.whole, backend=group["backend"], by_fft=group["use_makhoul"])
         dtype = _DTYPES[group["ns_dtype"] or ("fp32" if self.whole.is_cpu else "bf16")]
-        coefficients = COEFFICIENTS[group["ns_type"]]
-        self.direction.copy_(
-            newton_schulz(chosen.coefficients, coefficients, dtype, group["backend"])
-        )
+        kind = group["ns_type"]
+        arguments = chosen.coefficients, COEFFICIENTS[kind], dtype, group["backend"]
+        self.direction.copy_(newton_schulz(*arguments, prefer_triton=kind == "triton"))
 
     def apply(self, weight: Encoded) -> None:
         (group, state, param, team, worker), chosen = self.task, self.chosen
