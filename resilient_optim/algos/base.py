@@ -46,6 +46,8 @@ class CommonOptions(TypedDict, total=False):
     seed: int
     migrate: bool
     stochastic_accumulation: bool
+    fused: bool | None
+    foreach: bool | None
 
 
 class ResilientOptimizer(DeclaredOptimizer):
@@ -82,7 +84,10 @@ class ResilientOptimizer(DeclaredOptimizer):
         seed: int = 0,
         migrate: bool = False,
         stochastic_accumulation: bool = False,
+        fused: bool | None = None,
+        foreach: bool | None = None,
     ) -> None:
+        del fused, foreach  # taken so that torch's call works as it is; `backend` decides here
         defaults = {
             **defaults,
             "state_format": state_format,

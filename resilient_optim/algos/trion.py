@@ -122,7 +122,9 @@ class Trion(DividingOptimizer):
         if group.get("ns_dtype", self.defaults["ns_dtype"]) is None:
             on_cpu = all(param.is_cpu for param in group["params"])
             group["ns_dtype"] = "fp32" if on_cpu else "bf16"
-        aux_lr = group.get("aux_lr", self.defaults["aux_lr"])
+        # A group's own rate, as under layer-wise decay, scales both of its halves alike.
+        share = group["lr"] / self.defaults["lr"] if "lr" in group and self.defaults["lr"] else 1
+        aux_lr = group.get("aux_lr", self.defaults["aux_lr"] * share)
         if "use_muon" not in group:
             hidden, rest = _split(group, given if isinstance(given, nn.Module) else self.module)
             parts = [hidden | {"use_muon": True}, rest | {"use_muon": False, "lr": aux_lr}]
