@@ -46,7 +46,7 @@ def open_checkpoint(url: Location, storage_options: StorageOptions = None) -> Ch
 def _open_numbered(store: Store, names: list[str]) -> Checkpoint | None:
     """The newest in a Trainer's or Accelerate's folder, unless that is in their own format."""
     numbered = sorted((int(m[1]), m[0]) for m in map(_NUMBERED.fullmatch, names) if m)
-    skipped = []
+    skipped: list[str] = []
     for _, name in reversed(numbered):
         files = {entry.name for entry in store.child(name).entries()}
         if MANIFEST in files:
