@@ -2,6 +2,8 @@
 
 import os
 import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -19,7 +21,7 @@ from tests.kernels.targets import (
     reducing,
     steps,
 )
-from tests.support import python
+from tests.support import ROOT
 
 triton = pytest.importorskip("triton")
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -32,7 +34,9 @@ def test_under_the_interpreter(files):
     """Triton reads the variable when it is imported, so this takes a process of its own."""
     paths = [f"tests/kernels/test_{name}.py" for name in files.split()]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
-    assert " passed" in python("-m", "pytest", "-q", "-k", "interpreted", *paths, env=environment)
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", "interpreted", *paths]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr
 
 
 def ptx(function, types, constants, architecture, options):

@@ -51,8 +51,9 @@ def product_kernel(
         total = total * alpha + tl.load(base + i * columns + j, inside, 0.0).to(tl.float32) * beta
     result = total.to(out.dtype.element_ty)
     tl.store(out + i * columns + j, result, inside)
-    if symmetric:
-        tl.store(out + j * columns + i, result, inside & (across != down))
+    if symmetric:  # noqa: SIM102
+        if across != down:
+            tl.store(out + j * columns + i, result, inside)
 
 
 def _product(
