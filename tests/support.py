@@ -10,6 +10,18 @@ from torch import nn
 import resilient_optim as ro
 
 ROOT = Path(__file__).parent.parent
+OURS = [
+    "Adam8bit",
+    "AdamW",
+    "Automagic",
+    "Trion",
+    "DCTAdamW",
+    "MicroAdam",
+    "AdamMini",
+    "SM3",
+    "MADGRAD",
+    "Lion",
+]
 
 
 class Net(nn.Module):

@@ -16,8 +16,9 @@ from ..schema.errors import (
 from ..schema.snapshot import TensorRef
 from ..schema.text import printable
 from ..serialization.document import Flat
-from ..serialization.names import SECTIONS, step_name
-from ..serialization.opening import Location, StorageOptions, locate, open_checkpoint
+from ..serialization.manifest import MANIFEST
+from ..serialization.names import SECTIONS, STEP_NAME
+from ..serialization.opening import Location, StorageOptions, locate, open_checkpoint, open_numbered
 from ..serialization.progress import progress
 from ..serialization.pruning import carry_out, leftovers_in, step_directories, tidy
 from ..serialization.reader import Checkpoint
@@ -39,9 +40,18 @@ def verify(url: Location, *, storage_options: StorageOptions = None) -> dict[str
     if run := list_run(url, storage_options):
         results = [_verify(s.store, s.step) if s.id else _unreadable(s) for s in run]
     else:
-        results = [_verify(store, None)]
+        results = [_verify(_newest_numbered(store) or store, None)]
     statuses = {result["status"] for result in results} - {"unfinished"}
     return {"ok": bool(statuses) and statuses <= {"ok", "weights-only"}, "checkpoints": results}
+
+
+def _newest_numbered(store: Store) -> Store | None:
+    """The checkpoint that a Trainer's `output_dir` stands for."""
+    with suppress(ListingUnsupportedError):
+        names = [entry.name for entry in store.entries()]
+        if MANIFEST not in names and (checkpoint := open_numbered(store, names)):
+            return checkpoint.store
+    return None
 
 
 def _result(
@@ -111,14 +121,15 @@ def copy(
         checkpoint = open_checkpoint(source, storage_options)
         if checkpoint is None:
             raise _not_found(locate(source, storage_options))
-        if list_run(destination, options):
-            raise InvalidArgumentError(
-                f"{target.url} is a run, which a checkpoint in its place would hide. Copy to a "
-                f"directory in it, such as {step_name(checkpoint.snapshot.step or 0)}."
-            )
         write_checkpoint(target, _as_flat(checkpoint), overwrite=overwrite)
+        if STEP_NAME.fullmatch(target.name) and len(step_directories(target.parent())) > 1:
+            text = (
+                f"{target.url} is now the checkpoint written last in its run, so resume() will "
+                "take it unless given another step. `copy --all` keeps a run's history."
+            )
+            warnings.warn(printable(text), ResilientOptimWarning, stacklevel=2)
         return [_copied(checkpoint, target)]
-    copies = []
+    copies, damaged = [], []
     for saved in reversed(latest_written(_run_at(source, storage_options))):
         if not saved.id:
             text = f"Step {saved.step} was not copied. {saved.problem}"
@@ -127,8 +138,13 @@ def copy(
             checkpoint = Checkpoint(saved.store)
             flat = _as_flat(checkpoint)
             flat.document["metadata"] = flat.document["metadata"] | {_ORIGINAL: saved.id}
-            write_as_it_is(home, flat, overwrite)
-            copies.append(_copied(checkpoint, home))
+            try:
+                write_as_it_is(home, flat, overwrite)
+                copies.append(_copied(checkpoint, home))
+            except CorruptCheckpointError as error:
+                damaged.append(f"Step {saved.step} was not copied: {error}")
+    if damaged:
+        raise CorruptCheckpointError(" ".join([*damaged, "The sound steps were copied."]))
     return copies
 
 

@@ -224,7 +224,8 @@ class CheckpointManager:
                 f"metrics must be a dict of numbers, as {{'loss': 2.5}}, not {metrics!r:.80}."
             ) from None
         retention = self._ledger.retention
-        if numbers and retention.keep_best and retention.best_metric not in numbers:
+        alone = not (retention.keep_last or retention.keep_every)
+        if (numbers or alone) and retention.keep_best and retention.best_metric not in numbers:
             text = f"keep_best goes by {retention.best_metric!r}, which is not among the metrics."
             _warn([f"{text} Pass it, or set best_metric."], stacklevel=4)
         return {name: value if math.isfinite(value) else None for name, value in numbers.items()}
@@ -236,6 +237,8 @@ class CheckpointManager:
         """
         self._check_open()
         step = checked_step(step)
+        if not (self._intervals.given or self._signals.watching):
+            _warn(["maybe_save never saves without every_steps, every_seconds or save_on_signals."])
         due = step != self._started and self._intervals.due(step)
         vote = Vote(step, self._signals.take(), due, self._background.ended)
         if self._peers and (self._signals.watching or self._intervals.timed):

@@ -28,6 +28,10 @@ class Intervals:
         self.restart(None)
 
     @property
+    def given(self) -> bool:
+        return self.timed or self._steps is not None
+
+    @property
     def timed(self) -> bool:
         return self._seconds is not None
 

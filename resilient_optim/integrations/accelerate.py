@@ -15,6 +15,7 @@ from accelerate.checkpointing import load_accelerator_state
 from torch import nn
 
 from ..checkpoint.loading import load
+from ..checkpoint.ranks.peers import ProcessGroup
 from ..checkpoint.saving import save
 from ..migration.groups import Policy
 from ..migration.report import Report
@@ -40,11 +41,12 @@ class ResilientAccelerator(Accelerator):
         step: int | None = None,
         extras: dict[str, Any] | None = None,
         storage_options: StorageOptions = None,
+        process_group: ProcessGroup = None,
     ) -> str:
         """Save all that was prepared or registered, whole or not at all, and return where.
 
-        A checkpoint that is there stays whole until the new one is. `step` and `extras` are as in
-        `resilient_optim.save`.
+        A checkpoint that is there stays whole until the new one is. The keywords are as in
+        `resilient_optim.save`: every rank calls this, unless `process_group="alone"`.
         """
         config, model = self.project_configuration, self._whole_model()
         if config.automatic_checkpoint_naming:
@@ -64,6 +66,7 @@ class ResilientAccelerator(Accelerator):
             extras=_joined(objects | {_STEP: self.step}, extras),
             overwrite=not config.automatic_checkpoint_naming,
             storage_options=storage_options,
+            process_group=process_group,
         )
         if config.automatic_checkpoint_naming and config.total_limit and self.is_main_process:
             # Accelerate deletes before it saves, so that with a limit of 1 a kill leaves nothing.
@@ -71,7 +74,8 @@ class ResilientAccelerator(Accelerator):
             for folder in older[config.total_limit - 1 :]:
                 folders.remove(folder.store)
         config.iteration += 1
-        self.wait_for_everyone()
+        if process_group is None:
+            self.wait_for_everyone()
         return target.url
 
     def load_state(

@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from ..schema.errors import CheckpointNotFoundError, CorruptCheckpointError
+from ..serialization.manifest import MANIFEST
 from ..serialization.reader import Checkpoint
 from ..serialization.store import Store
 from . import folders
@@ -23,6 +24,7 @@ def find(place: Folder) -> Folder:
     if not place.saved and (run := place.checkpoints()):
         place = folders.newest(run) or place
     if place.saved:
+        _refuse_overwritten(place)
         return place
     if not place.has(TRAINER_STATE):
         raise CheckpointNotFoundError(f"There is no finished checkpoint at {place.store.url}.")
@@ -31,6 +33,17 @@ def find(place: Folder) -> Folder:
     if not place.has("scheduler.pt"):
         raise _incomplete(place, "scheduler.pt")
     return place
+
+
+def _refuse_overwritten(place: Folder) -> None:
+    """A stock Trainer that reuses the folder leaves our older checkpoint in it."""
+    times = {entry.name: entry.modified or 0 for entry in place.store.entries()}
+    if times.get("optimizer.pt", 0) > times.get(MANIFEST, 0):
+        raise CorruptCheckpointError(
+            f"{place.store.url} holds the checkpoints of two runs: ours, and a stock Trainer's "
+            f"that was written later. Nothing was changed. Remove optimizer.pt to resume ours, or "
+            f"{MANIFEST} and its shards to resume the other."
+        )
 
 
 def _incomplete(place: Folder, what: str) -> CorruptCheckpointError:

@@ -32,12 +32,21 @@ def raise_doubts(matching: Matching, routes: Mapping[str, Route]) -> list[str]:
     for doubt, text in _WARNINGS.items():
         if names := [name for name, route in routes.items() if route.doubt == doubt]:
             warnings.append(text.format(some(names)))
+    if any(_changes_rank(name, route) for name, route in routes.items()):
+        warnings.append(
+            "The LoRA rank changed. PEFT scales an adapter by lora_alpha / r, so change lora_alpha "
+            "in proportion, or what the adapter has learnt is scaled too."
+        )
     if unsettled := sorted(matching.ambiguous - routes.keys()):
         warnings.append(
             f"It is ambiguous which saved tensors {some(unsettled)} continue, so they start "
             "afresh. Rules(rename=...) settles it."
         )
     return warnings
+
+
+def _changes_rank(name: str, route: Route) -> bool:
+    return ".lora_A." in name and any(piece.maps[0] is not None for piece in route.pieces)
 
 
 def _stacks(names: Iterable[str]) -> dict[str, set[int]]:

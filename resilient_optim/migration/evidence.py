@@ -107,7 +107,9 @@ class Evidence:
             and memory[0].is_set_to(memory[1])
         ):
             return False
-        return route.link.source in self.matching.trained and math.prod(live.shape) > SAMPLE
+        if route.link.source not in self.matching.trained or math.prod(live.shape) <= SAMPLE:
+            return False
+        return not (saved.values and live.values and saved.values.is_known_equal(live.values))
 
     @staticmethod
     def _is_an_edit(maps: list[IndexMap], usual: list[IndexMap], unedited: bool) -> bool:

@@ -55,6 +55,10 @@ class TensorRef(ABC):
     @abstractmethod
     def read(self, rows: range | None = None) -> Tensor: ...
 
+    def is_known_equal(self, other: TensorRef) -> bool:
+        """Whether `other` has the same bytes, if that can be told without reading this tensor."""
+        return False
+
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * DTYPES[self.dtype][1]

@@ -40,10 +40,10 @@ def open_checkpoint(url: Location, storage_options: StorageOptions = None) -> Ch
     if any(map(STEP_NAME.fullmatch, names)) and (checkpoint := _open_newest(store)):
         return checkpoint
     _refuse_uncommitted(store, names)
-    return _open_numbered(store, names)
+    return open_numbered(store, names)
 
 
-def _open_numbered(store: Store, names: list[str]) -> Checkpoint | None:
+def open_numbered(store: Store, names: list[str]) -> Checkpoint | None:
     """The newest in a Trainer's or Accelerate's folder, unless that is in their own format."""
     numbered = sorted((int(m[1]), m[0]) for m in map(_NUMBERED.fullmatch, names) if m)
     skipped: list[str] = []

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..schema.errors import CorruptCheckpointError
 from ..schema.records import MALFORMED, count, expect, shape_from_json
-from ..schema.snapshot import DTYPES, Snapshot
+from ..schema.snapshot import DTYPES, Snapshot, TensorRef
 from .document import unflatten
 from .files import File
 from .manifest import MANIFEST, SPREAD, checksum, read_manifest
@@ -134,6 +134,13 @@ class StoredTensor(RawTensor):
         for _ in self._each(fill, blocks):
             pass
         return tensor
+
+    def is_known_equal(self, other: TensorRef) -> bool:
+        if not other.borrowed or (other.shape, other.dtype) != (self.shape, self.dtype):
+            return False
+        data = bytes_of(other.read())
+        blocks = self._blocks(0, self.nbytes)
+        return all(checksum(data[b.start : b.start + b.size]) == b.checksum for b in blocks)
 
     def blocks(self) -> Iterator[memoryview]:
         return iter(self._each(self._fetch, self._blocks(0, self.nbytes)))

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from .._version import __version__
-from ..schema.errors import CheckpointExistsError, StorageError
+from ..schema.errors import CheckpointExistsError, InvalidArgumentError, StorageError
 from ..schema.snapshot import TensorRef
 from .document import Flat
 from .health import Demand, demands
@@ -18,11 +18,11 @@ from .index import Index
 from .leftovers import abort_dead_uploads, running_save, sweep
 from .lineage import RUN
 from .manifest import MANIFEST, SPREAD, manifest_bytes, seal
-from .names import FROZEN, SHARD_NAME, SHARED, shard_name
+from .names import FROZEN, SHARD_NAME, SHARED, STEP_NAME, shard_name
 from .progress import progress
 from .runs import look_at
 from .shards import SMALL, Shard
-from .store import Store
+from .store import ListingUnsupportedError, Store
 from .store.threads import LastingExecutor
 
 __all__ = ["SHARD_NAME", "Draft", "drafting", "exists_error", "write_as_it_is", "write_checkpoint"]
@@ -50,6 +50,12 @@ def write_as_it_is(store: Store, flat: Flat, overwrite: bool) -> None:
 
 def make_way(store: Store, overwrite: bool) -> None:
     """Before anything is written. Only the commit settles a race."""
+    with suppress(ListingUnsupportedError):
+        if any(entry.is_dir and STEP_NAME.fullmatch(entry.name) for entry in store.entries()):
+            raise InvalidArgumentError(
+                f"{store.url} is a run, which a checkpoint in its place would hide. Choose a "
+                "directory beside it or in it, such as final."
+            )
     if overwrite:
         abort_dead_uploads(store, run=False)
     else:

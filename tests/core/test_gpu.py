@@ -5,22 +5,9 @@ import torch
 
 import resilient_optim as ro
 from resilient_optim.demo.language_model import Block, LanguageModel, batch, tokens
-from tests.support import actions, assert_same, shake, state_of
+from tests.support import OURS, actions, assert_same, shake, state_of
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-
-OURS = [
-    "Adam8bit",
-    "AdamW",
-    "Automagic",
-    "Trion",
-    "DCTAdamW",
-    "MicroAdam",
-    "AdamMini",
-    "SM3",
-    "MADGRAD",
-    "Lion",
-]
 
 
 def build(name, model):

@@ -261,3 +261,11 @@ def test_the_package_imports_no_trainer():
         "[getattr(ro, name) for name in ro.__all__]\n"
         "assert not {'transformers', 'accelerate', 'lightning', 'peft'} & set(sys.modules)",
     )
+
+
+def test_a_folder_that_a_stock_trainer_wrote_into_later_is_refused(tmp_path):
+    trained(llama(), arguments(tmp_path, max_steps=2))
+    assert ro.verify(tmp_path)["ok"]
+    Trainer(llama(1), arguments(tmp_path, max_steps=2), train_dataset=DATA).train()
+    with pytest.raises(ro.CorruptCheckpointError, match="two runs"):
+        trained(llama(), tmp_path, resume=True)

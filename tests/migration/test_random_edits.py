@@ -11,20 +11,8 @@ from torch import nn
 import resilient_optim as ro
 from resilient_optim.demo.language_model import LanguageModel, batch, tokens
 from tests.migration.edits import block, select_heads, select_neurons, select_tokens
-from tests.support import assert_same, shake, state_of
+from tests.support import OURS, assert_same, shake, state_of
 
-OURS = [
-    "Adam8bit",
-    "AdamW",
-    "Automagic",
-    "Trion",
-    "DCTAdamW",
-    "MicroAdam",
-    "AdamMini",
-    "SM3",
-    "MADGRAD",
-    "Lion",
-]
 STOCK = [
     "AdamW",
     "Adafactor",

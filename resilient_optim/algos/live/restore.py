@@ -188,10 +188,15 @@ class Restoration:
         if key is not None and key in self.plan.paired:
             sources = [group.source for group in self.plan.groups[key]]
             count = len(self.saved.optimizers[self.plan.paired[key]].groups)
-            realignment = Realignment(name, sources, count, self.policy, self.report)
+            realignment = Realignment(name, sources, count, self._policy(key), self.report)
             state = realignment.apply(state, item.state_dict())
             self.schedulers.append((item, key, realignment.retuned))
         self._stage(f"extras[{name!r}]", item, state)
+
+    def _policy(self, key: str) -> Policy:
+        """The rates of another kind of optimizer mean nothing to this one."""
+        kin = self.saved.optimizers[self.plan.paired[key]].family == self.run.optimizers[key].family
+        return self.policy if kin else "current"
 
     def _stage_modules(self, states: dict[str, Any]) -> None:
         assert self.run.model is not None
@@ -270,7 +275,7 @@ class Restoration:
         ]
         stale = [options is None for options in saved]
         for index, (group, options) in enumerate(zip(groups, saved, strict=True)):
-            if self.policy == "current" and options is not None and "initial_lr" in group:
+            if self._policy(key) == "current" and options is not None and "initial_lr" in group:
                 stale[index] = retuned or float(group["initial_lr"]) != options.get("initial_lr")
                 if not stale[index]:
                     set_option(group, "lr", options["lr"])
