@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import resilient_optim as ro
-from resilient_optim.schema.errors import ResilientOptimWarning
 from tests.foreign.cases import (
     FIXTURES,
     ToolkitNet,
@@ -122,8 +121,8 @@ def test_a_trainer_adapter_with_its_weights_and_scheduler():
     optimizer = torch.optim.AdamW(by_dimensions(model))
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)
     ro.load(FIXTURES / case, optimizer, model, weights=False)
-    with pytest.warns(ResilientOptimWarning, match="keeps its own"):
-        ro.load(FIXTURES / case, optimizer, model, extras={"scheduler": scheduler})
+    report = ro.load(FIXTURES / case, optimizer, model, extras={"scheduler": scheduler})
+    assert "without its base" in report.weights["base_model.model.model.norm.weight"].detail
     assert_same(truth(optimizer, model), expected(case))
     assert scheduler.last_epoch == 8
     assert all(param.any() for name, param in model.named_parameters() if "lora_B" in name)

@@ -171,7 +171,8 @@ def test_checkpoints_saved_by_hand_are_resumed_and_never_pruned(subject, disk, r
         assert subject.resume(run).step == 10
         advance(subject, run, 2)
         assert run.steps() == [9, 10, 12] and resumed(disk)[0] == 12
-    ro.copy(root / "step-9", root / "step-13")
+    with warns("written last in its run"):
+        ro.copy(root / "step-9", root / "step-13")
     assert resumed(disk)[0] == 13
 
 

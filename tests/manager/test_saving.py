@@ -82,7 +82,7 @@ def test_the_copy_reuses_its_memory_and_follows_an_edit(root):
 
 @pytest.mark.parametrize("call", ["wait", "close", "save", "maybe_save"])
 def test_a_writers_error_reaches_the_caller_once(subject, disk, call, caplog):
-    run = subject.manager(disk)
+    run = subject.manager(disk, every_steps=1000)
     with mock.patch.object(LocalStore, "commit", side_effect=ro.StorageError("No room.")):
         run.save(subject.train())
         with pytest.raises(ro.StorageError, match="No room"):
