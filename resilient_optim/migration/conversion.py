@@ -20,12 +20,8 @@ _SOURCE_ONLY = ("nadam",)
 """NAdam's `mu_product` is a history of its own schedule, which nobody else keeps."""
 
 
-def can_convert(source_family: str, target_family: str) -> bool:
-    """Whether the source has the moment that the target cannot do without."""
-    return why_not(source_family, target_family) is None
-
-
 def why_not(source_family: str, target_family: str) -> str | None:
+    """None if the source has the moment that the target cannot do without."""
     if source_family == target_family:
         return None
     if source_family not in POWERS:

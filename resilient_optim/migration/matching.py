@@ -88,6 +88,10 @@ def _namesakes(matching: Matching) -> dict[str, Link]:
     return found
 
 
+def _same_names(matching: Matching, namesakes: dict[str, Link]) -> bool:
+    return len(namesakes) == len(matching.live) == len(matching.saved)
+
+
 def _unique(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     table = defaultdict(set)
     for key, value in pairs:
@@ -109,7 +113,7 @@ def _recognise(matching: Matching, namesakes: dict[str, Link]) -> None:
             if len(sources) == 1:
                 found[name] = sources[0]
     matching.holds_weights |= not matching.trained.isdisjoint(found.values())
-    unedited = len(namesakes) == len(matching.live) == len(matching.saved)
+    unedited = _same_names(matching, namesakes)
     if unedited and not matching.holds_weights:
         # A model that is built anew from the same seed, with its layers declared in another
         # order, repeats the values of untrained weights under other names. That is no move.
@@ -167,7 +171,7 @@ def _follow_modules(matching: Matching, namesakes: dict[str, Link]) -> None:
 
 def _search(matching: Matching, namesakes: dict[str, Link]) -> bool:
     """Look among the leftovers for matrices that were both moved and resized or permuted."""
-    unedited = len(namesakes) == len(matching.live) == len(matching.saved)
+    unedited = _same_names(matching, namesakes)
     if not matching.holds_weights or (
         unedited and all(m.basis == "name" for m in matching.links.values())
     ):

@@ -12,7 +12,15 @@ from ..containers.factored import FACTORED
 from ..containers.lowrank import low_rank
 from ..kernels.update import matrix_shape
 from ..schema.errors import InvalidArgumentError
-from ..schema.slots import PLAIN, STATE_FORMATS, ResolvedSlot, Role, Shape, Storage
+from ..schema.slots import (
+    PLAIN,
+    STATE_FORMATS,
+    ResolvedSlot,
+    Role,
+    Shape,
+    Storage,
+    check_state_format,
+)
 from ..schema.snapshot import Group, OptimizerState, ParamState, Snapshot
 from .moments import restrained
 
@@ -24,10 +32,7 @@ _STATISTICS = (Role.AVERAGE, Role.SUM, Role.MAXIMUM)
 
 def in_format(snapshot: Snapshot, state_format: str) -> Snapshot:
     """The same state in the containers that `state_format` gives it, encoded when it is read."""
-    if state_format not in STATE_FORMATS:
-        raise InvalidArgumentError(
-            f"state_format must be one of {STATE_FORMATS}, not {state_format!r}."
-        )
+    check_state_format(state_format)
     return _in_containers(snapshot, choice(state_format))
 
 

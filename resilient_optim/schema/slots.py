@@ -162,10 +162,7 @@ class ResolvedSlot:
         Only statistics and rates with an entry per element are worth narrowing. Vectors and
         narrow matrices stay in fp32 under `"8bit"`.
         """
-        if state_format not in STATE_FORMATS:
-            raise InvalidArgumentError(
-                f"state_format must be one of {STATE_FORMATS}, not {state_format!r}."
-            )
+        check_state_format(state_format)
         if self.pinned or self.role not in _NARROWABLE or not self.is_elementwise(shape):
             return self
         storage = FP32
@@ -182,6 +179,13 @@ STEP = "step"
 KEY = "rounding_key"
 STEP_SLOT = Slot(Role.COUNTER, axes=(), storage=INT64)
 KEY_SLOT = Slot(Role.KEY, axes=(), storage=INT64)
+
+
+def check_state_format(state_format: str) -> None:
+    if state_format not in STATE_FORMATS:
+        raise InvalidArgumentError(
+            f"state_format must be one of {STATE_FORMATS}, not {state_format!r}."
+        )
 
 
 def birth_name(axis: int) -> str:
