@@ -83,7 +83,9 @@ def test_accumulation_resumes_bit_for_bit(tmp_path):
 
 
 def quantised(model, qtype):
-    quanto.quantize(model, weights=getattr(quanto, qtype))
+    # With AVX-512, torch's bf16-by-int8 product crashes unless 16 divides the number of inputs.
+    crashes = (qtype, next(model.parameters()).dtype) == ("qint8", torch.bfloat16)
+    quanto.quantize(model, weights=getattr(quanto, qtype), exclude="head" if crashes else None)
     quanto.freeze(model)
     return model
 
