@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -21,17 +21,18 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from ..kernels.ops import Value
-from ..kernels.update import Operand, Outer, Update, matrix_shape
+from ..kernels.update import Operand, Rule, Update, matrix_shape
 from ..schema.errors import InvalidArgumentError
 from ..schema.slots import FP32, Fill, Shape, Slot
 from .adam import ADAM_LIMITS, adam_operands, adam_rule, adam_slots
-from .base import CommonOptions, Group, Params, ResilientOptimizer
+from .base import CommonOptions, Group, Params
+from .cohorts import Cohort, CohortOptimizer
 from .limits import COUNT, Limits, check_limits
 from .naming import unpacked
 from .partition import OFFICIAL, Blocks, check_overrides, choose_blocks, geometry_of, is_decayed
 from .sharding import WHOLE, gradient
 from .state import State
-from .statistics import by_column, by_row, square
+from .statistics import by_column, by_row, outers, square
 
 _log = logging.getLogger(__name__)
 
@@ -69,7 +70,7 @@ class _Substrings:
             group[self.key] = shared
 
 
-class AdamMini(ResilientOptimizer):
+class AdamMini(CohortOptimizer):
     """The width and head counts that are not given come from the model's `config`.
 
     `overrides` maps parts of names to `"element"`, `"row"`, `"column"`, `"head"`, `"qkv"`,
@@ -179,38 +180,53 @@ class AdamMini(ResilientOptimizer):
         }
         return {"m": m, "vmean": replace(v, storage=FP32, **layouts[along])}
 
-    def update(self, group: Group, state: State, param: Tensor) -> Update:
-        grad, operands = gradient(param), adam_operands(group, state)
-        if not is_decayed(self.name_of(param) or "", group):
-            operands["weight_decay"] = 0.0
-        if "vmean" not in state.slots:
-            moments = {"exp_avg": state["m"], "exp_avg_sq": state["v"]}
-            weight = self.weight(param)
-            return Update(adam_rule, weight, grad, moments, operands, state.seed, state.offset)
-        operands = {key: operands[key] for key in ("correction1", "lr", "beta1", "weight_decay")}
-        operands["scale"] = _scale(grad, state, group)
-        return self.elementwise(adam_mini_rule, state, param, operands)
+    def kinship(self, state: State) -> Hashable:
+        slot = state.slots.get("vmean")
+        # An edited parameter has a bias correction of its own.
+        return id(state) if state.has_births else slot and (slot.axes, slot.shape)
+
+    def update_cohort(self, cohort: Cohort) -> list[Update]:
+        group, grads = cohort.group, list(map(gradient, cohort.params))
+        shared = adam_operands(group, cohort.first)
+        scales = _scales(grads, cohort) if "vmean" in cohort.first.slots else None
+        if scales:
+            shared = {key: shared[key] for key in ("correction1", "lr", "beta1", "weight_decay")}
+        updates = []
+        for index, (state, param) in enumerate(cohort.members()):
+            operands = dict(shared)
+            if operands["weight_decay"] and not is_decayed(self.name_of(param) or "", group):
+                operands["weight_decay"] = 0.0
+            rule: Rule
+            if scales:
+                rule, slots, operands["scale"] = adam_mini_rule, {"m": state["m"]}, scales[index]
+            else:
+                rule, slots = adam_rule, {"exp_avg": state["m"], "exp_avg_sq": state["v"]}
+            weight, grad = self.weight(param), grads[index]
+            updates.append(Update(rule, weight, grad, slots, operands, state.seed, state.offset))
+        return updates
 
 
-def _sums(grad: Tensor, state: State, number: int, backend: str) -> Tensor:
+def _sums(grads: list[Tensor], state: State, number: int, backend: str) -> Tensor:
     """Each block's sum of squares. A block of one row stays where it lies; others are shared."""
     axes, shard = state.slots["vmean"].axes, state.shard
     if axes == "opaque" and shard is WHOLE:
-        return by_row(square, grad.reshape(number, -1), backend)
+        return by_row(square, [grad.reshape(number, -1) for grad in grads], backend)
     if axes == "opaque":  # a block may lie across two ranks
-        return shard.sum_runs(square(grad.float()).flatten(), state.size, number)
-    sums = (by_column if axes == (None, 1) else by_row)(square, grad, backend)
+        return shard.sum_runs(square(torch.stack(grads).float()).flatten(1), state.size, number)
+    sums = (by_column if axes == (None, 1) else by_row)(square, grads, backend)
     if axes == (0, None):
         return sums if number == state.shape[0] else shard.sum_runs(sums, state.shape[0], number)
-    return shard.sum(sums if len(sums) == number else sums.view(number, -1).sum(1))
+    return shard.sum(sums.unflatten(1, (number, sums.shape[1] // number)).sum(2))
 
 
-def _scale(grad: Tensor, state: State, group: Group) -> Operand:
-    """Update the blocks' second moments, and return the inverse of Adam's denominator."""
-    vmean, slot, shard = state.tensor("vmean").view(-1), state.slots["vmean"], state.shard
+def _scales(grads: list[Tensor], cohort: Cohort) -> Sequence[Operand]:
+    """Update the blocks' second moments, and return the inverses of Adam's denominator."""
+    group, state = cohort.group, cohort.first
+    slot, shard = state.slots["vmean"], state.shard
     beta2, number = float(group["betas"][1]), max(slot.shape, default=1)
     axis = {(0, None): 0, (None, 1): 1}.get(slot.axes)  # type: ignore[arg-type]
-    vmean.lerp_(_sums(grad, state, number, group["backend"]).mul_(number / state.size), 1 - beta2)
+    means = _sums(grads, state, number, group["backend"]).mul_(number / state.size)
+    vmean = cohort.average("vmean", means, beta2).view_as(means)
 
     correction: Tensor | float = 1 / (1 - beta2**state.step)
     if axis is not None and (births := state.births(axis)) is not None:
@@ -219,19 +235,19 @@ def _scale(grad: Tensor, state: State, group: Group) -> Operand:
         correction = state.correction_since(
             shard.cut(births) if shard.cuts(slot) else births, beta2
         )
-    scale = (vmean * correction).sqrt_().add_(group["eps"]).reciprocal_()
+    scale = vmean.mul_(correction).sqrt_().add_(group["eps"]).reciprocal_()
 
     def spread(length: int) -> Tensor:
-        return scale[:, None].expand(-1, length // number).contiguous().view(-1)
+        return scale[:, :, None].expand(-1, -1, length // number).contiguous().flatten(1)
 
     if slot.axes == "opaque":
-        return shard.cut(spread(state.size).view(state.shape))
-    rows, columns = matrix_shape(grad.shape)
+        return [shard.cut(whole.view(state.shape)) for whole in spread(state.size)]
+    rows, columns = matrix_shape(grads[0].shape)
     if axis == 1:
-        return Outer(torch.ones(rows, device=grad.device), spread(columns), "mul")
+        return outers(scale.new_ones(len(grads), rows), spread(columns))
     per_row = spread(state.shape[0] if axis == 0 else rows)
-    per_row = shard.cut(per_row) if axis == 0 and not shard.cuts(slot) else per_row
-    return Outer(per_row, torch.ones(columns, device=grad.device), "mul")
+    per_row = shard.cut(per_row.T).T if axis == 0 and not shard.cuts(slot) else per_row
+    return outers(per_row, scale.new_ones(len(grads), columns))
 
 
 def _as_pairs(overrides: Any) -> Any:

@@ -20,15 +20,17 @@ from typing_extensions import Unpack
 
 from ..containers import BITS
 from ..containers.refs import row_chunks
+from ..kernels import dispatch
 from ..kernels.ops import Value, maximum, minimum, where
 from ..kernels.update import Outer, Update
 from ..schema.errors import InvalidArgumentError, ResilientOptimWarning
 from ..schema.slots import FP32, Fill, Role, Shape, Slot
 from .base import CommonOptions, Group, Params
+from .cohorts import Cohort, CohortOptimizer
 from .limits import FRACTION, NOT_NEGATIVE, POSITIVE, Limits, check_limits
 from .sharding import gradient
 from .state import State
-from .statistics import by_row, by_row_and_column, finite, square
+from .statistics import by_row, by_row_and_column, finite, outers, square
 from .swapping import ENABLED, FACTOR, SWAPPING_LIMITS, SwappingOptimizer, respelled
 
 _TINY = torch.finfo(torch.float32).tiny
@@ -58,7 +60,7 @@ def _direction_squared(grad: Value, *, scale: Value) -> Value:
     return direction * direction
 
 
-class Automagic(SwappingOptimizer):
+class Automagic(SwappingOptimizer, CohortOptimizer):
     """Tunes its own rates. The first entry of `eps` is added to the squared gradient."""
 
     limits: ClassVar[Limits] = {
@@ -147,14 +149,23 @@ class Automagic(SwappingOptimizer):
             rate = float(self.defaults["lr"])
         return float(min(max(rate, group["min_lr"]), group["max_lr"]))
 
-    def update(self, group: Group, state: State, param: Tensor) -> Update:
-        scaling = _matrix_scale if param.ndim == 2 else _tensor_scale
+    def update_cohort(self, cohort: Cohort) -> list[Update]:
+        group, state, axes = cohort.group, cohort.first, len(cohort.first.shape)
         operands = {name: float(group[name]) for name in ("lr_bump", "min_lr", "max_lr")}
         # A step at lr=0 is how torch.distributed.checkpoint allocates state: it must not decay.
         idle = not group["lr"] and (group["min_lr"] > 0 or state.step == 1)
         operands["weight_decay"] = 0.0 if idle else float(group["weight_decay"])
-        scale = scaling(gradient(param), state, group)
-        return self.elementwise(automagic_rule, state, param, {**operands, "scale": scale})
+        scaling = _matrix_scales if axes == 2 else _tensor_scales
+        scales = scaling(list(map(gradient, cohort.params)), cohort)
+        updates = [
+            self.elementwise(automagic_rule, *member, {**operands, "scale": scale})
+            for member, scale in zip(cohort.members(), scales, strict=True)
+        ]
+        if axes <= 2:
+            return updates
+        # These scales are as large as the weights, and must not pile up.
+        dispatch.run([update for update in updates if update.grad.numel()], group["backend"])
+        return []
 
     def get_learning_rates(self) -> list[float]:
         """For each group, the mean over its tensors of their mean rates. Collective on shards."""
@@ -201,38 +212,42 @@ def _mean_rate(state: State) -> float:
     return float(state.shard.sum(torch.tensor(total / state.size, dtype=torch.float64)))
 
 
-def _average(state: State, name: str, mean_square: Tensor, group: Group) -> Tensor:
-    eps: Any = group["eps"]
+def _average(cohort: Cohort, name: str, mean_squares: Tensor) -> Tensor:
+    eps: Any = cohort.group["eps"]
     eps = eps[0] if isinstance(eps, Sequence) else eps
-    return state.tensor(name).lerp_(mean_square.add_(eps), 1 - float(group["beta2"]))
+    return cohort.average(name, mean_squares.add_(eps), float(cohort.group["beta2"]))
 
 
-def _clipping(grad: Tensor, scale: Outer | Tensor, state: State, group: Group) -> Tensor:
-    """What to divide the update by, so that its RMS is at most `clip_threshold`."""
-    total = state.shard.sum(by_row(_direction_squared, grad, group["backend"], scale=scale).sum())
-    return total.div_(state.size * float(group["clip_threshold"]) ** 2).clamp_(min=1).sqrt_()
+def _clipping(grads: list[Tensor], scales: Sequence[Outer | Tensor], cohort: Cohort) -> Tensor:
+    """What to divide each update by, so that its RMS is at most `clip_threshold`."""
+    group, state = cohort.group, cohort.first
+    sums = by_row(_direction_squared, grads, group["backend"], [{"scale": s} for s in scales])
+    totals = state.shard.sum(sums.sum(1))
+    return totals.div_(state.size * float(group["clip_threshold"]) ** 2).clamp_(min=1).sqrt_()
 
 
-def _matrix_scale(grad: Tensor, state: State, group: Group) -> Outer:
-    """Update the second moment, and return the factor that turns the gradient into the update."""
-    rows, columns = by_row_and_column("sum", square, grad, group["backend"])
-    (height, width), shard = state.shape, state.shard
-    rows = _average(state, "exp_avg_sq_row", rows.div_(width), group)
-    columns = _average(state, "exp_avg_sq_col", shard.sum(columns).div_(height), group)
-    rows = rows / shard.mean(rows).clamp(min=_TINY)
-    scale = Outer(rows.clamp(min=_TINY).rsqrt_(), columns.clamp(min=_TINY).rsqrt_(), "mul")
-    scale.rows.div_(_clipping(grad, scale, state, group))
-    return scale
+def _matrix_scales(grads: list[Tensor], cohort: Cohort) -> Sequence[Outer | Tensor]:
+    """Update the second moments, and return the factors that turn gradients into updates."""
+    rows, columns = by_row_and_column("sum", square, grads, cohort.group["backend"])
+    (height, width), shard = cohort.first.shape, cohort.first.shard
+    rows = _average(cohort, "exp_avg_sq_row", rows.div_(width))
+    columns = _average(cohort, "exp_avg_sq_col", shard.sum(columns).div_(height))
+    rows.div_(shard.mean(rows).clamp_(min=_TINY)[:, None])
+    scales = outers(rows.clamp_(min=_TINY).rsqrt_(), columns.clamp_(min=_TINY).rsqrt_())
+    rows.div_(_clipping(grads, scales, cohort)[:, None])
+    return scales
 
 
-def _tensor_scale(grad: Tensor, state: State, group: Group) -> Tensor:
-    """The same for a vector, and for a batch of matrices such as a convolution's kernels."""
-    squares = grad.float().nan_to_num(0.0, 0.0, 0.0).square_()
-    if grad.ndim < 2:
-        scale = _average(state, "exp_avg_sq", squares, group).clamp(min=_TINY).rsqrt_()
+def _tensor_scales(grads: list[Tensor], cohort: Cohort) -> Sequence[Outer | Tensor]:
+    """The same for vectors, and for batches of matrices such as a convolution's kernels."""
+    squares = torch.stack(grads).float().contiguous().nan_to_num_(0.0, 0.0, 0.0).square_()
+    if grads[0].ndim < 2:
+        stack = _average(cohort, "exp_avg_sq", squares).clamp_(min=_TINY).rsqrt_()
     else:
-        rows = _average(state, "exp_avg_sq_row", squares.mean(-1), group).clamp(min=_TINY)
-        columns = _average(state, "exp_avg_sq_col", squares.mean(-2), group).clamp(min=_TINY)
+        rows = _average(cohort, "exp_avg_sq_row", squares.mean(-1)).clamp_(min=_TINY)
+        columns = _average(cohort, "exp_avg_sq_col", squares.mean(-2)).clamp_(min=_TINY)
         rows = rows.div_(rows.mean(-1, keepdim=True)).clamp_(min=_TINY).rsqrt_()
-        scale = torch.mul(rows.unsqueeze(-1), columns.rsqrt_().unsqueeze(-2), out=squares)
-    return scale.div_(_clipping(grad, scale, state, group))
+        stack = torch.mul(rows.unsqueeze(-1), columns.rsqrt_().unsqueeze(-2), out=squares)
+    scales = stack.unbind()
+    stack.div_(_clipping(grads, scales, cohort).view(-1, *[1] * grads[0].ndim))
+    return scales

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, TypedDict
 
 import torch
@@ -24,6 +24,8 @@ from .naming import name_alike, unpacked
 from .replay import Member, Replay
 from .sharding import gradient
 from .state import State
+
+Stepping = tuple[Group, State, Tensor]
 
 _COMMON_LIMITS: Limits = {
     "state_format": STATE_FORMATS,
@@ -133,13 +135,9 @@ class ResilientOptimizer(DeclaredOptimizer):
             self._replay = None
         updates: dict[str, list[Update]] = {}
         members: dict[str, list[Member]] = {}
-        for group, state, param in self._loop_others() if self._replay else self.loop_params():
-            state.advance()
-            if state.distributed:  # kernels write to its local tensor, which autograd cannot see
-                torch.autograd.graph.increment_version(param)
-            # An empty shard takes part in the collectives, but has nothing to update.
-            update = self.update(group, state, param) if state.size else None
-            if update and update.grad.numel():
+        stepping = _advanced(self._loop_others() if self._replay else self.loop_params())
+        for group, param, update in self._updates(stepping):
+            if update.grad.numel():  # an empty shard has only taken part in the collectives
                 updates.setdefault(group["backend"], []).append(update)
                 members.setdefault(group["backend"], []).append((group, param))
         jobs = [
@@ -150,7 +148,12 @@ class ResilientOptimizer(DeclaredOptimizer):
         if jobs and not self._replay and self._steps_by_rule_alone():
             self._replay = Replay(self, jobs, self.operands)
 
-    def _loop_others(self) -> Iterator[tuple[Group, State, Tensor]]:
+    def _updates(self, stepping: Iterable[Stepping]) -> Iterator[tuple[Group, Tensor, Update]]:
+        for group, state, param in stepping:
+            if update := self.update(group, state, param):
+                yield group, param, update
+
+    def _loop_others(self) -> Iterator[Stepping]:
         assert self._replay
         others = (member for member in self._replay.others if member[1].grad is not None)
         return ((group, self.state_of(param, group), param) for group, param in others)
@@ -164,7 +167,7 @@ class ResilientOptimizer(DeclaredOptimizer):
 
     # What a subclass may use
 
-    def loop_params(self, check_grad: bool = True) -> Iterator[tuple[Group, State, Tensor]]:
+    def loop_params(self, check_grad: bool = True) -> Iterator[Stepping]:
         """Yield (group, state, parameter), skipping those without a gradient unless told not to."""
         for group in self.param_groups:
             for param in group["params"]:
@@ -283,3 +286,13 @@ class ResilientOptimizer(DeclaredOptimizer):
         self._replay = None
         self._options: dict[int, str] = {}
         self._accumulation = Accumulation()
+
+
+def _advanced(stepping: Iterable[Stepping]) -> Iterator[Stepping]:
+    """Count the step of each parameter, and pass on those that have elements."""
+    for group, state, param in stepping:
+        state.advance()
+        if state.distributed:  # kernels write to its local tensor, which autograd cannot see
+            torch.autograd.graph.increment_version(param)
+        if state.size:
+            yield group, state, param

@@ -176,7 +176,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
                 "a DTensor. Keep the shards in fp32, with FSDP2's MixedPrecisionPolicy."
             )
         # A step that was written for whole tensors would take a shard's statistics for theirs.
-        marks = {"steps_shards", "update", "optimizer_step"}
+        marks = {"steps_shards", "update", "update_cohort", "optimizer_step"}
         stepper = next(base for base in kind.__mro__ if marks & vars(base).keys())
         if not vars(stepper).get("steps_shards"):
             raise InvalidArgumentError(

@@ -82,12 +82,12 @@ class Shard:
         return partial
 
     def mean(self, by_row: Tensor) -> Tensor:
-        """The mean over all the rows, given one value for each of this rank's."""
-        return by_row.mean()
+        """The mean over all the rows, given one value for each of this rank's on the last axis."""
+        return by_row.mean(-1)
 
     def sum_runs(self, values: Tensor, length: int, runs: int) -> Tensor:
-        """Sum equal runs of a vector of this `length`, which is spread as the rows are."""
-        return values.view(runs, -1).sum(1)
+        """Sum equal runs of a last axis of this `length`, which is spread as the rows are."""
+        return values.unflatten(-1, (runs, -1)).sum(-1)
 
     def cuts(self, slot: ResolvedSlot) -> bool:
         """Whether a slot is cut along with the rows. If not, every rank has all of it."""
@@ -134,13 +134,14 @@ class Rows(Shard):
         return self.team.reduce(partial, dist.ReduceOp.MAX)
 
     def mean(self, by_row: Tensor) -> Tensor:
-        return self.sum(by_row.sum()) / self.length
+        return self.sum(by_row.sum(-1)) / self.length
 
     def sum_runs(self, values: Tensor, length: int, runs: int) -> Tensor:
         run = length // runs
         first, before = divmod(self.start * length // self.length, run)
-        sums = pad(values, (before, -(before + len(values)) % run)).view(-1, run).sum(1)
-        return self.sum(pad(sums, (first, runs - first - len(sums))))
+        padded = pad(values, (before, -(before + values.shape[-1]) % run))
+        sums = padded.unflatten(-1, (padded.shape[-1] // run, run)).sum(-1)
+        return self.sum(pad(sums, (first, runs - first - sums.shape[-1])))
 
     def cuts(self, slot: ResolvedSlot) -> bool:
         axes = () if slot.axes == "opaque" else slot.axes

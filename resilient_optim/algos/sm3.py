@@ -9,23 +9,24 @@ Anil et al., 2019, arXiv:1901.11150, SM3-II, with the `beta` of GPT-NeoX's versi
 
 from __future__ import annotations
 
+from functools import reduce
 from typing import ClassVar
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ..containers import FACTORED_MAXIMA, Factored
 from ..kernels import dispatch
 from ..kernels.ops import Value, maximum, sqrt, where
 from ..kernels.update import Operand, Outer, Update
 from ..schema.slots import FP32, Role, Shape, Slot
-from .base import CommonOptions, Group, Params, ResilientOptimizer
+from .base import CommonOptions, Group, Params
+from .cohorts import Cohort, CohortOptimizer
 from .limits import FRACTION, NOT_NEGATIVE, Limits
 from .sharding import WHOLE, Shard, gradient
 from .sparse import TouchedRows, has_rows
 from .state import State
-from .statistics import by_row_and_column, square
+from .statistics import Operands, by_row_and_column, outers, square
 
 
 def _estimate(grad: Value, *, cover: Value, keep: float, gain: float) -> Value:
@@ -57,7 +58,7 @@ def sm3_rule(
     return weight - lr * direction, momentum_buffer, accumulator_0
 
 
-class SM3(ResilientOptimizer):
+class SM3(CohortOptimizer):
     """Square-root of minima of sums of maxima of squared gradients."""
 
     sparse_gradients = True
@@ -103,23 +104,34 @@ class SM3(ResilientOptimizer):
         scalars = {name: float(group[name]) for name in ("lr", "momentum", "eps")}
         return {**scalars, "keep": beta or 1.0, "gain": 1 - beta}
 
-    def update(self, group: Group, state: State, param: Tensor) -> Update | None:
-        grad, operands = gradient(param), self.operands(group, state)
-        if grad.is_sparse:
+    def update_cohort(self, cohort: Cohort) -> list[Update]:
+        group, first = cohort.group, cohort.first
+        grads, operands = list(map(gradient, cohort.params)), self.operands(group, first)
+        if grads[0].is_sparse:
             operands["momentum_buffer"] = None
-        if param.ndim < 2:
-            update = self.elementwise(sm3_rule, state, param, operands)
-            return update._replace(grad=grad.float().to_dense()) if grad.is_sparse else update
+        if len(first.shape) < 2:
+            updates = [self.elementwise(sm3_rule, *member, operands) for member in cohort.members()]
+            if grads[0].is_sparse:
+                return [u._replace(grad=u.grad.float().to_dense()) for u in updates]
+            return updates
         operands["accumulator_0"] = None
-        accumulators = [state.tensor(f"accumulator_{axis}").view(-1) for axis in range(param.ndim)]
-        if grad.is_sparse:
-            self._update_rows(group, state, param, accumulators, operands)
-            return None
-        # The rule runs later, and must see the accumulators as they were.
-        cover = Factored.of([vector.clone() for vector in accumulators], FACTORED_MAXIMA).outer()
-        operands["cover"] = cover
-        _raise(accumulators, grad, operands, group["backend"], state.shard)
-        return self.elementwise(sm3_rule, state, param, operands)
+        names = [f"accumulator_{axis}" for axis in range(len(first.shape))]
+        if grads[0].is_sparse:
+            for state, param in cohort.members():
+                accumulators = [state.tensor(name).view(-1) for name in names]
+                self._update_rows(group, state, param, accumulators, operands)
+            return []
+        # The rule runs later, and sees these copies of the accumulators as they were.
+        before = [cohort.stacked(name).flatten(1) for name in names]
+        columns = reduce(
+            lambda a, b: torch.minimum(a[:, :, None], b[:, None]).flatten(1), before[1:]
+        )
+        each = [operands | {"cover": cover} for cover in outers(before[0], columns, "min")]
+        peaks = _peaks(grads, each, group["backend"], first.shard)
+        for name, old, peak in zip(names, before, peaks, strict=True):
+            cohort.store(name, torch.maximum(old, peak))
+        members = zip(cohort.members(), each, strict=True)
+        return [self.elementwise(sm3_rule, *member, own) for member, own in members]
 
     def _update_rows(
         self,
@@ -143,26 +155,19 @@ class SM3(ResilientOptimizer):
             dense = param.grad.float().to_dense()
             dispatch.run([Update(sm3_rule, weight, dense, {}, whole, state.seed)], backend)
         # The other axes are kept up too, so that a dense gradient may follow.
-        _raise(
-            [rows, *others], touched.grad, operands | {"cover": Outer(rows, ones, "mul")}, backend
-        )
+        peaks = _peaks([touched.grad], [operands | {"cover": Outer(rows, ones, "mul")}], backend)
+        for accumulator, peak in zip([rows, *others], peaks, strict=True):
+            torch.maximum(accumulator, peak[0], out=accumulator)
         first[touched.rows] = rows
 
 
-def _raise(
-    accumulators: list[Tensor],
-    grad: Tensor,
-    operands: dict[str, Operand],
-    backend: str,
-    shard: Shard = WHOLE,
-) -> None:
-    """Lift each accumulator to the largest new estimate at each of its indices."""
-    terms = {name: operands[name] for name in ("cover", "keep", "gain")}
-    rows, columns = by_row_and_column("max", _estimate, grad, backend, **terms)
-    columns = shard.max(columns)
-    peaks = [rows, columns]
-    if grad.ndim > 2:
-        grid = columns.view(grad.shape[1:])
-        peaks[1:] = [grid.movedim(axis, 0).flatten(1).amax(1) for axis in range(grid.ndim)]
-    for accumulator, peak in zip(accumulators, peaks, strict=True):
-        torch.maximum(accumulator, peak, out=accumulator)
+def _peaks(
+    grads: list[Tensor], operands: Operands, backend: str, shard: Shard = WHOLE
+) -> list[Tensor]:
+    """For each axis, the largest new estimate at each index, as [gradients, indices]."""
+    terms = [{name: own[name] for name in ("cover", "keep", "gain")} for own in operands]
+    rows, columns = by_row_and_column("max", _estimate, grads, backend, terms)
+    grid = shard.max(columns).unflatten(1, grads[0].shape[1:])
+    if grid.ndim == 2:
+        return [rows, grid]
+    return [rows, *(grid.movedim(axis, 1).flatten(2).amax(2) for axis in range(1, grid.ndim))]

@@ -104,6 +104,7 @@ class State(Mapping[str, Container]):
         self._key = flat[KEY].numpy()
         self._addresses = flat[STEP].data_ptr(), flat[KEY].data_ptr()
         self._births = [containers.get(birth_name(axis)) for axis in range(param.ndim)]
+        self.has_births = any(self._births)
 
     def __getitem__(self, name: str) -> Container:
         return self._containers[name]
@@ -159,7 +160,7 @@ class State(Mapping[str, Container]):
 
     def bias_correction(self, decay: float, power: float = 1.0) -> float | Outer:
         """`(1 - decay**t) ** -power`, where t counts from an element's birth."""
-        if not any(self._births):
+        if not self.has_births:
             return (1 - decay**self.step) ** -power
 
         def factors(axis: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""The statistics of a gradient that span more than one element.
+"""The statistics of gradients that span more than one element, for a cohort at a time.
 
 They leave non-finite entries out, so that such an entry spoils its own weight, where it shows, and
 not the statistics that it shares with others.
@@ -6,17 +6,21 @@ not the statistics that it shares with others.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from ..kernels import dispatch
 from ..kernels.ops import Value, where
-from ..kernels.reduction import How, Reduction
-from ..kernels.update import Operand, matrix_shape
+from ..kernels.reduction import How, Reduction, Statistics
+from ..kernels.update import Operand, Outer, matrix_shape
 
 _LARGEST = torch.finfo(torch.float32).max
+Expression = Callable[..., Value]
+Operands = Sequence[Mapping[str, Operand]]
+"""An expression's other arguments, for each gradient."""
 
 
 def finite(grad: Value) -> Value:
@@ -28,35 +32,47 @@ def square(grad: Value) -> Value:
     return grad * grad
 
 
-def _reduce(reduction: Reduction, backend: str) -> tuple[Tensor | None, Tensor | None]:
-    grad = reduction.grad
-    if grad.numel():
-        return dispatch.reduce(reduction, backend)
-    # An empty shard. Zero changes no sum, and no maximum of squares.
-    rows, columns = (grad.new_zeros(n, dtype=torch.float32) for n in matrix_shape(grad.shape))
+def _reduce(
+    hows: tuple[How, How],
+    expression: Expression,
+    grads: list[Tensor],
+    backend: str,
+    operands: Operands,
+) -> Statistics:
+    if grads[0].numel():
+        pairs = zip(grads, operands or [{}] * len(grads), strict=True)
+        return dispatch.reduce_alike([Reduction(expression, *p, *hows) for p in pairs], backend)
+    # Empty shards. Zero changes no sum, and no maximum of squares.
+    lengths = matrix_shape(grads[0].shape)
+    rows, columns = (grads[0].new_zeros(len(grads), n, dtype=torch.float32) for n in lengths)
     return rows, columns
 
 
 def by_row(
-    expression: Callable[..., Value], grad: Tensor, backend: str, **operands: Operand
+    expression: Expression, grads: list[Tensor], backend: str, operands: Operands = ()
 ) -> Tensor:
-    """The sum of `expression(grad, **operands)` over each row."""
-    rows, _ = _reduce(Reduction(expression, grad, operands, rows="sum"), backend)
+    """The sum of `expression(grad, **operands)` over each row, as [gradients, rows]."""
+    rows, _ = _reduce(("sum", None), expression, grads, backend, operands)
     assert rows is not None
     return rows
 
 
-def by_column(expression: Callable[..., Value], grad: Tensor, backend: str) -> Tensor:
+def by_column(expression: Expression, grads: list[Tensor], backend: str) -> Tensor:
     """The sum over each column."""
-    _, columns = _reduce(Reduction(expression, grad, {}, columns="sum"), backend)
+    _, columns = _reduce((None, "sum"), expression, grads, backend, ())
     assert columns is not None
     return columns
 
 
 def by_row_and_column(
-    how: How, expression: Callable[..., Value], grad: Tensor, backend: str, **operands: Operand
+    how: How, expression: Expression, grads: list[Tensor], backend: str, operands: Operands = ()
 ) -> tuple[Tensor, Tensor]:
     """The sums or the maxima, both in one pass."""
-    rows, columns = _reduce(Reduction(expression, grad, operands, how, how), backend)
+    rows, columns = _reduce((how, how), expression, grads, backend, operands)
     assert rows is not None and columns is not None
     return rows, columns
+
+
+def outers(rows: Tensor, columns: Tensor, combine: Literal["min", "mul"] = "mul") -> list[Outer]:
+    """An operand for each member, from stacked vectors."""
+    return [Outer(*pair, combine) for pair in zip(rows, columns, strict=True)]

@@ -38,9 +38,15 @@ def initial(slot: ResolvedSlot, device: torch.device | str, weight: Tensor | Non
     """A slot at its first value. `weight` is needed only by a copy of the weights."""
     if slot.role is Role.WEIGHTS and weight is not None:
         return encode(slot.storage, weight.to(device))
-    if slot.init:
-        return encode(slot.storage, torch.tensor(slot.init, device=device).expand(slot.shape))
-    return container_type(slot.storage).zeros(slot.storage, slot.shape, device)
+    kind = container_type(slot.storage)
+    if not slot.init:
+        return kind.zeros(slot.storage, slot.shape, device)
+    values = torch.full((), slot.init, device=device).expand(slot.shape)
+    if not kind.rowwise or len(slot.shape) < 2:
+        return encode(slot.storage, values)
+    row = encode(slot.storage, values[:1]).parts  # all rows get the same codes
+    parts = {name: p.expand(len(values), *p.shape[1:]).contiguous() for name, p in row.items()}
+    return kind(slot.storage, slot.shape, parts)
 
 
 def holding(slot: ResolvedSlot, container: Container) -> SlotState:

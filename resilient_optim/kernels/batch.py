@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..schema.slots import BLOCK
 from .program import CODECS, DENSE_CODECS, Kinds, Signature
-from .reduction import Reduction
+from .reduction import Reduction, Statistics
 from .update import Operand, Outer, Update, matrix_shape
 
 GRAD_CODECS = {getattr(torch, name): name for name in DENSE_CODECS}
@@ -34,7 +34,7 @@ class Backend(Protocol):
     def launch(self, job: Job) -> None: ...
 
     def combine(self, partials: Tensor, how: str) -> Tensor:
-        """Reduce the first axis."""
+        """Reduce the middle one of three axes."""
 
 
 class Job:
@@ -136,28 +136,38 @@ class Batch:
         return jobs
 
 
-def reduce(
-    backend: Backend, reduction: Reduction, checked: bool
-) -> tuple[Tensor | None, Tensor | None] | None:
+def reduce(backend: Backend, reductions: Sequence[Reduction], checked: bool) -> Statistics | None:
     """Reduce tile by tile, then over the tiles. Returns None if no kernel covers this."""
-    grad, hows = reduction.grad, (reduction.rows, reduction.columns)
+    first = reductions[0]
+    grad, hows = first.grad, (first.rows, first.columns)
     if not _is_plain(grad):
         return None
-    kinds, scalars, inputs = _operands(reduction.operands, grad)
-    signature = Signature(reduction.expression, "", GRAD_CODECS[grad.dtype], (), kinds, hows)
+    described = [_operands(reduction.operands, grad) for reduction in reductions]
+    kinds, scalars, _ = described[0]
+    # A kernel trusts its addresses.
+    forms = {(r.expression, r.grad.shape, r.grad.dtype, r.grad.device) for r in reductions}
+    if len(forms) > 1 or any(own != kinds for own, _, _ in described):
+        return None
+    signature = Signature(first.expression, "", GRAD_CODECS[grad.dtype], (), kinds, hows)
     if checked and not backend.trusts(signature, scalars, grad.device):
         return None
     geometry = matrix_shape(grad.shape)
     bands, stripes = _tiles(backend, geometry)
     partials = [
-        torch.empty(size if how else (0,), dtype=torch.float32, device=grad.device)
+        grad.new_empty(
+            (len(reductions), *size) if how else (len(reductions), 0), dtype=torch.float32
+        )
         for how, size in zip(hows, ((stripes, geometry[0]), (bands, geometry[1])), strict=True)
     ]
     job = Job(backend, signature, grad.device)
-    job.add(geometry, [tensor.contiguous() for tensor in (grad, *inputs)] + partials, scalars)
+    for reduction, (_, scalars, inputs), *outputs in zip(
+        reductions, described, *partials, strict=True
+    ):
+        tensors = [tensor.contiguous() for tensor in (reduction.grad, *inputs)]
+        job.add(geometry, tensors + outputs, scalars)
     job.run()
     rows, columns = (
-        None if how is None else part[0] if len(part) == 1 else backend.combine(part, how)
+        None if how is None else part[:, 0] if part.shape[1] == 1 else backend.combine(part, how)
         for how, part in zip(hows, partials, strict=True)
     )
     return rows, columns

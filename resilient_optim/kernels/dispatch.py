@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib import import_module
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..schema.errors import InvalidArgumentError, ResilientOptimWarning
 from . import batch, torch_backend
 from .batch import Backend, Batch, Job
-from .reduction import Reduction
+from .reduction import Reduction, Statistics
 from .update import Update
 
 BACKENDS = ("auto", "torch", "numba", "triton")
@@ -77,8 +76,20 @@ def run(updates: Iterable[Update], backend: str = "auto") -> list[Job]:
     return waiting.run()
 
 
-def reduce(reduction: Reduction, backend: str = "auto") -> tuple[Tensor | None, Tensor | None]:
-    """The row and column statistics, at once. Fused ones do not depend on the number of threads."""
-    fused = choose(backend, reduction.grad.device)
-    result = batch.reduce(fused, reduction, checked=backend == "auto") if fused else None
-    return result or torch_backend.reduce(reduction)
+def reduce_alike(reductions: Sequence[Reduction], backend: str = "auto") -> Statistics:
+    """The same statistics of tensors of one shape, from one launch, stacked on a first axis.
+
+    Fused ones depend neither on the number of threads nor on the other tensors.
+    """
+    fused = choose(backend, reductions[0].grad.device)
+    if fused and (result := batch.reduce(fused, reductions, checked=backend == "auto")):
+        return result
+    sides = zip(*map(torch_backend.reduce, reductions), strict=True)
+    rows, columns = (None if side[0] is None else torch.stack(side) for side in sides)
+    return rows, columns
+
+
+def reduce(reduction: Reduction, backend: str = "auto") -> Statistics:
+    """The row and column statistics of one tensor."""
+    rows, columns = (None if s is None else s[0] for s in reduce_alike([reduction], backend))
+    return rows, columns

@@ -11,6 +11,8 @@ from .ops import Value
 from .update import Operand
 
 How = Literal["sum", "max"] | None
+Statistics = tuple[Tensor | None, Tensor | None]
+"""By row and by column."""
 
 
 class Reduction(NamedTuple):

@@ -45,5 +45,5 @@ def combine(partials: Tensor, how: str) -> Tensor:
     # In NumPy, because the order of torch's sums depends on the number of threads.
     values = partials.numpy()
     with np.errstate(all="ignore"):
-        result = values.sum(0, dtype=np.float64) if how == "sum" else values.max(0)
+        result = values.sum(1, dtype=np.float64) if how == "sum" else values.max(1)
         return torch.from_numpy(result.astype(np.float32, copy=False))

@@ -47,4 +47,4 @@ def launch(job: Job) -> None:
 
 
 def combine(partials: Tensor, how: str) -> Tensor:
-    return partials.sum(0) if how == "sum" else partials.amax(0)
+    return partials.sum(1) if how == "sum" else partials.amax(1)

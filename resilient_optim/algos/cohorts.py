@@ -1,0 +1,99 @@
+"""Step the parameters that are alike together.
+
+A model has hundreds of tensors but few shapes. With their statistics stacked, the number of
+launches, and of collectives among ranks, follows the shapes and not the tensors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..kernels.update import Update
+from .base import Group, ResilientOptimizer, Stepping
+from .state import State
+
+# The most elements in a cohort of several tensors. That bounds the temporaries, and on a CPU lets a
+# second pass find the gradients in the cache.
+_CPU_ELEMENTS = 1 << 20
+_ACCELERATOR_ELEMENTS = 1 << 25
+
+
+class Cohort(NamedTuple):
+    """Parameters of one group, shape, device, age and way of sharding, with like gradients."""
+
+    group: Group
+    states: list[State]
+    params: list[Tensor]
+
+    @property
+    def first(self) -> State:
+        """Stands for all of them in `shape`, `size`, `step` and `shard`."""
+        return self.states[0]
+
+    def members(self) -> Iterator[tuple[State, Tensor]]:
+        return zip(self.states, self.params, strict=True)
+
+    def tensors(self, name: str) -> list[Tensor]:
+        return [state.tensor(name) for state in self.states]
+
+    def stacked(self, name: str) -> Tensor:
+        """A copy of a dense slot, with a first axis over the members."""
+        return torch.stack(self.tensors(name))
+
+    def store(self, name: str, stacked: Tensor) -> None:
+        tensors = self.tensors(name)
+        torch._foreach_copy_(tensors, _unstacked(stacked, tensors))
+
+    def average(self, name: str, stacked: Tensor, decay: float) -> Tensor:
+        """Move a slot's running averages towards these values, and return a copy of the result."""
+        # Tensor by tensor: in a stack, the last bit of a `lerp` could depend on the neighbours.
+        tensors = self.tensors(name)
+        torch._foreach_lerp_(tensors, _unstacked(stacked, tensors), 1 - decay)
+        return torch.stack(tensors)
+
+
+def _unstacked(stacked: Tensor, like: list[Tensor]) -> tuple[Tensor, ...]:
+    return stacked.reshape(len(like), *like[0].shape).unbind()
+
+
+class CohortOptimizer(ResilientOptimizer):
+    """An optimizer that gives `update_cohort` instead of `update`."""
+
+    def update_cohort(self, cohort: Cohort) -> Sequence[Update]:
+        """Update the members at once and return nothing, or return an `elementwise` for each."""
+        raise NotImplementedError
+
+    def kinship(self, state: State) -> Hashable:
+        """What else the members of a cohort must have in common. The same on every rank."""
+        return None
+
+    def update(self, group: Group, state: State, param: Tensor) -> Update | None:
+        return next(iter(self.update_cohort(Cohort(group, [state], [param]))), None)
+
+    def _updates(self, stepping: Iterable[Stepping]) -> Iterator[tuple[Group, Tensor, Update]]:
+        if getattr(self.update, "__func__", None) is not CohortOptimizer.update:
+            yield from super()._updates(stepping)  # a subclass wants to see each parameter
+            return
+        for cohort in self._cohorts(stepping):
+            for param, update in zip(cohort.params, self.update_cohort(cohort), strict=False):
+                yield cohort.group, param, update
+
+    def _cohorts(self, stepping: Iterable[Stepping]) -> Iterator[Cohort]:
+        """Nothing here depends on a rank's own rows, so all ranks meet in the same collectives."""
+        filling: dict[Hashable, Cohort] = {}
+        for group, state, param in stepping:
+            grad, team = param.grad, state.shard.team
+            assert grad is not None
+            form = state.shape, state.device, grad.dtype, grad.layout, team and team.group
+            key = id(group), state.step, form, self.kinship(state)
+            cohort = filling.get(key) or filling.setdefault(key, Cohort(group, [], []))
+            cohort.states.append(state)
+            cohort.params.append(param)
+            limit = _CPU_ELEMENTS if grad.is_cpu else _ACCELERATOR_ELEMENTS
+            if (len(cohort.params) + 1) * state.size > limit:
+                yield filling.pop(key)
+        yield from filling.values()
