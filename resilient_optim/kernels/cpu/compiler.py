@@ -6,10 +6,12 @@ cache directory. Nothing is written beside the package, which may be read-only.
 
 from __future__ import annotations
 
+import gc
 import os
 import sys
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -110,7 +112,7 @@ def compile_module(source: str, names: dict[str, Any], key: str = "") -> Any:
     """The `kernel` that a source defines, given these globals, for which `key` stands."""
     digest = xxhash.xxh3_128_hexdigest(_generator_source() + f"{BLOCK}{source}{key}".encode())
     name = f"roptim_kernel_{digest}"
-    with global_compiler_lock:  # a background save may ask for a kernel, too
+    with global_compiler_lock, _uncollected():  # a background save may ask for a kernel, too
         if name in sys.modules:
             return sys.modules[name].kernel
         for _ in range(2):
@@ -119,6 +121,18 @@ def compile_module(source: str, names: dict[str, Any], key: str = "") -> Any:
             except Exception:  # a damaged cache fails in many ways; a bug fails again below
                 _discard(name)
         return _execute(name, source, names, None)
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Numba makes so many objects that collections would double the time to load a kernel."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _write(name: str, source: str) -> Path:
