@@ -34,6 +34,8 @@ _COMMON_LIMITS: Limits = {
     "migrate": BOOLEAN,
     "stochastic_accumulation": BOOLEAN,
 }
+_SCHEDULED = ("betas", "momentum", "weight_decay")
+"""Schedulers move these at every step. A layout depends on them only through their being zero."""
 _SKIPPED_BY_REPLAY = (
     *("update", "elementwise", "weight", "state_of"),
     *("check_gradient", "loop_params", "step_hook", "optimizer_step"),
@@ -209,10 +211,13 @@ class ResilientOptimizer(DeclaredOptimizer):
     def _prepare(self) -> None:
         """Raise whatever can be raised, before any weight moves."""
         for index, group in enumerate(self.param_groups):
-            options = repr([group.get(key) for key in self.defaults if key != "lr"])
-            if self._options.get(index) != options:
-                self.validate({**group, "lr": self.defaults.get("lr")})
-                self._options[index] = options
+            options = {key: group.get(key) for key in self.defaults if key != "lr"}
+            known, text = self._options.get(index, ("", "")), repr(options)
+            if text == known[0]:
+                continue
+            self.validate({**group, "lr": self.defaults.get("lr")})
+            self._options[index] = text, (layout := _layout(options))
+            if layout != known[1]:
                 self._stale.update(group["params"])
                 self._replay = None
         if self._replay and not (self.optim_steps and self._replay.is_valid(self)):
@@ -284,8 +289,19 @@ class ResilientOptimizer(DeclaredOptimizer):
         super()._reset_caches()
         self._model = None
         self._replay = None
-        self._options: dict[int, str] = {}
+        self._options: dict[int, tuple[str, str]] = {}
         self._accumulation = Accumulation()
+
+
+def _layout(options: Group) -> str:
+    """What of the options may decide which slots there are, and their shapes."""
+
+    def masked(value: Any) -> Any:
+        if isinstance(value, (tuple, list)):
+            return list(map(masked, value))
+        return value != 0 if isinstance(value, float) else value
+
+    return repr(options | {key: masked(options[key]) for key in _SCHEDULED if key in options})
 
 
 def _advanced(stepping: Iterable[Stepping]) -> Iterator[Stepping]:

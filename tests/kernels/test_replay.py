@@ -103,6 +103,33 @@ def test_steady_steps_describe_no_update_again(monkeypatch):
     assert {state["step"].item() for state in optimizer.state.values()} == {3}
 
 
+def test_a_scheduler_of_betas_keeps_the_tables_and_changes_no_bit(monkeypatch):
+    def outcome(kind):
+        torch.manual_seed(0)
+        optimizer = kind(model := model_on(CPU))
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=9)
+        for number in range(6):
+            steps(model, optimizer, [number])
+            schedule.step()
+            if kind is ro.Adam8bit:
+                monkeypatch.delattr(ro.algos.base, "Update", raising=False)
+        return list(model.parameters()), model, optimizer
+
+    expected = outcome(Unreplayed)[0]
+    weights, model, optimizer = outcome(ro.Adam8bit)
+    assert_identical(weights, expected)
+    optimizer.param_groups[0]["betas"] = (1.5, 0.9)
+    with pytest.raises(ro.InvalidArgumentError, match="betas"):
+        steps(model, optimizer, range(1))
+
+
+def test_a_momentum_that_leaves_zero_gets_its_slot():
+    optimizer = steps(model := model_on(CPU), ro.SM3(model, momentum=0.0), range(2))
+    optimizer.param_groups[0]["momentum"] = 0.5
+    steps(model, optimizer, range(1))
+    assert optimizer.state[first(optimizer)]["momentum_buffer"].any()
+
+
 def test_operands_that_depend_on_the_parameter_are_not_shared():
     class ByLength(ro.Lion):
         def operands(self, group, state):
