@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -25,12 +27,15 @@ def _shrink(group: Group) -> float:
     return 1 - float(group["lr"]) * float(group["weight_decay"])
 
 
-def descend(weight: Encoded, direction: Tensor, rate: float, group: Group, state: State) -> None:
-    """Decay the weights and subtract `rate * direction`, at once, so that it can be freed."""
+def descend(members: Iterable[tuple[Encoded, Tensor, State]], rate: float, group: Group) -> None:
+    """Decay the weights and subtract `rate` times their directions, at once, to free those."""
     operands = {"shrink": _shrink(group), "rate": rate}
-    if direction.numel():
-        update = Update(_descend, weight, direction, {}, operands, state.seed, state.offset)
-        dispatch.run([update], group["backend"])
+    updates = (
+        Update(_descend, weight, direction, {}, operands, state.seed, state.offset)
+        for weight, direction, state in members
+        if direction.numel()
+    )
+    dispatch.run(updates, group["backend"])
 
 
 def add_in_subspace(
@@ -66,7 +71,7 @@ def descend_in_subspace(
     else:
         direction = coefficients.new_empty(weight.shape)
         add_in_subspace(direction, subspace, coefficients, state, alpha=1, beta=0)
-        descend(weight, direction, rate, group, state)
+        descend([(weight, direction, state)], rate, group)
 
 
 def accumulated(slot: Encoded, grad: Tensor) -> Tensor:

@@ -18,18 +18,19 @@ from typing_extensions import Unpack
 
 from ..containers import Nibbles, SparseWindow, four_bit, sparse_window
 from ..kernels.compression import MAX_SELECTION_BLOCK
-from ..kernels.micro_adam import QUANTISATION_ERROR, micro_adam_step
+from ..kernels.micro_adam import QUANTISATION_ERROR, Packed, micro_adam_step
+from ..kernels.update import Update
 from ..schema.errors import InvalidArgumentError
 from ..schema.slots import Fill, Role, Shape, Slot
 from .adam import ADAM_LIMITS
-from .base import CommonOptions, Group, Params, ResilientOptimizer
+from .base import CommonOptions, Group, Params
+from .cohorts import Cohort, CohortOptimizer
 from .descent import descend
 from .limits import COUNT, Limits
 from .sharding import gradient
-from .state import State
 
 
-class MicroAdam(ResilientOptimizer):
+class MicroAdam(CohortOptimizer):
     """`k_init` is the share of each gradient that enters the window.
 
     An `alpha` in (0, 1) applies that share of the error to the weights at every step. -2 applies
@@ -94,18 +95,25 @@ class MicroAdam(ResilientOptimizer):
         error = Slot(Role.RESIDUAL, 1, storage=four_bit(group["quant_block_size"]))
         return {"window": window, "error": error}
 
-    def update(self, group: Group, state: State, param: Tensor) -> None:
+    def update_cohort(self, cohort: Cohort) -> list[Update]:
+        group, shard = cohort.group, cohort.first.shard
         beta1, beta2 = map(float, group["betas"])
         # The blocks ignore the rows, so every rank keeps them all, and needs the whole gradient.
-        change = micro_adam_step(
-            state.shard.gather(gradient(param)),
-            cast(SparseWindow, state["window"]).packed,
-            cast(Nibbles, state["error"]).packed,
-            step=state.step,
+        changes = micro_adam_step(
+            [shard.gather(gradient(param)) for param in cohort.params],
+            [
+                Packed(cast(SparseWindow, s["window"]).packed, cast(Nibbles, s["error"]).packed)
+                for s in cohort.states
+            ],
+            step=cohort.first.step,
             lr=float(group["lr"]),
             betas=(beta1, beta2),
             eps=float(group["eps"]),
             alpha=float(group["alpha"]),
             backend=group["backend"],
         )
-        descend(self.weight(param), state.shard.cut(change), 1.0, group, state)
+        members = zip(
+            map(self.weight, cohort.params), map(shard.cut, changes), cohort.states, strict=True
+        )
+        descend(members, 1.0, group)
+        return []

@@ -1,21 +1,48 @@
-"""MicroAdam's step over plain tensors, with one fp32 temporary of the parameter's size."""
+"""MicroAdam's step over plain tensors of one size, with one fp32 temporary of each."""
 
 from __future__ import annotations
+
+from functools import partial
+from importlib import import_module
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import dispatch
-from .compression import FourBit, Selection, spans
+from .compression import FourBit, Selection, kept, spans
 
 QUANTISATION_ERROR = -2
 """The `alpha` that applies what the 4-bit codes lose to the weights, without a learning rate."""
 
 
+class Packed(NamedTuple):
+    """One parameter's state."""
+
+    window: Selection
+    error: FourBit
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        return (*self.window[:2], *self.error[:3])
+
+    def addresses(self) -> list[int]:
+        return list(map(Tensor.data_ptr, self.parts))
+
+
+class Numbers(NamedTuple):
+    newest: int
+    """The row of the window that this step fills."""
+    gains: list[tuple[float, float]]
+    """By age, a row's weights in the two moments."""
+    lr: float
+    eps: float
+    alpha: float
+
+
 def micro_adam_step(
-    grad: Tensor,
-    window: Selection,
-    error: FourBit,
+    grads: list[Tensor],
+    states: list[Packed],
     *,
     step: int,
     lr: float,
@@ -23,19 +50,86 @@ def micro_adam_step(
     eps: float,
     alpha: float,
     backend: str = "auto",
-) -> Tensor:
-    """Advance the window and the error in place, and return what to subtract from the weights."""
-    work = grad.to(torch.float32, memory_format=torch.contiguous_format, copy=True).view(-1)
-    newest = (step - 1) % len(window.values)
+) -> tuple[Tensor, ...]:
+    """Advance the windows and the errors in place, and return what to subtract from the weights."""
+    stack = grads[0].new_empty(len(grads), *grads[0].shape, dtype=torch.float32)
+    torch._foreach_copy_(stack.unbind(), grads)
+    work, rows = stack.view(len(grads), -1), len(states[0].window.values)
     (beta1, beta2), (gain1, gain2) = betas, ((1 - beta) / (1 - beta**step) for beta in betas)
-    ages = range(min(step, len(window.values)))
-    gains = [(gain1 * beta1**age, gain2 * beta2**age) for age in ages]
-    if work.is_cpu and backend != "triton" and dispatch.choose(backend, work.device):
-        from .cpu import micro_adam as fused
+    gains = [(gain1 * beta1**age, gain2 * beta2**age) for age in range(min(step, rows))]
+    numbers = Numbers((step - 1) % rows, gains, float(lr), float(eps), float(alpha))
+    if fused := _fused(work, states, numbers, backend):
+        fused.run(work, states, numbers)
+        torch.autograd.graph.increment_version([part for state in states for part in state.parts])
+    else:
+        for row, state in zip(work, states, strict=True):
+            _run(row, state, numbers)
+    return stack.unbind()
 
-        if fused.fits(len(work), window, error):
-            fused.run(work, window, error, newest, gains, lr=lr, eps=eps, alpha=alpha)
-            return work.view(grad.shape)
+
+def _fused(work: Tensor, states: list[Packed], numbers: Numbers, backend: str) -> Any:
+    """The module whose kernels serve these tensors, if any does."""
+    chosen: Any = dispatch.choose(backend, work.device)
+    if chosen is None or not _fit(work, states):
+        return None
+    module = import_module(".micro_adam", chosen.__package__)
+    if backend != "auto" or chosen.__package__.endswith("cpu"):
+        return module
+    from .gpu.checking import verdict
+
+    # All that a kernel is specialised for.
+    block, alpha, device = states[0].window.block, numbers.alpha, work.device
+    key = "MicroAdam", block, alpha > 0, alpha < 0, device
+    return module if verdict(key, "MicroAdam", partial(_agrees, block, alpha, device)) else None
+
+
+def _fit(work: Tensor, states: list[Packed]) -> bool:
+    """Whether the tensors are exactly what a kernel, which checks nothing, takes them for."""
+    size, device, (window, error) = work.shape[1], work.device, states[0]
+    entries = len(window.values), kept(size, window.block, window.density)
+    extremes = torch.bfloat16, (-(-size // error.block),)
+    forms = [(torch.int16, entries), (torch.bfloat16, entries), (torch.uint8, ((size + 1) // 2,))]
+    return error.block % 2 == 0 and all(
+        (part.dtype, part.shape) == form and part.device == device and part.is_contiguous()
+        for state in states
+        for part, form in zip(state.parts, [*forms, extremes, extremes], strict=True)
+    )
+
+
+def _agrees(block: int, alpha: float, device: torch.device) -> bool:
+    """Three steps on two made-up tensors, each with a short last block."""
+    size, generator = 2 * block + 5077, torch.Generator().manual_seed(0)
+    grads = torch.randn(3, 2, size, generator=generator, dtype=torch.float32, device="cpu")
+
+    def outcome(backend: str) -> list[Tensor]:
+        zeros = partial(torch.zeros, device=device)
+        entries, grids = (2, kept(size, block, 0.05)), -(-size // 5000)
+        states = [
+            Packed(
+                Selection(zeros(entries).short(), zeros(entries).bfloat16(), block, 0.05),
+                FourBit(
+                    zeros((size + 1) // 2).byte(),
+                    zeros(grids).bfloat16(),
+                    zeros(grids).bfloat16(),
+                    5000,
+                ),
+            )
+            for _ in range(2)
+        ]
+        step = partial(micro_adam_step, lr=0.1, betas=(0.9, 0.99), eps=1e-8, alpha=alpha)
+        for number, pair in enumerate(grads.to(device), 1):
+            changes = step(list(pair), states, step=number, backend=backend)
+        return [*changes, *(state.error.codes.float() for state in states)]
+
+    # A last bit of difference now and then sends a code to its neighbour, and the next step on.
+    return all(
+        torch.isclose(ours, theirs, rtol=1e-3, atol=1e-6).float().mean() >= 0.99
+        for ours, theirs in zip(outcome("triton"), outcome("torch"), strict=True)
+    )
+
+
+def _run(work: Tensor, state: Packed, numbers: Numbers) -> None:
+    (window, error), (newest, gains, lr, eps, alpha) = state, numbers
     for span in spans(work, error.block):
         span.of(work).add_(error.decode(span))
     for span in spans(work, window.block):
@@ -43,7 +137,6 @@ def micro_adam_step(
         blocks.scatter_(1, window.select(newest, span, blocks), 0.0)
     _keep_error(work, error, lr, alpha)
     _add_adam_step(work, window, newest, gains, lr, eps)
-    return work.view(grad.shape)
 
 
 def _keep_error(work: Tensor, error: FourBit, lr: float, alpha: float) -> None:

@@ -29,7 +29,9 @@ compiled = pytest.mark.skipif(INTERPRETED, reason="needs Triton's compiler")
 
 
 @compiled
-@pytest.mark.parametrize("files", ["agreement", "codecs newton_schulz triton", "optimizers"])
+@pytest.mark.parametrize(
+    "files", ["agreement", "codecs newton_schulz triton", "optimizers", "micro_adam cohorts"]
+)
 def test_under_the_interpreter(files):
     """Triton reads the variable when it is imported, so this takes a process of its own."""
     paths = [f"tests/kernels/test_{name}.py" for name in files.split()]
@@ -92,6 +94,27 @@ def test_newton_schulz_compiles_for_tensor_cores(architecture, symmetric):
 
 
 @compiled
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize(
+    ("name", "constants", "warps"),
+    [("select", {"room": 1 << 15}, 16), ("descend", {}, 4)]
+    + [("encode", {"sign_of_alpha": sign}, 4) for sign in (-1, 0, 1)],
+)
+def test_micro_adam_compiles(architecture, name, constants, warps):
+    from resilient_optim.kernels.gpu import micro_adam
+
+    kernel = getattr(micro_adam, f"{name}_kernel")
+    kinds = dict.fromkeys(("work", "scratch", "gains"), "*fp32") | {"table": "*i64"}
+    kinds |= dict.fromkeys(("lr", "eps", "applied", "retained"), "fp32")
+    # A size is 64 bits wide when it has to be.
+    kinds["size"] = "i64" if architecture == 90 else "i32"
+    types = {arg: kinds.get(arg, "i32") for arg in kernel.arg_names if arg not in constants}
+    options = {"num_warps": warps, "enable_fp_fusion": False}
+    code = ptx(kernel, types, constants, architecture, options)
+    assert not re.search(r"\.ftz|\.approx|div\.full|fma\.", code)
+
+
+@compiled
 def test_triton_by_name_refuses_cpu_tensors():
     model = model_on(CPU)
     with pytest.raises(ro.InvalidArgumentError, match="needs a CUDA device"):
@@ -119,6 +142,27 @@ def test_auto_checks_an_interpreted_kernel_before_it_trusts_it(fault, monkeypatc
     messages = [str(w.message) for w in recwarn if w.category is ro.ResilientOptimWarning]
     assert [f"mixed_rule {fault}" in message for message in messages] == [True] * bool(fault)
     assert torch.allclose(ours.weight.decode(), theirs.weight.decode())
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="runs within test_under_the_interpreter")
+@pytest.mark.parametrize("faulty", [False, True])
+def test_auto_checks_the_interpreted_micro_adam(faulty, monkeypatch, recwarn):
+    from resilient_optim.kernels.gpu import backend, checking, micro_adam
+
+    sizes, run = [], micro_adam.run
+
+    def spy(work, states, numbers):
+        sizes.append(work.shape[1])
+        run(work, states, numbers._replace(lr=numbers.lr * (1 + faulty)))
+
+    monkeypatch.setattr(dispatch, "choose", lambda name, _: None if name == "torch" else backend)
+    monkeypatch.setattr(checking, "_verdicts", {})
+    monkeypatch.setattr(checking, "_SHAPES", [(3, 300)])
+    monkeypatch.setattr(micro_adam, "run", spy)
+    model = torch.nn.Linear(10, 10, bias=False)
+    steps(model, ro.MicroAdam(model, selection_block_size=4096), range(1))
+    assert (100 in sizes) != faulty
+    assert any("MicroAdam disagrees" in str(warning.message) for warning in recwarn) == faulty
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="runs within test_under_the_interpreter")

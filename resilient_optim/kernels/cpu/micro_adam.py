@@ -1,4 +1,4 @@
-"""`kernels.micro_adam` in three threaded passes over the temporary, each a block at a time.
+"""`kernels.micro_adam` in three threaded passes over the temporaries, each a block at a time.
 
 Among entries of equal size the earliest are selected, where torch makes no promise.
 """
@@ -15,15 +15,18 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from ..codecs import INFINITY, MAGNITUDE, NAN
-from ..compression import LEVELS, FourBit, Selection, kept
+from ..compression import LEVELS, kept
+from ..micro_adam import Numbers, Packed
 from .compiler import claim, compile_module
 from .threads import run_parallel
 
 _SELECT, _ENCODE, _DESCEND = range(3)
 _ELEMENTS_PER_CLAIM = 1 << 15
+# One for each tensor. The threads claim the blocks of all of them from the first one's `next`.
 _JOB = np.dtype(
-    [(name, np.int64) for name in ("next", "stage", "size", "block", "kept", "last_kept", "width")]
-    + [(name, np.int64) for name in ("rows", "newest", "ages", "error_block", "error_blocks")]
+    [(name, np.int64) for name in ("next", "stage", "tensors", "size", "block", "kept")]
+    + [(name, np.int64) for name in ("last_kept", "width", "rows", "newest", "ages")]
+    + [(name, np.int64) for name in ("error_block", "error_blocks")]
     + [(name, np.int64) for name in ("work", "indices", "values", "codes", "low", "high", "gains")]
     + [(name, np.float32) for name in ("lr", "eps", "applied", "retained", "loss_applied")],
     align=True,
@@ -197,18 +200,20 @@ def _descend(job: Any, block: Any, indices: Any, values: Any, moments: Any) -> N
 @_jit
 def _serve(address: Any) -> None:
     job = carray(_pointer(address), 1, _JOB)[0]
-    work = carray(_pointer(job.work), job.size, _F32)
-    indices = carray(_pointer(job.indices), (job.rows, job.width), np.int16)
-    values = carray(_pointer(job.values), (job.rows, job.width), np.int16)
+    jobs = carray(_pointer(address), job.tensors, _JOB)
     length = job.error_block if job.stage == _ENCODE else job.block
     room = 0 if job.stage == _ENCODE else min(length, job.size)
     scratch = np.zeros(2 * room, _I32)
-    blocks, share = -(-job.size // length), max(1, _ELEMENTS_PER_CLAIM // length)
+    blocks, share = -(-job.size // length), max(1, _ELEMENTS_PER_CLAIM // min(length, job.size))
     while True:
         first = claim(address, share)
-        if first >= blocks:
+        if first >= blocks * len(jobs):
             return
-        for number in range(first, min(first + share, blocks)):
+        for unit in range(first, min(first + share, blocks * len(jobs))):
+            job, number = jobs[unit // blocks], unit % blocks
+            work = carray(_pointer(job.work), job.size, _F32)
+            indices = carray(_pointer(job.indices), (job.rows, job.width), np.int16)
+            values = carray(_pointer(job.values), (job.rows, job.width), np.int16)
             start, left = number * length, number * job.kept
             block = work[start : start + length]
             right = left + (job.kept if len(block) == length else job.last_kept)
@@ -228,37 +233,17 @@ def _kernel() -> int:
     return compile_module(_MODULE, {"serve": _serve}, f"micro_adam {LEVELS}").address
 
 
-def fits(size: int, window: Selection, error: FourBit) -> bool:
-    """Whether the tensors are exactly what the kernel, which checks nothing, takes them for."""
-    entries = len(window.values), kept(size, window.block, window.density)
-    extremes = torch.bfloat16, (-(-size // error.block),)
-    forms = [(torch.int16, entries), (torch.bfloat16, entries), (torch.uint8, ((size + 1) // 2,))]
-    return error.block % 2 == 0 and all(
-        (part.dtype, part.shape) == form and part.is_cpu and part.is_contiguous()
-        for part, form in zip((*window[:2], *error[:3]), [*forms, extremes, extremes], strict=True)
-    )
-
-
-def run(
-    work: Tensor,
-    window: Selection,
-    error: FourBit,
-    newest: int,
-    gains: list[tuple[float, float]],
-    *,
-    lr: float,
-    eps: float,
-    alpha: float,
-) -> None:
-    """Turn `work` from the gradient into the change. A negative `alpha` applies the codes' loss."""
-    size, written, by_age = len(work), (*window[:2], *error[:3]), np.array(gains, _F32)
+def run(work: Tensor, states: list[Packed], numbers: Numbers) -> None:
+    """Turn each row of `work` from a gradient into the change."""
+    (window, error), (newest, gains, lr, eps, alpha) = states[0], numbers
+    size, by_age = work.shape[1], np.array(gains, _F32)
     shares = (kept(n, window.block, window.density) for n in (window.block, size % window.block))
     selection = window.block, *shares, *reversed(window.values.shape), newest, len(gains)
-    addresses = *(tensor.data_ptr() for tensor in (work, *written)), by_age.ctypes.data
-    numbers = lr, eps, lr * alpha, 1 - alpha, alpha < 0
-    fields = size, *selection, error.block, len(error.min_vals), *addresses, *numbers
-    threads = torch.get_num_threads() if size > _ELEMENTS_PER_CLAIM else 1
+    head = 0, 0, len(work), size, *selection, error.block, len(error.min_vals)
+    tail = by_age.ctypes.data, lr, eps, lr * alpha, 1 - alpha, alpha < 0
+    pairs = zip(work, states, strict=True)
+    jobs = np.array([(*head, row.data_ptr(), *s.addresses(), *tail) for row, s in pairs], _JOB)
+    threads = torch.get_num_threads() if work.numel() > _ELEMENTS_PER_CLAIM else 1
     for stage in _SELECT, _ENCODE, _DESCEND:
-        job = np.array([(0, stage, *fields)], _JOB)
-        run_parallel(_kernel(), job.ctypes.data, threads)
-    torch.autograd.graph.increment_version(written)
+        jobs["next"], jobs["stage"] = 0, stage
+        run_parallel(_kernel(), jobs.ctypes.data, threads)

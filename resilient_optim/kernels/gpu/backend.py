@@ -35,14 +35,17 @@ def on(device: torch.device) -> AbstractContextManager[Any]:
     return nullcontext() if INTERPRETED else torch.cuda.device(device)
 
 
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, the copy waits for nothing."""
+    return tensor if INTERPRETED else tensor.pin_memory().to(device, non_blocking=True)
+
+
 def launch(job: Job) -> None:
     kernel = kernel_for(job.signature)
     table = np.frombuffer(job.table, np.int64).reshape(-1, kernel.program.width)
     scalars = np.array(job.scalars).reshape(len(table), len(kernel.program.scalars))
     with on(job.device), np.errstate(all="ignore"):
-        rows = torch.from_numpy(kernel.completed(table, scalars))
-        if not INTERPRETED:  # from pinned memory, the copy waits for nothing
-            rows = rows.pin_memory().to(job.device, non_blocking=True)
+        rows = upload(torch.from_numpy(kernel.completed(table, scalars)), job.device)
         kernel.function[(job.units,)](rows, len(table), kernel.vector(table), **kernel.options)
 
 
