@@ -54,6 +54,12 @@ def _micro_adam(backend: str) -> Factory:
     )
 
 
+def _matrices(layers: int) -> dict[str, tuple[int, ...]]:
+    """What Muon is for: GPT-2-small's matrices without the embeddings."""
+    shapes = gpt2_shapes(layers).items()
+    return {name: shape for name, shape in shapes if name[0] == "h" and len(shape) == 2}
+
+
 FUSED = "torch AdamW(fused)"
 OPTIMIZERS: dict[str, Factory] = {
     "Adam8bit": lambda named: ro.Adam8bit(named, weight_decay=0.01),
@@ -80,10 +86,8 @@ OPTIMIZERS: dict[str, Factory] = {
 
 SHAPES: dict[str, dict[str, tuple[int, ...]]] = {
     "GPT-2-small": gpt2_shapes(),
-    "one layer's matrices": {
-        name: shape for name, shape in gpt2_shapes(1).items() if name[0] == "h" and len(shape) == 2
-    },
-    "one 768 x 768 matrix": {"weight": (768, 768)},
+    "hidden matrices": _matrices(12),
+    "one layer's matrices": _matrices(1),
     "500 LoRA factors": {
         f"{layer}.lora_{side}.weight": shape
         for layer in range(250)
@@ -112,7 +116,6 @@ RACES = {
     "adam-mini": Race("AdamMini", ("adam-mini",)),
     "sm3": Race("SM3", ("pytorch_optimizer SM3",)),
     "automagic": Race("Automagic", ("torch Adafactor",)),
-    "trion": Race("Trion", ("torch Muon",), "one 768 x 768 matrix", slow=True),
-    "trion-fp32": Race("Trion", ("Muon in float32",), "one layer's matrices", slow=True),
+    "trion": Race("Trion", ("torch Muon", "Muon in float32"), "one layer's matrices", slow=True),
     "micro-adam": Race("MicroAdam", ("MicroAdam, torch path",), slow=True),
 }

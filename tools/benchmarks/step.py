@@ -13,7 +13,7 @@ from __future__ import annotations
 import argparse
 import json
 from collections.abc import Callable
-from functools import cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ GPU_STEPS = 10
 """Steps between two synchronisations: a training loop does not wait for each one either."""
 
 
-@cache
+@lru_cache(maxsize=1)
 def parameters(shapes: str, dtype: str, device: str) -> Named:
     with torch.device(device):
         return parameters_with_gradients(SHAPES[shapes], getattr(torch, dtype))
@@ -132,6 +132,8 @@ def main() -> None:
     parser.add_argument("races", nargs="*", help=f"any of {', '.join(RACES)}; default: all")
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), help="instead of a race's own")
+    parser.add_argument("--shapes", choices=SHAPES, help="instead of a race's own")
     parser.add_argument("--json", type=Path, help="add the results to this file")
     parser.add_argument("--plot", type=Path, help="draw the results, with those already in --json")
     options = parser.parse_args()
@@ -147,8 +149,11 @@ def main() -> None:
     print(f"torch {torch.__version__}, {machine}, memory at {peak / 1e9:.0f} GB/s")
     print("| Ours | Tensors | ms | Bandwidth | Peer | ms | Speed-up | State, bytes per weight |")
     print("|---" * 8 + "|")
+    changes = {key: value for key in ("dtype", "shapes") if (value := getattr(options, key))}
     for name in options.races or RACES:
-        results[name] = measure(RACES[name], options.device) | {"bandwidth": peak}
+        results[name] = measure(RACES[name]._replace(**changes), options.device) | {
+            "bandwidth": peak
+        }
         print(*table_rows(results[name]), sep="\n", flush=True)
         if options.json:
             options.json.write_text(json.dumps(results, indent=1))
