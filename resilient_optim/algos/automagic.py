@@ -149,6 +149,9 @@ class Automagic(SwappingOptimizer, CohortOptimizer):
             rate = float(self.defaults["lr"])
         return float(min(max(rate, group["min_lr"]), group["max_lr"]))
 
+    def takes_copies(self, state: State) -> bool:
+        return len(state.shape) != 2
+
     def update_cohort(self, cohort: Cohort) -> list[Update]:
         group, state, axes = cohort.group, cohort.first, len(cohort.first.shape)
         operands = {name: float(group[name]) for name in ("lr_bump", "min_lr", "max_lr")}

@@ -16,10 +16,10 @@ from ..kernels.update import Update
 from .base import Group, ResilientOptimizer, Stepping
 from .state import State
 
-# The most elements in a cohort of several tensors. That bounds the temporaries, and on a CPU lets a
-# second pass find the gradients in the cache.
-_CPU_ELEMENTS = 1 << 20
-_ACCELERATOR_ELEMENTS = 1 << 25
+_ELEMENTS = 1 << 26
+"""The most in a cohort of several tensors. Gradients that are not contiguous are copied."""
+_COPIED_ELEMENTS = {"cpu": 1 << 20, "accelerator": 1 << 24}
+"""The same, where the step always takes a temporary of the cohort's size."""
 
 
 class Cohort(NamedTuple):
@@ -71,6 +71,10 @@ class CohortOptimizer(ResilientOptimizer):
         """What else the members of a cohort must have in common. The same on every rank."""
         return None
 
+    def takes_copies(self, state: State) -> bool:
+        """Whether the step needs a temporary of this parameter's size. Such cohorts stay small."""
+        return False
+
     def update(self, group: Group, state: State, param: Tensor) -> Update | None:
         return next(iter(self.update_cohort(Cohort(group, [state], [param]))), None)
 
@@ -93,7 +97,9 @@ class CohortOptimizer(ResilientOptimizer):
             cohort = filling.get(key) or filling.setdefault(key, Cohort(group, [], []))
             cohort.states.append(state)
             cohort.params.append(param)
-            limit = _CPU_ELEMENTS if grad.is_cpu else _ACCELERATOR_ELEMENTS
+            limit = _ELEMENTS
+            if self.takes_copies(state):
+                limit = min(limit, _COPIED_ELEMENTS["cpu" if grad.is_cpu else "accelerator"])
             if (len(cohort.params) + 1) * state.size > limit:
                 yield filling.pop(key)
         yield from filling.values()

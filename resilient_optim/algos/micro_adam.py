@@ -28,6 +28,7 @@ from .cohorts import Cohort, CohortOptimizer
 from .descent import descend
 from .limits import COUNT, Limits
 from .sharding import gradient
+from .state import State
 
 
 class MicroAdam(CohortOptimizer):
@@ -94,6 +95,9 @@ class MicroAdam(CohortOptimizer):
         )
         error = Slot(Role.RESIDUAL, 1, storage=four_bit(group["quant_block_size"]))
         return {"window": window, "error": error}
+
+    def takes_copies(self, state: State) -> bool:
+        return True
 
     def update_cohort(self, cohort: Cohort) -> list[Update]:
         group, shard = cohort.group, cohort.first.shard

@@ -34,8 +34,7 @@ def test_company_changes_no_result(target, name, monkeypatch):
 
     model = layers(3, target)
     together = outcome(copy.deepcopy(model))
-    monkeypatch.setattr(cohorts, "_CPU_ELEMENTS", 0)
-    monkeypatch.setattr(cohorts, "_ACCELERATOR_ELEMENTS", 0)
+    monkeypatch.setattr(cohorts, "_ELEMENTS", 0)
     if target.device.type == "cpu":
         assert_identical(together, outcome(model))
     else:  # the order of torch's sums on a GPU depends on the size of the stack

@@ -1,6 +1,7 @@
 """Steps on DTensor shards must agree with one process, whatever the cut."""
 
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -66,6 +67,21 @@ def check_every_optimizer(folder):
 def check_fused_kernels(folder):
     for name in ("Adam8bit", "Automagic", "SM3"):
         compare(name, line(), backend="numba", **NARROW)
+
+
+def check_like_tensors_share_their_collectives(folder):
+    mesh = line()
+    pairs = {name + copy: shape for name, shape in SHAPES.items() for copy in ("", "_again")}
+    for name in ("SM3", "AdamMini", "Automagic", "MicroAdam"):
+        compare(name, mesh, shapes=pairs, state_format="fp32")
+    for name in ("SM3", "AdamMini", "Automagic"):
+        counts = []
+        for copies in (1, 4):
+            run = Run(name, mesh, shapes={f"q_proj{i}": (32, 32) for i in range(copies)}).train(1)
+            with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as all_reduce:
+                run.train(1)
+            counts.append(all_reduce.call_count)
+        assert counts[0] == counts[1] > 0, name
 
 
 def check_each_rank_keeps_only_its_rows(folder):
