@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from ..kernels import dispatch
-from ..kernels.dct import dct_matrix, makhoul
+from ..kernels.dct import dct_matrix, fast_dct
 from ..kernels.ops import Value
 from ..kernels.reduction import Reduction
 from ..kernels.update import matrix_shape
@@ -14,6 +15,10 @@ from .base import Container, Layout
 
 BASES = ("dct2", "dct3")
 """The columns of the DCT-II matrix's transpose, which are cosines, or of the matrix itself."""
+_FFT_FROM = 384
+"""The length from which an FFT beats the matrix product on a CPU."""
+_BAND_ELEMENTS = 1 << 19
+"""Transformed at a time on a CPU, so that the FFT's temporaries stay in the cache."""
 
 
 def low_rank(rank: int, basis: str = "dct2") -> Storage:
@@ -28,6 +33,12 @@ def upright(tensor: Tensor) -> Tensor:
 
 def _magnitude(grad: Value) -> Value:
     return abs(grad)
+
+
+def _column_norms(matrix: Tensor, backend: str) -> Tensor:
+    _, norms = dispatch.reduce(Reduction(_magnitude, matrix, {}, columns="sum"), backend)
+    assert norms is not None
+    return norms
 
 
 class LowRank(Container):
@@ -80,15 +91,26 @@ class LowRank(Container):
             self.fit(values, backend="torch")
 
     def fit(self, values: Tensor, *, backend: str, by_fft: bool = False) -> None:
-        """Keep the basis vectors whose coefficients have the largest L1 norm."""
+        """Keep the basis vectors whose coefficients have the largest L1 norm.
+
+        On a CPU, a long transform is an FFT in any case. That changes nothing but the rounding.
+        """
         matrix = upright(values.float())
-        by_fft = by_fft and _basis_name(self.storage) == "dct2"
-        spectrum = makhoul(matrix) if by_fft else matrix @ self._basis(matrix)
-        _, norms = dispatch.reduce(Reduction(_magnitude, spectrum, {}, columns="sum"), backend)
-        assert norms is not None
+        size, places = matrix.shape[1], None
+        if by_fft or (matrix.is_cpu and size >= _FFT_FROM):
+            inverse = _basis_name(self.storage) == "dct3"
+            transform = fast_dct(size, inverse, matrix.dtype, matrix.device)
+            height = max(1, _BAND_ELEMENTS // size) if matrix.is_cpu else len(matrix)
+            bands, places = list(map(transform.shuffled, matrix.split(height))), transform.places
+        else:
+            bands = [matrix @ self._basis(matrix)]
+        norms = torch.stack([_column_norms(band, backend) for band in bands]).sum(0)
+        norms = norms if places is None else norms[places]
         indices = self.parts["indices"]
         indices.copy_(norms.topk(len(indices), sorted=False).indices.sort().values)
-        self.coefficients.copy_(spectrum.index_select(1, indices))
+        columns = indices if places is None else places[indices]
+        for band, kept in zip(bands, self.coefficients.split(len(bands[0])), strict=True):
+            torch.index_select(band, 1, columns, out=kept)
 
     def rotate(self, indices: Tensor) -> None:
         """Project onto other vectors: those in common keep their coefficients, new ones get 0."""

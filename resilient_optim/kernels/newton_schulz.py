@@ -10,6 +10,8 @@ from torch import Tensor
 from . import dispatch
 
 Coefficients = Sequence[tuple[float, float, float]]
+_PER_GRAM = 3
+"""Iterations from one Gram matrix. Each magnifies its rounding errors up to 17 times."""
 
 
 def newton_schulz(
@@ -30,14 +32,29 @@ def newton_schulz(
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     x = (x / (torch.linalg.vector_norm(x) + 1e-7)).to(dtype)
     iterate = _iteration(x, backend, prefer_triton)
-    for a, b, c in coefficients:
-        x = iterate(x, a, b, c)
+    if iterate is _iterate and x.is_cpu and dtype == torch.float32 and x.shape[1] >= 8 * len(x):
+        for start in range(0, len(coefficients), _PER_GRAM):
+            x = _iterate_on_gram(x, coefficients[start : start + _PER_GRAM])
+    else:
+        for a, b, c in coefficients:
+            x = iterate(x, a, b, c)
     return x.mT if tall else x
 
 
 def _iterate(x: Tensor, a: float, b: float, c: float) -> Tensor:
     gram = x @ x.mT
     return torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+
+
+def _iterate_on_gram(x: Tensor, coefficients: Coefficients) -> Tensor:
+    """Several iterations for the two long products of one. Each only multiplies `x` by a
+    polynomial in its Gram matrix, and the next Gram matrix follows from that."""
+    gram = (x @ x.mT).double()
+    total = identity = torch.eye(len(x), dtype=gram.dtype, device=x.device)
+    for a, b, c in coefficients:
+        factor = torch.addmm(gram, gram, gram, beta=b, alpha=c).add_(identity, alpha=a)
+        total, gram = factor @ total, factor @ gram @ factor
+    return total.to(x.dtype) @ x
 
 
 def _iteration(x: Tensor, backend: str, prefer_triton: bool) -> Callable[..., Tensor]:

@@ -10,6 +10,7 @@ from resilient_optim.containers import (
     container_type,
     four_bit,
     low_rank,
+    lowrank,
     sparse_window,
 )
 from resilient_optim.containers.coding import encode
@@ -53,6 +54,16 @@ def test_both_routes_give_the_orthonormal_dct(size):
     matrix = dct_matrix(size, torch.float32, torch.device("cpu"))
     torch.testing.assert_close(matrix @ matrix.T, torch.eye(size))
     torch.testing.assert_close(makhoul(randn(5, size)), randn(5, size) @ matrix.T)
+    torch.testing.assert_close(makhoul(randn(5, size), inverse=True), randn(5, size) @ matrix)
+
+
+@pytest.mark.parametrize("basis", ["dct2", "dct3"])
+@pytest.mark.parametrize("shape", [(500, 384), (385, 500), (389, 389)])
+def test_a_long_transform_keeps_what_the_matrix_product_would(shape, basis, monkeypatch):
+    monkeypatch.setattr(lowrank, "_BAND_ELEMENTS", 30_000)  # several bands, and a short last one
+    by_fft = encode(low_rank(9, basis), randn(*shape))
+    monkeypatch.setattr(lowrank, "_FFT_FROM", 1000)
+    torch.testing.assert_close(by_fft.parts, encode(low_rank(9, basis), randn(*shape)).parts)
 
 
 @pytest.mark.parametrize("wide", [False, True])

@@ -26,3 +26,12 @@ def test_each_iteration_is_a_polynomial_of_the_singular_values(target, shape, dt
     assert (result.cpu() - expected).norm() < error * expected.norm()
     assert torch.equal(through_singular_values(x), expected)
     assert not newton_schulz(x * 0, COEFFICIENTS, dtype, target.backend).any()
+
+
+@pytest.mark.parametrize("decades", [0, 4, 300])
+def test_the_short_cut_for_long_matrices_is_as_exact_as_plain_iterations(decades):
+    left, right = (torch.linalg.qr(torch.randn(size, 16)).Q for size in (16, 300))
+    x = left * torch.logspace(0, -decades, 16) @ right.T
+    exact = newton_schulz(x, COEFFICIENTS, torch.float64)
+    error = newton_schulz(x, COEFFICIENTS, torch.float32) - exact
+    assert error.norm() < 1e-4 * exact.norm()
