@@ -61,7 +61,7 @@ def fast_dct(size: int, inverse: bool, dtype: torch.dtype, device: torch.device)
         twiddles = torch.polar(torch.full_like(angles, math.sqrt(2 / size)), angles)
         if inverse:
             twiddles = twiddles.conj() / 2
-            twiddles[0] = math.sqrt(1 / size) / (1 + 1j)  # frequency 0 was taken for both parts
+            twiddles[0] *= math.sqrt(2) / (1 + 1j)  # frequency 0 was taken for both parts
             order, places = frequencies, positions.argsort()
         else:
             twiddles[0] = math.sqrt(1 / size)
