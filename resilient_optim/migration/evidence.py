@@ -12,7 +12,7 @@ from torch import Tensor
 from ..containers.refs import is_whole
 from ..schema.slots import Shape
 from ..schema.snapshot import TensorRef, Weight
-from .fingerprint import SAMPLE, holds, is_distinctive
+from .fingerprint import CONSTANT, SAMPLE, fingerprint_of, holds, is_distinctive
 from .indices import NEW, Comparison, IndexMap, find_maps, leading
 from .links import Matching
 from .routes import Piece, Route, transposed
@@ -82,7 +82,7 @@ class Evidence:
         old = transposed(pair[0]) if piece.transposed else pair[0]
         comparison = Comparison(old, pair[1])
         maps = find_maps(comparison, self._guesses(name, old.shape, live.shape))
-        if maps is None or not self._is_an_edit(maps, piece.maps, unedited):
+        if maps is None or not self._is_an_edit(maps, piece.maps, old.shape, live):
             route.agrees = self._flip(route, old, pair[1])
             return route.agrees
         if not all(map(_same, maps, piece.maps)):
@@ -112,15 +112,16 @@ class Evidence:
         return not (saved.values and live.values and saved.values.is_known_equal(live.values))
 
     @staticmethod
-    def _is_an_edit(maps: list[IndexMap], usual: list[IndexMap], unedited: bool) -> bool:
+    def _is_an_edit(maps: list[IndexMap], usual: list[IndexMap], old: Shape, live: Weight) -> bool:
         """Rows that differ while none moved were trained on since, like the tokens a text uses."""
         if all(map(_same, maps, usual)):
             return True
-        if unedited and len(maps) == 1 and maps[0] is not None and bool((maps[0] < 0).any()):
+        if fingerprint_of(live).startswith(CONSTANT):
+            return False  # as it was initialised, and so equal to any slice that was never trained
+        vector = maps[0] if len(maps) == 1 and old == live.shape else None
+        if vector is not None and bool((vector < 0).any()):
             return False  # single numbers meet by chance, so a vector must match throughout
-        return any(
-            m is not None and bool(((m >= 0) & (m != torch.arange(len(m)))).any()) for m in maps
-        )
+        return any(map(_shows_a_move, maps, old))
 
     @staticmethod
     def _flip(route: Route, old: TensorRef, new: TensorRef) -> bool:
@@ -152,6 +153,17 @@ class Evidence:
             return False
         piece.maps = [found[0]]
         return True
+
+
+def _shows_a_move(indices: IndexMap, old: int) -> bool:
+    """Slices that were initialised alike pass for copies of the one that was never trained. So
+    copies count only where they explain the whole of the new axis, or leave the old one whole."""
+    if indices is None:
+        return False
+    kept = indices >= 0
+    moved = indices[kept & (indices != torch.arange(len(indices), device="cpu"))]
+    uses = torch.bincount(indices[kept], minlength=old)
+    return len(moved) > 0 and bool((uses[moved] == 1).any() or kept.all() or uses.all())
 
 
 def _same(a: IndexMap, b: IndexMap) -> bool:

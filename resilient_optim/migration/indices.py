@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -20,6 +21,10 @@ _TWINS = -2
 _ANCHORS = 12
 _MIN_BITS = 32
 """A slice with fewer bits than this would match another by chance."""
+_SAFE_BITS = 30
+"""One match is proof alone if the odds of any match by chance are below 2 to the minus this."""
+_ENOUGH = 4
+"""Different slices that must match, where there are twice as many."""
 
 
 def leading(old: int, new: int) -> IndexMap:
@@ -117,8 +122,14 @@ class Comparison:
         for index, key in enumerate(old_keys):
             table[key] = _TWINS if key in table else index
         found = [table.get(key, NEW) for key in new_keys]
-        known = sum(index >= 0 for index in found)
-        if known == 0 or (size == 1 and 2 * known < min(len(old_keys), len(new_keys))):
+        shorter = min(len(old_keys), len(new_keys))
+        # Weights are of like size, so only their mantissas tell them apart.
+        bits = -size * math.log2(torch.finfo(self.dtype).eps) if self.dtype.is_floating_point else 0
+        weak = bits < math.log2(len(old_keys) * len(new_keys)) + _SAFE_BITS
+        if weak and NEW in found and not set(old_keys) <= set(new_keys):
+            found = _without_strays(found)
+        known = len({index for index in found if index >= 0})
+        if 2 * known < (shorter if weak else min(shorter, 2 * _ENOUGH)):
             return None
         _settle_twins(found, old_keys, new_keys)
         self.twins = found.count(_TWINS)
@@ -142,6 +153,15 @@ class Comparison:
             if score[best] >= max(2, 1.25 * runner_up, min(old_width, new_width) / 2):
                 anchors[row] = best
         return self.along(1, [anchors, None]) if bool((anchors >= 0).any()) else None
+
+
+def _without_strays(found: list[int]) -> list[int]:
+    """Of the slices that moved, only those that moved along with a neighbour."""
+    shifts = [None, *(old - new if old >= 0 else None for new, old in enumerate(found)), None]
+    return [
+        old if shift in (None, 0, before, after) else NEW
+        for old, before, shift, after in zip(found, shifts, shifts[1:], shifts[2:], strict=False)
+    ]
 
 
 def _settle_twins(found: list[int], old_keys: list[bytes], new_keys: list[bytes]) -> None:
@@ -184,6 +204,7 @@ def find_maps(comparison: Comparison, guesses: Iterable[list[IndexMap]]) -> list
                 return best
     if len(old) == 2 and (columns := comparison.columns_by_content()) is not None:
         rows = comparison.along(0, [None, columns])
-        if rows is not None:
+        # The rows by which the columns were found match in any case, so it takes more.
+        if rows is not None and 2 * int((rows >= 0).sum()) >= min(old[0], new[0], 4 * _ANCHORS):
             return [simplified(rows, old[0]), simplified(columns, old[1])]
     return best
