@@ -63,7 +63,7 @@ def _unstacked(stacked: Tensor, like: list[Tensor]) -> tuple[Tensor, ...]:
 class CohortOptimizer(ResilientOptimizer):
     """An optimizer that gives `update_cohort` instead of `update`."""
 
-    def update_cohort(self, cohort: Cohort) -> Sequence[Update]:
+    def update_cohort(self, cohort: Cohort) -> Sequence[Update] | None:
         """Update the members at once and return nothing, or return an `elementwise` for each."""
         raise NotImplementedError
 
@@ -76,14 +76,14 @@ class CohortOptimizer(ResilientOptimizer):
         return False
 
     def update(self, group: Group, state: State, param: Tensor) -> Update | None:
-        return next(iter(self.update_cohort(Cohort(group, [state], [param]))), None)
+        return next(iter(self.update_cohort(Cohort(group, [state], [param])) or ()), None)
 
     def _updates(self, stepping: Iterable[Stepping]) -> Iterator[tuple[Group, Tensor, Update]]:
         if getattr(self.update, "__func__", None) is not CohortOptimizer.update:
             yield from super()._updates(stepping)  # a subclass wants to see each parameter
             return
         for cohort in self._cohorts(stepping):
-            for param, update in zip(cohort.params, self.update_cohort(cohort), strict=False):
+            for param, update in zip(cohort.params, self.update_cohort(cohort) or (), strict=False):
                 yield cohort.group, param, update
 
     def _cohorts(self, stepping: Iterable[Stepping]) -> Iterator[Cohort]:

@@ -18,6 +18,7 @@ from ..containers.refs import dtype_name
 from ..containers.regions import is_distributed
 from ..kernels.noise import noise, step_seed
 from ..kernels.update import Outer
+from ..schema.errors import InvalidArgumentError
 from ..schema.slots import (
     KEY,
     STATE_FORMATS,
@@ -128,7 +129,13 @@ class State(Mapping[str, Container]):
 
     def tensor(self, name: str) -> Tensor:
         """The tensor of a dense slot, to be changed in place."""
-        return self._containers[name].parts[""]
+        parts = self._containers[name].parts
+        if "" not in parts:
+            raise InvalidArgumentError(
+                f"The slot {name} is encoded, so it has no one tensor to change. Use its decode() "
+                "and store(), or declare it with storage=resilient_optim.schema.slots.FP32."
+            )
+        return parts[""]
 
     @property
     def step(self) -> int:

@@ -65,10 +65,8 @@ def fast_dct(size: int, inverse: bool, dtype: torch.dtype, device: torch.device)
             order, places = frequencies, positions.argsort()
         else:
             twiddles[0] = math.sqrt(1 / size)
-            order, places = (
-                positions,
-                torch.where(every < len(k), 2 * every, 2 * (size - every) + 1),
-            )
+            order = positions
+            places = torch.where(every < len(k), 2 * every, 2 * (size - every) + 1)
         twiddles = twiddles.to(device, dtype.to_complex())
         return Transform(inverse, order.to(device), twiddles, places.to(device))
 
