@@ -124,7 +124,8 @@ def by_bitsandbytes(folder):
 
 @pytest.mark.parametrize("quantised", [by_quanto, by_bitsandbytes])
 def test_adam_mini_with_lora_on_a_quantised_base(tmp_path, quantised):
-    model = lora(quantised(tmp_path))
+    # In eval mode, bitsandbytes repacks its weights on a CPU with AVX-512 bf16.
+    model = lora(quantised(tmp_path)).train()
     before = model(TOKENS, labels=TOKENS).loss.item()
     faster = partial(ro.AdamMini, lr=0.02)
     whole = trained(model, tmp_path, faster)
