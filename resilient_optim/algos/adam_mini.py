@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from ..kernels.ops import Value
-from ..kernels.update import Operand, Rule, Update, matrix_shape
+from ..kernels.update import Operand, Update, matrix_shape
 from ..schema.errors import InvalidArgumentError
 from ..schema.slots import FP32, Fill, Shape, Slot
 from .adam import ADAM_LIMITS, adam_operands, adam_rule, adam_slots
@@ -196,13 +196,13 @@ class AdamMini(CohortOptimizer):
             operands = dict(shared)
             if operands["weight_decay"] and not is_decayed(self.name_of(param) or "", group):
                 operands["weight_decay"] = 0.0
-            rule: Rule
             if scales:
-                rule, slots, operands["scale"] = adam_mini_rule, {"m": state["m"]}, scales[index]
+                operands["scale"] = scales[index]
+                updates.append(self.elementwise(adam_mini_rule, state, param, operands))
             else:
-                rule, slots = adam_rule, {"exp_avg": state["m"], "exp_avg_sq": state["v"]}
-            weight, grad = self.weight(param), grads[index]
-            updates.append(Update(rule, weight, grad, slots, operands, state.seed, state.offset))
+                moments = {"exp_avg": state["m"], "exp_avg_sq": state["v"]}
+                weight, noise = self.weight(param), (state.seed, state.offset)
+                updates.append(Update(adam_rule, weight, grads[index], moments, operands, *noise))
         return updates
 
 

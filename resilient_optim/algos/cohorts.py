@@ -94,7 +94,7 @@ class CohortOptimizer(ResilientOptimizer):
             assert grad is not None
             form = state.shape, state.device, grad.dtype, grad.layout, team and team.group
             key = id(group), state.step, form, self.kinship(state)
-            cohort = filling.get(key) or filling.setdefault(key, Cohort(group, [], []))
+            cohort = filling.setdefault(key, Cohort(group, [], []))
             cohort.states.append(state)
             cohort.params.append(param)
             limit = _ELEMENTS

@@ -19,7 +19,6 @@ from typing_extensions import Unpack
 from ..containers import Nibbles, SparseWindow, four_bit, sparse_window
 from ..kernels.compression import MAX_SELECTION_BLOCK
 from ..kernels.micro_adam import QUANTISATION_ERROR, Packed, micro_adam_step
-from ..kernels.update import Update
 from ..schema.errors import InvalidArgumentError
 from ..schema.slots import Fill, Role, Shape, Slot
 from .adam import ADAM_LIMITS
@@ -99,7 +98,7 @@ class MicroAdam(CohortOptimizer):
     def takes_copies(self, state: State) -> bool:
         return True
 
-    def update_cohort(self, cohort: Cohort) -> list[Update]:
+    def update_cohort(self, cohort: Cohort) -> None:
         group, shard = cohort.group, cohort.first.shard
         beta1, beta2 = map(float, group["betas"])
         # The blocks ignore the rows, so every rank keeps them all, and needs the whole gradient.
@@ -120,4 +119,3 @@ class MicroAdam(CohortOptimizer):
             map(self.weight, cohort.params), map(shard.cut, changes), cohort.states, strict=True
         )
         descend(members, 1.0, group)
-        return []

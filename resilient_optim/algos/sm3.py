@@ -9,7 +9,6 @@ Anil et al., 2019, arXiv:1901.11150, SM3-II, with the `beta` of GPT-NeoX's versi
 
 from __future__ import annotations
 
-from functools import reduce
 from typing import ClassVar
 
 import torch
@@ -18,7 +17,7 @@ from typing_extensions import Unpack
 
 from ..kernels import dispatch
 from ..kernels.ops import Value, maximum, sqrt, where
-from ..kernels.update import Operand, Outer, Update
+from ..kernels.update import Operand, Outer, Update, as_columns
 from ..schema.slots import FP32, Role, Shape, Slot
 from .base import CommonOptions, Group, Params
 from .cohorts import Cohort, CohortOptimizer
@@ -123,9 +122,7 @@ class SM3(CohortOptimizer):
             return []
         # The rule runs later, and sees these copies of the accumulators as they were.
         before = [cohort.stacked(name).flatten(1) for name in names]
-        columns = reduce(
-            lambda a, b: torch.minimum(a[:, :, None], b[:, None]).flatten(1), before[1:]
-        )
+        columns = as_columns(before[1:], "min")
         each = [operands | {"cover": cover} for cover in outers(before[0], columns, "min")]
         peaks = _peaks(grads, each, group["backend"], first.shard)
         for name, old, peak in zip(names, before, peaks, strict=True):

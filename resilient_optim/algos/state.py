@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import reduce
 from operator import is_
 from typing import Any
 
@@ -17,7 +16,7 @@ from ..containers.coding import encode
 from ..containers.refs import dtype_name
 from ..containers.regions import is_distributed
 from ..kernels.noise import noise, step_seed
-from ..kernels.update import Outer
+from ..kernels.update import Outer, as_columns
 from ..schema.errors import InvalidArgumentError
 from ..schema.slots import (
     KEY,
@@ -181,5 +180,4 @@ class State(Mapping[str, Container]):
         first = self.shard.cut(first)
         if not others:
             return Outer(first.new_zeros(1), first, "max")
-        columns = reduce(lambda a, b: torch.maximum(a[:, None], b[None, :]).flatten(), others)
-        return Outer(first, columns, "max")
+        return Outer(first, as_columns(others, "max"), "max")

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import reduce
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from ..kernels.update import COMBINE, Outer
+from ..kernels.update import COMBINE, Outer, as_columns
 from ..schema.slots import Shape, Storage
 from .base import Container, Layout
 
@@ -28,12 +26,6 @@ class Factored(Container):
     kind = "factored"
 
     @classmethod
-    def of(cls, vectors: Sequence[Tensor], storage: Storage = FACTORED) -> Factored:
-        """View vectors that are kept elsewhere."""
-        parts = {f"axis_{axis}": vector.view(-1) for axis, vector in enumerate(vectors)}
-        return cls(storage, tuple(map(len, parts.values())), parts)
-
-    @classmethod
     def layout(cls, storage: Storage, shape: Shape) -> Layout:
         if not shape or storage not in (FACTORED, FACTORED_MAXIMA):
             raise ValueError("factored state needs an axis, and keeps means or maxima in fp32")
@@ -47,9 +39,7 @@ class Factored(Container):
             return Outer(last.new_ones(1), last, "mul")
         if combine == "mul":
             leading = [v / v.mean().clamp(min=torch.finfo(v.dtype).tiny) for v in leading]
-        join = COMBINE[combine]
-        columns = reduce(lambda a, b: join(a[:, None], b).flatten(), [*leading[1:], last])
-        return Outer(leading[0], columns, combine)
+        return Outer(leading[0], as_columns([*leading[1:], last], combine), combine)
 
     def decode(self) -> Tensor:
         rows, columns, combine = self.outer()

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, reduce
 from typing import Any, Literal, NamedTuple, Protocol
 
 from torch import Tensor
@@ -65,6 +65,12 @@ COMBINE: dict[str, Callable[[Value, Value], Value]] = {
 
 Operand = float | bool | Outer | Tensor | None
 """A bool or None chooses a variant of the rule. A tensor has the parameter's shape."""
+
+
+def as_columns(vectors: Sequence[Tensor], combine: str) -> Tensor:
+    """An `Outer`'s columns, from a vector for each axis after the first. They may be stacked."""
+    join = COMBINE[combine]
+    return reduce(lambda a, b: join(a[..., :, None], b[..., None, :]).flatten(-2), vectors)
 
 
 class Update(NamedTuple):

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..containers.refs import is_whole
 from ..schema.slots import Shape
 from ..schema.snapshot import TensorRef, Weight
-from .fingerprint import CONSTANT, SAMPLE, fingerprint_of, holds, is_distinctive
+from .fingerprint import SAMPLE, holds, is_distinctive
 from .indices import NEW, Comparison, IndexMap, find_maps, leading
 from .links import Matching
 from .routes import Piece, Route, transposed
@@ -116,7 +116,7 @@ class Evidence:
         """Rows that differ while none moved were trained on since, like the tokens a text uses."""
         if all(map(_same, maps, usual)):
             return True
-        if fingerprint_of(live).startswith(CONSTANT):
+        if not is_distinctive(live):
             return False  # as it was initialised, and so equal to any slice that was never trained
         vector = maps[0] if len(maps) == 1 and old == live.shape else None
         if vector is not None and bool((vector < 0).any()):

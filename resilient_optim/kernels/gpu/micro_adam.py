@@ -158,9 +158,8 @@ def encode_kernel(
     least, most = tl.where(spoilt, NAN, ordered(least)), tl.where(spoilt, NAN, ordered(most))
     low, high = _narrowed(least), _narrowed(most)
     bottom, unit = _grid(low, high)
-    if (
-        sign_of_alpha > 0
-    ):  # the rest is encoded again; rounding keeps the order, and so the extremes
+    # The rest is encoded again. Rounding keeps the order, and so the extremes.
+    if sign_of_alpha > 0:
         low = _narrowed(as_bits(_rounded(as_float(least), bottom, unit) * retained))
         high = _narrowed(as_bits(_rounded(as_float(most), bottom, unit) * retained))
     tl.store(_part(table, tensor, LOW, tl.int16) + number, low)
@@ -260,37 +259,16 @@ def run(work: Tensor, states: list[Packed], numbers: Numbers) -> None:
     counts = [kept(n, block, window.density) for n in (block, size % block)]
     units = tensors * triton.cdiv(size, block)
     programs, room = min(units, _DESCENDING_PROGRAMS), triton.next_power_of_2(block)
-    exact = {"enable_fp_fusion": False}
+    warps, exact = 16 if room > 8192 else 4, {"enable_fp_fusion": False}
     with on(device), np.errstate(all="ignore"):  # the interpreter computes in NumPy
         table = upload(torch.tensor([state.addresses() for state in states], device="cpu"), device)
         gains = upload(torch.tensor(numbers.gains, dtype=torch.float32, device="cpu"), device)
-        select_kernel[(units,)](
-            *(work, table, size, block, error.block, *counts, numbers.newest * width, room),
-            num_warps=16 if room > 8192 else 4,
-            **exact,
-        )
-        encode_kernel[(tensors * len(error.min_vals),)](
-            *(
-                work,
-                table,
-                size,
-                error.block,
-                numbers.lr * alpha,
-                1 - alpha,
-                (alpha > 0) - (alpha < 0),
-            ),
-            **exact,
-        )
+        selection = size, block, error.block, *counts, numbers.newest * width, room
+        select_kernel[(units,)](work, table, *selection, num_warps=warps, **exact)
+        encoding = size, error.block, numbers.lr * alpha, 1 - alpha, (alpha > 0) - (alpha < 0)
+        encode_kernel[(tensors * len(error.min_vals),)](work, table, *encoding, **exact)
+        scratch = work.new_zeros(programs, min(size, block), 2)
+        layout = units, size, block, *counts, width, rows, numbers.newest, len(gains)
         descend_kernel[(programs,)](
-            *(
-                work,
-                table,
-                work.new_zeros(programs, min(size, block), 2),
-                gains,
-                units,
-                size,
-                block,
-            ),
-            *(*counts, width, rows, numbers.newest, len(gains), numbers.lr, numbers.eps),
-            **exact,
+            work, table, scratch, gains, *layout, numbers.lr, numbers.eps, **exact
         )
