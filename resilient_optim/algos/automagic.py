@@ -19,12 +19,12 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ..containers import BITS
-from ..containers.refs import row_chunks
 from ..kernels import dispatch
 from ..kernels.ops import Value, maximum, minimum, where
 from ..kernels.update import Outer, Update
 from ..schema.errors import InvalidArgumentError, ResilientOptimWarning
 from ..schema.slots import FP32, Fill, Role, Shape, Slot
+from ..tensors.refs import row_chunks
 from .base import CommonOptions, Group, Params
 from .cohorts import Cohort, CohortOptimizer
 from .limits import FRACTION, NOT_NEGATIVE, POSITIVE, Limits, check_limits

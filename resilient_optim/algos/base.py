@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from ..containers.quanto import is_quanto
-from ..containers.regions import is_distributed
 from ..kernels import dispatch
 from ..kernels.update import Operand, Rule, Update, arguments
 from ..schema.errors import UnsupportedGradientError
 from ..schema.slots import STATE_FORMATS
+from ..tensors.regions import is_distributed
 from .accumulation import Accumulation
 from .declared import DeclaredOptimizer
 from .limits import BOOLEAN, Limits, check_limits

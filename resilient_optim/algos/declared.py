@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from ..containers import Container, Dense
 from ..containers.coding import holding, initial
 from ..containers.quanto import QuantoWeight, is_quanto
-from ..containers.regions import is_distributed, local_of
 from ..kernels import dispatch
 from ..kernels.update import Encoded
 from ..migration.report import Report
@@ -21,6 +20,7 @@ from ..migration.rules import Rules
 from ..schema.errors import InvalidArgumentError, MismatchError
 from ..schema.slots import KEY, KEY_SLOT, STEP, STEP_SLOT, ResolvedSlot, Role, Shape, Slot
 from ..schema.snapshot import SlotState
+from ..tensors.regions import is_distributed, local_of
 from . import stock
 from .live.optimizer import HEADER
 from .live.parking import PARKING, parking_of

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..containers import container_type
-from ..containers.regions import is_distributed
 from ..schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
 from ..schema.slots import part_key
+from ..tensors.regions import is_distributed
 from .base import Group, Params, ResilientOptimizer
 from .naming import locations
 from .sharding import Team

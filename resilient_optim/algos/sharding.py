@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..containers import Container, container_type
-from ..containers.regions import is_distributed, local_of
 from ..schema.errors import InvalidArgumentError
 from ..schema.slots import ResolvedSlot, Role, Shape
+from ..tensors.regions import is_distributed, local_of
 
 
 def gradient(param: Any) -> Tensor:

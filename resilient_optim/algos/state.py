@@ -13,8 +13,6 @@ from torch import Tensor
 
 from ..containers import Container, container_type
 from ..containers.coding import encode
-from ..containers.refs import dtype_name
-from ..containers.regions import is_distributed
 from ..kernels.noise import noise, step_seed
 from ..kernels.update import Outer, as_columns
 from ..schema.errors import InvalidArgumentError
@@ -29,6 +27,8 @@ from ..schema.slots import (
     birth_slot,
     part_key,
 )
+from ..tensors.refs import dtype_name
+from ..tensors.regions import is_distributed
 from .sharding import WHOLE, Shard
 
 

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..containers.refs import dtype_name
-from ..containers.values import hold, to_portable
 from ..schema.slots import FP32, PLAIN, STEP, Fill, ResolvedSlot, Role, Shape, Slot, Storage
 from ..schema.snapshot import SlotState
+from ..tensors.portable import hold, to_portable
+from ..tensors.refs import dtype_name
 
 Options = Mapping[str, Any]
 Declare = Callable[[Shape, Options], dict[str, Slot]]

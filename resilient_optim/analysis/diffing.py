@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from ..containers.coding import decoded
-from ..containers.refs import row_chunks
 from ..migration.merging import settings
 from ..migration.moments import floats
 from ..migration.union import same_weight
@@ -20,6 +19,7 @@ from ..schema.snapshot import OptimizerState, ParamState, SlotState, Snapshot, T
 from ..schema.text import fold_names, plural, printable
 from ..serialization.opening import Location, StorageOptions, open_snapshot
 from ..serialization.progress import Advance, progress
+from ..tensors.refs import row_chunks
 from .outcome import percent
 from .reading import checked
 from .summary import selects

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from ..containers.coding import decoded
-from ..containers.refs import Computed, row_chunks
 from ..kernels.codecs import POSITIVE_NAN, SIGNED_LEVELS
 from ..migration.carry import step_of
 from ..migration.moments import floats
 from ..schema.slots import PLAIN, STEP, Role
 from ..schema.snapshot import ParamState, SlotState, Snapshot, TensorRef, Weight
 from ..serialization.progress import Advance, progress
+from ..tensors.refs import Computed, row_chunks
 from .diagnosis import diagnose
 from .summary import selects
 from .updates import Step, expected_gradient, options_by_name

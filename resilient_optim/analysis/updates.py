@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from ..containers.coding import decoded
-from ..containers.refs import row_chunks
 from ..migration.carry import step_of, without_births
 from ..migration.moments import POWERS, filled, floats, moment, restrained, scaled
 from ..schema.plain import simplify
 from ..schema.slots import Role
 from ..schema.snapshot import OptimizerState, ParamState, Snapshot, TensorRef
+from ..tensors.refs import row_chunks
 
 EXACT_ELEMENTS = 1 << 22
 """Up to this many parameters, errors are measured on all of them; above, on a sample."""

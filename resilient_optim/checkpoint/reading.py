@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from ..algos.live.run import LiveRun, Optimizers
 from ..containers.coding import check_layout, decoded
-from ..containers.refs import Held
 from ..schema.errors import NamingError
 from ..schema.plain import Tagged
 from ..schema.slots import PLAIN, Role
 from ..schema.snapshot import SlotState, Snapshot, TensorRef
 from ..serialization.opening import Location, StorageOptions, open_snapshot
+from ..tensors.refs import Held
 
 
 class Slots(Mapping[str, Tensor]):

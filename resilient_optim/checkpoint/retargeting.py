@@ -16,8 +16,6 @@ import torch
 
 from ..algos.base import CommonOptions, ResilientOptimizer
 from ..algos.live.optimizer import LiveOptimizer
-from ..containers.refs import torch_dtype
-from ..containers.values import from_portable
 from ..migration.conversion import convert_param, why_not
 from ..migration.groups import PROGRESS
 from ..migration.merging import settings
@@ -25,6 +23,8 @@ from ..migration.moments import POWERS
 from ..schema.errors import InvalidArgumentError, MismatchError, NamingError
 from ..schema.plain import simplify
 from ..schema.snapshot import Extra, Group, OptimizerState, Snapshot
+from ..tensors.portable import from_portable
+from ..tensors.refs import torch_dtype
 
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 """The keys of a group that a scheduler keeps rates in."""

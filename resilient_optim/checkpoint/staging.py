@@ -5,11 +5,11 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..containers.memory import host_tensor
-from ..containers.refs import Held, row_chunks, torch_dtype
 from ..migration.fingerprint import fingerprint, sample
 from ..schema.snapshot import Snapshot, TensorRef
 from ..serialization.document import Flat, flatten
+from ..tensors.memory import host_tensor
+from ..tensors.refs import Held, row_chunks, torch_dtype
 
 _LATER = "later"
 

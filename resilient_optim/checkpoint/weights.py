@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torch import Tensor
 
-from ..containers.refs import own
 from ..schema.errors import CheckpointNotFoundError
 from ..serialization.opening import Location, StorageOptions, open_snapshot
+from ..tensors.refs import own
 
 
 def read_weights(url: Location, *, storage_options: StorageOptions = None) -> dict[str, Tensor]:

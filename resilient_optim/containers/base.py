@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..schema.errors import UnsupportedFormatError
 from ..schema.slots import Shape, Storage
-from .refs import torch_dtype
+from ..tensors.refs import torch_dtype
 
 Layout = dict[str, tuple[Shape, str]]
 """The shape and dtype of each part."""

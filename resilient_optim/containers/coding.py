@@ -14,10 +14,10 @@ from torch import Tensor
 from ..schema.errors import CorruptCheckpointError
 from ..schema.slots import PLAIN, ResolvedSlot, Role, Storage
 from ..schema.snapshot import SlotState, TensorRef
+from ..tensors.portable import from_portable
+from ..tensors.refs import Computed, Held, row_chunks, torch_dtype
 from .base import Container, container_type
 from .piecewise import encode_parts, row_decoder
-from .refs import Computed, Held, row_chunks, torch_dtype
-from .values import from_portable
 
 _ENCODED_ELEMENTS = 4 << 20
 

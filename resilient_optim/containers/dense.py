@@ -8,8 +8,8 @@ from torch import Tensor
 from ..kernels.codecs import round_to
 from ..schema.slots import Shape, Storage
 from ..schema.snapshot import DTYPES
+from ..tensors.refs import dtype_name
 from .base import Container, Layout
-from .refs import dtype_name
 
 _STORAGES = {getattr(torch, name): Storage("dense", name) for name in DTYPES}
 

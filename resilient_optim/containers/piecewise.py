@@ -16,10 +16,10 @@ from ..kernels.dct import dct_entries, makhoul
 from ..kernels.update import COMBINE, matrix_shape
 from ..schema.slots import Storage
 from ..schema.snapshot import TensorRef
+from ..tensors.refs import CHUNK_ELEMENTS, Computed, row_chunks
 from .base import Container
 from .factored import FACTORED, Factored
 from .lowrank import LowRank, low_rank
-from .refs import CHUNK_ELEMENTS, Computed, row_chunks
 
 _SLAB_ELEMENTS = 16 << 20
 

@@ -21,14 +21,14 @@ from torch import Tensor
 from ..algos.live.model import LiveModel
 from ..checkpoint.loading import load
 from ..checkpoint.saving import save
-from ..containers.refs import own
-from ..containers.values import from_portable
 from ..migration.groups import Policy
 from ..migration.report import Report
 from ..schema.errors import InvalidArgumentError, UnsupportedFormatError
 from ..schema.snapshot import Snapshot
 from ..serialization.opening import Location, StorageOptions, open_checkpoint
 from ..serialization.rules_file import Migrate, as_policy
+from ..tensors.portable import from_portable
+from ..tensors.refs import own
 from . import folders, several
 from .folders import Folder
 

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ..containers import container_type
 from ..containers.coding import decoded, encode, encoded, recoded
-from ..containers.refs import Computed, Held, row_chunks, torch_dtype
 from ..schema.slots import (
     FP32,
     PLAIN,
@@ -24,6 +23,7 @@ from ..schema.slots import (
     birth_slot,
 )
 from ..schema.snapshot import ParamState, SlotState, TensorRef
+from ..tensors.refs import Computed, Held, row_chunks, torch_dtype
 from .gather import Source, gather
 from .indices import NEW, IndexMap, simplified
 from .routes import Piece, Route, transposed

@@ -8,9 +8,9 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from ..containers.refs import Computed, torch_dtype
 from ..schema.slots import Shape
 from ..schema.snapshot import TensorRef
+from ..tensors.refs import Computed, torch_dtype
 from .indices import IndexMap, take_rows
 
 Source = tuple[TensorRef, Sequence[IndexMap]]

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from ..containers.coding import decoded
-from ..containers.refs import Computed, row_chunks
 from ..schema.slots import FP32, PLAIN, ResolvedSlot, Role, Shape
 from ..schema.snapshot import ParamState, SlotState, TensorRef
+from ..tensors.refs import Computed, row_chunks
 from .carry import step_of
 
 POWERS: dict[str, tuple[int, ...]] = {

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import torch
 
-from ..containers.refs import row_chunks
 from ..schema.errors import InvalidArgumentError, NamingError
 from ..schema.snapshot import Group, OptimizerState, Snapshot, TensorRef, Weight
 from ..schema.text import plural
+from ..tensors.refs import row_chunks
 from .carry import step_of
 from .groups import PROGRESS
 from .merging import mixed_optimizers, refuse, settings

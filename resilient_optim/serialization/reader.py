@@ -109,7 +109,7 @@ class StoredTensor(RawTensor):
     def read(self, rows: range | None = None) -> Tensor:
         import torch
 
-        from ..containers.memory import host_tensor
+        from ..tensors.memory import host_tensor
 
         start, stop, shape = 0, self.nbytes, self.shape
         if rows is not None:

@@ -10,8 +10,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from resilient_optim.containers.coding import decoded
-from resilient_optim.containers.values import from_portable
 from resilient_optim.serialization import foreign
+from resilient_optim.tensors.portable import from_portable
 from tests.foreign.cases import (
     CASES,
     FIXTURES,

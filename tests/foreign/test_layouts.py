@@ -10,10 +10,10 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
 from resilient_optim.algos import stock
-from resilient_optim.containers.values import from_portable
 from resilient_optim.schema.slots import Role
 from resilient_optim.serialization import foreign
 from resilient_optim.serialization.store.local import LocalStore
+from resilient_optim.tensors.portable import from_portable
 from tests.foreign.cases import Twins, assert_same, train, truth, values, why_unnamed
 
 STOCK = [

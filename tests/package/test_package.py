@@ -16,7 +16,7 @@ from tools.benchmarks.common import gpt2_shapes
 
 LAYERS = [
     *("cli", "integrations", "demo", "checkpoint", "analysis", "serialization", "algos"),
-    *("migration", "containers", "kernels", "schema", "_version"),
+    *("migration", "containers", "tensors", "kernels", "schema", "_version"),
 ]
 
 

@@ -27,8 +27,6 @@ import resilient_optim as ro
 from resilient_optim.algos.live.run import LiveRun
 from resilient_optim.algos.live.seats import RANKS, as_saved_by
 from resilient_optim.checkpoint.ranks.dividing import divide
-from resilient_optim.containers.refs import Held
-from resilient_optim.containers.regions import Region
 from resilient_optim.demo.language_model import LanguageModel
 from resilient_optim.migration.fingerprint import fingerprint
 from resilient_optim.migration.plan import Plan, make_plan
@@ -40,6 +38,8 @@ from resilient_optim.serialization.opening import open_snapshot
 from resilient_optim.serialization.spread import joined, publish
 from resilient_optim.serialization.store import open_store
 from resilient_optim.serialization.writer import Draft
+from resilient_optim.tensors.refs import Held
+from resilient_optim.tensors.regions import Region
 from tools.benchmarks.common import race
 
 MB = 1e6

@@ -26,7 +26,6 @@ import torch
 import resilient_optim as ro
 from resilient_optim.algos import stock
 from resilient_optim.checkpoint.outputs import write_output
-from resilient_optim.containers.refs import Computed, Held
 from resilient_optim.schema.slots import STEP, Shape
 from resilient_optim.schema.snapshot import (
     SOLE,
@@ -38,6 +37,7 @@ from resilient_optim.schema.snapshot import (
     Weight,
 )
 from resilient_optim.serialization.shards import Shard
+from resilient_optim.tensors.refs import Computed, Held
 
 from .common import gpt2_shapes
 

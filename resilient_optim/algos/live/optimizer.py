@@ -14,9 +14,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...containers.coding import initial
-from ...containers.refs import Held, dtype_name
-from ...containers.regions import Region, distributed_like, is_distributed
-from ...containers.values import from_portable, to_portable
 from ...migration.carry import carry, redeclare
 from ...migration.groups import PROGRESS, GroupPlan
 from ...migration.links import Link
@@ -25,6 +22,9 @@ from ...migration.routes import Piece, Route
 from ...schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
 from ...schema.slots import PLAIN, STEP, ResolvedSlot, Role, Shape, part_key
 from ...schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, TensorRef
+from ...tensors.portable import from_portable, to_portable
+from ...tensors.refs import Held, dtype_name
+from ...tensors.regions import Region, distributed_like, is_distributed
 from .. import stock
 from .model import LiveModel
 from .parking import PARKING, Parked, Parking, parking_of

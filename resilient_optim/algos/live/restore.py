@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from ...containers.regions import Region, local_of, region_of
-from ...containers.values import from_portable, to_portable
 from ...migration.groups import Policy
 from ...migration.names import module_of
 from ...migration.plan import Plan, make_plan
@@ -17,6 +15,8 @@ from ...migration.report import Report
 from ...migration.rules import Rules
 from ...schema.plain import simplify
 from ...schema.snapshot import SlotState, Snapshot
+from ...tensors.portable import from_portable, to_portable
+from ...tensors.regions import Region, local_of, region_of
 from .extras import Accessor, accessor, all_or_none, fill_in_place
 from .model import inner_tensors
 from .optimizer import set_option

@@ -21,9 +21,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...containers import container_type
-from ...containers.refs import Computed, Held, dtype_name
-from ...containers.regions import is_distributed
-from ...containers.values import from_portable, to_portable
 from ...migration.fingerprint import fingerprint_of
 from ...migration.names import strip_wrappers
 from ...migration.report import Report
@@ -38,6 +35,9 @@ from ...schema.errors import (
 from ...schema.records import MALFORMED, Declarations, shape_from_json, slot_from_json
 from ...schema.slots import PLAIN, ResolvedSlot, Role, Storage, part_key
 from ...schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, Snapshot, Weight
+from ...tensors.portable import from_portable, to_portable
+from ...tensors.refs import Computed, Held, dtype_name
+from ...tensors.regions import is_distributed
 from .. import stock
 from .optimizer import HEADER, options_of
 from .restore import restore

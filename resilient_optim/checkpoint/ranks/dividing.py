@@ -6,7 +6,6 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from ...containers.refs import is_whole, region_in, rows_of
 from ...migration.precision import in_format
 from ...schema.errors import InvalidArgumentError
 from ...schema.snapshot import SlotState, Snapshot, TensorRef
@@ -15,6 +14,7 @@ from ...serialization.manifest import checksum
 from ...serialization.shards import SMALL
 from ...serialization.sharing import frozen_keys
 from ...serialization.spread import Split, Whole
+from ...tensors.refs import is_whole, region_in, rows_of
 from .peers import Peers
 
 

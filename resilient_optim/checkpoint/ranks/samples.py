@@ -9,9 +9,9 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from ...containers.refs import Held
 from ...migration.fingerprint import fingerprint, sample_of_rows
 from ...schema.snapshot import Weight
+from ...tensors.refs import Held
 
 Samples = dict[str, tuple[int, str]]
 """By weight, the first of this rank's rows, and the sampled values in those rows."""

@@ -10,7 +10,6 @@ from typing import Any
 import xxhash
 
 from ...algos.live.seats import RANKS, all_extras, as_saved_by
-from ...containers.refs import is_whole
 from ...migration.fingerprint import fingerprint, sample
 from ...schema.errors import RankError, StorageError
 from ...schema.plain import to_json
@@ -24,6 +23,7 @@ from ...serialization.sharing import Sharing
 from ...serialization.spread import joined, publish
 from ...serialization.store import Store
 from ...serialization.writer import Draft, drafting
+from ...tensors.refs import is_whole
 from ..staging import Staging
 from .dividing import Share, converted, divide
 from .peers import Meeting, unanimous

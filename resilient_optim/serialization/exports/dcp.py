@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.distributed.checkpoint import metadata as dcp
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-from ...containers.refs import Held, row_chunks, torch_dtype
 from ...schema.errors import UnstorableValueError
 from ...schema.snapshot import TensorRef
+from ...tensors.refs import Held, row_chunks, torch_dtype
 from ..progress import Advance
 from ..store import Store
 

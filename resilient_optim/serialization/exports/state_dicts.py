@@ -9,12 +9,12 @@ import torch
 
 from ...algos.base import CommonOptions
 from ...containers.coding import cast, decoded, recoded
-from ...containers.values import from_portable
 from ...migration.carry import without_births
 from ...migration.groups import PROGRESS
 from ...schema.slots import FP32, PLAIN, STEP, Role, Storage
 from ...schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, Snapshot
 from ...schema.text import plural
+from ...tensors.portable import from_portable
 
 _OURS = (*CommonOptions.__annotations__, *PROGRESS, "decouple")
 _ADAM_OPTIONS = {

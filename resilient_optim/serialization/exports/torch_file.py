@@ -17,8 +17,8 @@ from typing import IO, Any
 import torch
 from torch import Tensor
 
-from ...containers.refs import Held, row_chunks, torch_dtype
 from ...schema.snapshot import TensorRef
+from ...tensors.refs import Held, row_chunks, torch_dtype
 from ..progress import Advance
 from ..shards import bytes_of
 from ..store import Store, syscalls

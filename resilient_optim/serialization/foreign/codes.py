@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...containers.refs import row_chunks
 from ...schema.slots import Shape
 from ...schema.snapshot import TensorRef
+from ...tensors.refs import row_chunks
 from .pickles import Subclass
 from .refs import flat
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ...algos import stock
-from ...containers.refs import Held
 from ...schema.slots import STEP, Shape
 from ...schema.snapshot import Snapshot, TensorRef
+from ...tensors.refs import Held
 from . import originals, ours
 from .codes import Coded
 from .saved import Entry, Saved, refusal

@@ -18,8 +18,8 @@ from typing import IO, Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 
-from ...containers.refs import dtype_name
 from ...schema.slots import Shape
+from ...tensors.refs import dtype_name
 from .files import File
 from .refs import Blob, Stored
 

@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from ...containers.coding import decoded
-from ...containers.values import to_portable
 from ...migration.names import without_wrappers
 from ...schema.errors import CorruptCheckpointError, ResilientOptimError
 from ...schema.slots import STEP
 from ...schema.snapshot import SOLE, Extra, Group, OptimizerState, ParamState, Snapshot, Weight
 from ...schema.text import printable
+from ...tensors.portable import to_portable
 from . import adapters, dialects, evidence, layouts, weights
 from .files import locate
 from .layouts import Found

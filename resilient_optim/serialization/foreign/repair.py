@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ...containers.coding import decoded
-from ...containers.refs import Computed
 from ...schema.slots import STEP, STEP_SLOT
 from ...schema.snapshot import ParamState, SlotState, Snapshot
 from ...schema.text import plural
+from ...tensors.refs import Computed
 from .codes import Linear
 from .saved import counter
 

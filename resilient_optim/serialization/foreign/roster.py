@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...containers.refs import dtype_name, row_chunks
 from ...migration.names import strip_wrappers
 from ...schema.snapshot import DTYPES, TensorRef, Weight
+from ...tensors.refs import dtype_name, row_chunks
 from .archives import Safetensors
 from .refs import identity
 

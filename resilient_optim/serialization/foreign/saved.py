@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from ...algos import stock
-from ...containers.refs import Held
-from ...containers.values import from_portable, to_portable
 from ...migration.names import strip_wrappers
 from ...schema.errors import UnsupportedFormatError
 from ...schema.slots import Shape
 from ...schema.snapshot import ParamState, SlotState, Snapshot, TensorRef
 from ...schema.text import printable
+from ...tensors.portable import from_portable, to_portable
+from ...tensors.refs import Held
 from .codes import Coded, decoded_slots
 from .pickles import objects
 from .refs import loaded, stand_in

@@ -1,0 +1,113 @@
+"""`TensorRef`s over tensors in memory and over computations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+import torch
+from torch import Tensor
+
+from ..schema.errors import InvalidArgumentError
+from ..schema.slots import Shape
+from ..schema.snapshot import TensorRef
+from .regions import Region, is_distributed, local_of, region_of
+
+CHUNK_ELEMENTS = 1 << 20
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def torch_dtype(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name!r} is not a dtype")
+    return dtype
+
+
+class Held(TensorRef):
+    """A tensor that is already in memory, on any device.
+
+    With a `region`, `tensor` is only this rank's rows of it, and no others can be read.
+    """
+
+    borrowed = True
+    region: Region | None = None
+
+    def __init__(self, tensor: Tensor, where: str = "A DTensor") -> None:
+        self.shape = tuple(tensor.shape)
+        self.dtype = dtype_name(tensor.dtype)
+        if is_distributed(tensor):
+            self.region, tensor = region_of(tensor, where), local_of(tensor)
+        self.tensor = tensor.detach()
+
+    @classmethod
+    def part(cls, local: Tensor, shape: Shape, region: Region) -> Held:
+        held = cls(local)
+        held.shape, held.region = shape, region
+        return held
+
+    def read(self, rows: range | None = None) -> Tensor:
+        if self.region is None:
+            return self.tensor if rows is None else self.tensor[rows.start : rows.stop]
+        here, rows = self.region.rows, range(self.shape[0]) if rows is None else rows
+        if rows and not here.start <= rows.start < rows.stop <= here.stop:
+            raise InvalidArgumentError(
+                f"Rows {rows.start} to {rows.stop} of a tensor of shape {self.shape} are needed, "
+                "and some lie on another rank. To edit a sharded model, save it on all ranks, "
+                "and load that into the edited model with migrate=True."
+            )
+        return self.tensor[rows.start - here.start :][: len(rows)]
+
+
+class Computed(TensorRef):
+    """A tensor that `compute(rows)` makes anew on each read; `rows` is None for all of it."""
+
+    def __init__(self, shape: Shape, dtype: str, compute: Callable[[range | None], Tensor]) -> None:
+        self.shape, self.dtype, self._compute = tuple(shape), dtype, compute
+
+    def read(self, rows: range | None = None) -> Tensor:
+        return self._compute(rows)
+
+
+def row_chunks(shape: Shape, elements: int = CHUNK_ELEMENTS) -> Iterator[range | None]:
+    """Cut the first axis into runs of about `elements`; a small tensor is one chunk, None."""
+    if math.prod(shape) <= elements:
+        yield None
+        return
+    step = max(1, elements // math.prod(shape[1:]))
+    for start in range(0, shape[0], step):
+        yield range(start, min(start + step, shape[0]))
+
+
+def region_in(ref: TensorRef) -> Region | None:
+    return getattr(ref, "region", None)
+
+
+def is_whole(ref: TensorRef) -> bool:
+    """False, on every rank, for a tensor of which some rank cannot read all the rows."""
+    return region_in(ref) is None
+
+
+def own(ref: TensorRef) -> Tensor:
+    """Read a tensor into memory that nobody else holds."""
+    tensor = ref.read()
+    return tensor.clone() if ref.borrowed else tensor
+
+
+def rows_of(ref: TensorRef, rows: range) -> TensorRef:
+    """Some rows of a tensor, as a tensor of their own. Nothing is read or copied yet."""
+    shape = (len(rows), *ref.shape[1:])
+    if not rows:
+        return Held(torch.empty(shape, dtype=torch_dtype(ref.dtype), device="cpu"))
+    if isinstance(ref, Held):
+        return Held(ref.read(rows))
+
+    def compute(some: range | None) -> Tensor:
+        return ref.read(rows if some is None else rows[some.start : some.stop])
+
+    part = Computed(shape, ref.dtype, compute)
+    part.borrowed, part.byproduct = ref.borrowed, ref.byproduct
+    return part
