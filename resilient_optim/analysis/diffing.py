@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from ..containers.coding import decoded
-from ..migration.merging import settings
+from ..migration.merge.checks import settings
+from ..migration.merge.union import same_weight
 from ..migration.moments import floats
-from ..migration.union import same_weight
 from ..schema.errors import InvalidArgumentError
 from ..schema.plain import simplify
 from ..schema.slots import PLAIN, Role

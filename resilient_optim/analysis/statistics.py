@@ -12,8 +12,8 @@ from torch import Tensor
 
 from ..containers.coding import decoded
 from ..kernels.codecs import POSITIVE_NAN, SIGNED_LEVELS
-from ..migration.carry import step_of
 from ..migration.moments import floats
+from ..migration.remap import step_of
 from ..schema.slots import PLAIN, STEP, Role
 from ..schema.snapshot import ParamState, SlotState, Snapshot, TensorRef, Weight
 from ..serialization.progress import Advance, progress

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..containers.coding import decoded
-from ..migration.carry import step_of, without_births
 from ..migration.moments import POWERS, filled, floats, moment, restrained, scaled
+from ..migration.remap import step_of, without_births
 from ..schema.plain import simplify
 from ..schema.slots import Role
 from ..schema.snapshot import OptimizerState, ParamState, Snapshot, TensorRef

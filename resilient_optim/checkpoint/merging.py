@@ -8,9 +8,9 @@ from typing import Any
 
 from ..analysis.outcome import outcome
 from ..analysis.reading import open_input
-from ..migration.average import average
+from ..migration.merge.average import average
+from ..migration.merge.union import union
 from ..migration.precision import choice, compressed
-from ..migration.union import union
 from ..schema.errors import InvalidArgumentError
 from ..serialization.opening import Location, StorageOptions
 from .outputs import output_folder, write_output

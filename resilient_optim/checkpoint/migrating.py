@@ -7,11 +7,11 @@ from dataclasses import replace
 from torch import nn
 
 from ..algos.live.model import LiveModel
-from ..migration.fingerprint import fingerprint_of
-from ..migration.homes import find_homes
-from ..migration.links import Matching
-from ..migration.matching import match
+from ..migration.matching.fingerprint import fingerprint_of
+from ..migration.matching.links import Matching
+from ..migration.matching.match import match
 from ..migration.plan import Planner, Target, start_matching
+from ..migration.regroup import find_homes
 from ..migration.report import Report
 from ..migration.rules import Rules
 from ..schema.errors import NamingError

@@ -18,7 +18,7 @@ from ..algos.base import CommonOptions, ResilientOptimizer
 from ..algos.live.optimizer import LiveOptimizer
 from ..migration.conversion import convert_param, why_not
 from ..migration.groups import PROGRESS
-from ..migration.merging import settings
+from ..migration.merge.checks import settings
 from ..migration.moments import POWERS
 from ..schema.errors import InvalidArgumentError, MismatchError, NamingError
 from ..schema.plain import simplify

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ..migration.fingerprint import fingerprint, sample
+from ..migration.matching.fingerprint import fingerprint, sample
 from ..schema.snapshot import Snapshot, TensorRef
 from ..serialization.document import Flat, flatten
 from ..tensors.memory import host_tensor

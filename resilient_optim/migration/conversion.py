@@ -13,8 +13,8 @@ from dataclasses import replace
 from ..containers.coding import decoded, encoded, recoded
 from ..schema.slots import STEP, Fill, ResolvedSlot, Role
 from ..schema.snapshot import ParamState, SlotState, TensorRef
-from .carry import initial_state, step_of, without_births
 from .moments import POWERS, covers, filled, holders, mapped, moment, pooled, scaled
+from .remap import initial_state, step_of, without_births
 
 _SOURCE_ONLY = ("nadam",)
 """NAdam's `mu_product` is a history of its own schedule, which nobody else keeps."""

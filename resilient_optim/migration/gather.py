@@ -11,7 +11,7 @@ from torch import Tensor
 from ..schema.slots import Shape
 from ..schema.snapshot import TensorRef
 from ..tensors.refs import Computed, torch_dtype
-from .indices import IndexMap, take_rows
+from .matching.indices import IndexMap, take_rows
 
 Source = tuple[TensorRef, Sequence[IndexMap]]
 

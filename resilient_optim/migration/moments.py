@@ -14,7 +14,7 @@ from ..containers.coding import decoded
 from ..schema.slots import FP32, PLAIN, ResolvedSlot, Role, Shape
 from ..schema.snapshot import ParamState, SlotState, TensorRef
 from ..tensors.refs import Computed, row_chunks
-from .carry import step_of
+from .remap import step_of
 
 POWERS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("adam", "radam", "nadam", "sparse_adam", "AdamMini"), (1, 2)),

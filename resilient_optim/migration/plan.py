@@ -13,18 +13,18 @@ from ..schema.errors import InvalidArgumentError, MismatchError
 from ..schema.slots import ResolvedSlot, Shape
 from ..schema.snapshot import Group, OptimizerState, ParamState, Snapshot
 from ..schema.text import plural
-from .carry import carry, redeclare
 from .conversion import convert_param, why_not
-from .doubts import raise_doubts, some
 from .groups import PROGRESS, GroupPlan, Policy, plan_group
-from .ledger import Ledger, amended
-from .links import Matching
-from .matching import match
+from .matching.assumptions import raise_doubts, some
+from .matching.links import Matching
+from .matching.match import match
+from .matching.pairing import align_positions, pair_optimizers, tensors_of
+from .matching.router import Router
+from .matching.routes import Route
 from .moments import restrained
-from .pairing import align_positions, pair_optimizers, tensors_of
+from .remap import carry, redeclare
 from .report import Entry, Report
-from .router import Router
-from .routes import Route
+from .report_builder import Ledger, amended
 from .rules import Rules
 from .weights import plan_weights
 

@@ -7,11 +7,11 @@ from dataclasses import replace
 from ..containers.coding import cast
 from ..schema.errors import MismatchError
 from ..schema.snapshot import Snapshot, TensorRef, Weight
-from .fingerprint import holds
 from .gather import gather
-from .ledger import Ledger, amended
+from .matching.fingerprint import holds
+from .matching.routes import Route, transposed
 from .report import Report
-from .routes import Route, transposed
+from .report_builder import Ledger, amended
 
 
 def plan_weights(

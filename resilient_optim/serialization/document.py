@@ -50,7 +50,7 @@ class Text(TensorRef):
 
 
 def flatten(snapshot: Snapshot) -> Flat:
-    from ..migration.fingerprint import fingerprint_of
+    from ..migration.matching.fingerprint import fingerprint_of
 
     sections: dict[str, dict[str, TensorRef]] = {"model": {}, "optimizer": {}, "extras": {}}
     taken = {"__metadata__": 1}  # reserved by safetensors

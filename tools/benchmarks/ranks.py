@@ -28,7 +28,7 @@ from resilient_optim.algos.live.run import LiveRun
 from resilient_optim.algos.live.seats import RANKS, as_saved_by
 from resilient_optim.checkpoint.ranks.dividing import divide
 from resilient_optim.demo.language_model import LanguageModel
-from resilient_optim.migration.fingerprint import fingerprint
+from resilient_optim.migration.matching.fingerprint import fingerprint
 from resilient_optim.migration.plan import Plan, make_plan
 from resilient_optim.schema.snapshot import Snapshot
 from resilient_optim.serialization.document import flatten

@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...containers.coding import initial
-from ...migration.carry import carry, redeclare
 from ...migration.groups import PROGRESS, GroupPlan
-from ...migration.links import Link
+from ...migration.matching.links import Link
+from ...migration.matching.routes import Piece, Route
 from ...migration.names import strip_wrappers
-from ...migration.routes import Piece, Route
+from ...migration.remap import carry, redeclare
 from ...schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
 from ...schema.slots import PLAIN, STEP, ResolvedSlot, Role, Shape, part_key
 from ...schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, TensorRef

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...migration.carry import step_of
-from ...migration.evidence import descends
-from ...migration.homes import Home, find_homes
-from ...migration.links import Link
-from ...migration.matching import match
+from ...migration.matching.by_values import descends
+from ...migration.matching.links import Link
+from ...migration.matching.match import match
+from ...migration.matching.pairing import renamed
 from ...migration.names import without_wrappers
-from ...migration.pairing import renamed
 from ...migration.plan import Planner, start_matching
+from ...migration.regroup import Home, find_homes
+from ...migration.remap import step_of
 from ...migration.report import Report
 from ...migration.rules import Rules
 from ...schema.errors import MismatchError

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...migration.carry import step_of
 from ...migration.plan import Target
+from ...migration.remap import step_of
 from ...schema.errors import InvalidArgumentError
 from ...schema.snapshot import SOLE, Extra, OptimizerState, Snapshot, Weight
 from ...tensors.portable import to_portable

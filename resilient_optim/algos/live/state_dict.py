@@ -21,7 +21,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...containers import container_type
-from ...migration.fingerprint import fingerprint_of
+from ...migration.matching.fingerprint import fingerprint_of
 from ...migration.names import strip_wrappers
 from ...migration.report import Report
 from ...migration.rules import Rules

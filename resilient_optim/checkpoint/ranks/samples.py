@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from ...migration.fingerprint import fingerprint, sample_of_rows
+from ...migration.matching.fingerprint import fingerprint, sample_of_rows
 from ...schema.snapshot import Weight
 from ...tensors.refs import Held
 

@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from ...algos.live.seats import RANKS, all_extras, as_saved_by
-from ...migration.fingerprint import fingerprint, sample
+from ...migration.matching.fingerprint import fingerprint, sample
 from ...schema.errors import RankError, StorageError
 from ...schema.plain import to_json
 from ...schema.snapshot import Extra, Snapshot, TensorRef

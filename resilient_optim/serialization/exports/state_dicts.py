@@ -9,8 +9,8 @@ import torch
 
 from ...algos.base import CommonOptions
 from ...containers.coding import cast, decoded, recoded
-from ...migration.carry import without_births
 from ...migration.groups import PROGRESS
+from ...migration.remap import without_births
 from ...schema.slots import FP32, PLAIN, STEP, Role, Storage
 from ...schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, Snapshot
 from ...schema.text import plural

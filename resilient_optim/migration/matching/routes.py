@@ -8,8 +8,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..schema.snapshot import TensorRef
-from ..tensors.refs import Computed, row_chunks
+from ...schema.snapshot import TensorRef
+from ...tensors.refs import Computed, row_chunks
 from .indices import IndexMap
 from .links import Link
 

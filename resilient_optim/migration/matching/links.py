@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ..schema.snapshot import Weight
+from ...schema.snapshot import Weight
 
 Basis = Literal["name", "adapter", "weights", "neighbours", "rule", "untied", "same"]
 """Why two tensors were matched. `"same"` is one live object; `"name"` allows for wrappers."""

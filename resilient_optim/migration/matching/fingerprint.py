@@ -9,8 +9,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..schema.snapshot import TensorRef, Weight
-from ..tensors.refs import is_whole, row_chunks
+from ...schema.snapshot import TensorRef, Weight
+from ...tensors.refs import is_whole, row_chunks
 
 SAMPLE = 1024
 CONSTANT = "="

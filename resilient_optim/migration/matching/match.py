@@ -11,13 +11,13 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-from ..schema.text import split_indices
-from .directed import check_displaced, follow_rules, spellings
-from .evidence import descends
+from ...schema.text import split_indices
+from ..names import stack_position, without_adapter_name, without_wrappers
+from ..rules import Rules
+from .by_rules import check_displaced, follow_rules, spellings
+from .by_values import descends
 from .fingerprint import forms, holds, is_distinctive
 from .links import Basis, Link, Matching
-from .names import stack_position, without_adapter_name, without_wrappers
-from .rules import Rules
 
 _SEARCH_BUDGET = 1 << 28
 """Elements to compare in all, which keeps the search to seconds."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from ..schema.errors import MismatchError
-from ..schema.plain import simplify
-from ..schema.snapshot import Group, OptimizerState, Snapshot
-from ..schema.text import plural
-from .groups import LIVE_OPTIONS, PROGRESS
+from ...schema.errors import MismatchError
+from ...schema.plain import simplify
+from ...schema.snapshot import Group, OptimizerState, Snapshot
+from ...schema.text import plural
+from ..groups import LIVE_OPTIONS, PROGRESS
 
 
 def mixed_optimizers(snapshots: Sequence[Snapshot]) -> list[str]:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from .directed import closest
-from .links import Matching
+from .matching.by_rules import closest
+from .matching.links import Matching
+from .matching.routes import Route
 from .report import Action, Entry
-from .routes import Route
 
 _BASES = {
     "weights": "recognised by its weights",

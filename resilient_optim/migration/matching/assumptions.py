@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from ..names import stack_position, without_wrappers
 from .fingerprint import is_distinctive
 from .links import Matching
-from .names import stack_position, without_wrappers
 from .routes import Doubt, Route
 
 _WARNINGS: dict[Doubt, str] = {

@@ -9,9 +9,9 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from ..schema.slots import Shape
-from ..schema.snapshot import TensorRef, Weight
-from ..tensors.refs import is_whole
+from ...schema.slots import Shape
+from ...schema.snapshot import TensorRef, Weight
+from ...tensors.refs import is_whole
 from .fingerprint import SAMPLE, holds, is_distinctive
 from .indices import NEW, Comparison, IndexMap, find_maps, leading
 from .links import Matching

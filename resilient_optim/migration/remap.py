@@ -25,8 +25,8 @@ from ..schema.slots import (
 from ..schema.snapshot import ParamState, SlotState, TensorRef
 from ..tensors.refs import Computed, Held, row_chunks, torch_dtype
 from .gather import Source, gather
-from .indices import NEW, IndexMap, simplified
-from .routes import Piece, Route, transposed
+from .matching.indices import NEW, IndexMap, simplified
+from .matching.routes import Piece, Route, transposed
 
 _FILLS = {
     Fill.NEWBORN: "get a step count of their own",

@@ -7,13 +7,13 @@ from dataclasses import replace
 
 import torch
 
-from ..schema.errors import InvalidArgumentError, NamingError
-from ..schema.snapshot import Group, OptimizerState, Snapshot, TensorRef, Weight
-from ..schema.text import plural
-from ..tensors.refs import row_chunks
-from .carry import step_of
-from .groups import PROGRESS
-from .merging import mixed_optimizers, refuse, settings
+from ...schema.errors import InvalidArgumentError, NamingError
+from ...schema.snapshot import Group, OptimizerState, Snapshot, TensorRef, Weight
+from ...schema.text import plural
+from ...tensors.refs import row_chunks
+from ..groups import PROGRESS
+from ..remap import step_of
+from .checks import mixed_optimizers, refuse, settings
 
 CONFLICT_RULES = ("error", "first", "last", "newest")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..schema.snapshot import Snapshot, Weight
 from ..schema.text import fold_names, split_indices
-from .links import Link
+from .matching.links import Link
 
 Home = tuple[str, int]
 """An optimizer's key, and the position of one of its groups."""

@@ -8,13 +8,13 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
-from ..schema.slots import Shape
-from .directed import refuse_rules, sides
-from .evidence import Evidence
+from ...schema.slots import Shape
+from ..rules import Pattern, Rules, Sections
+from .by_rules import refuse_rules, sides
+from .by_values import Evidence
 from .indices import NEW, IndexMap, leading, simplified
 from .links import Link, Matching
 from .routes import Piece, Route
-from .rules import Pattern, Rules, Sections
 from .sections import UNEQUAL, by_section, fused_sections
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
 
-from ..schema.errors import MismatchError
-from ..schema.snapshot import Weight
+from ...schema.errors import MismatchError
+from ...schema.snapshot import Weight
+from ..rules import Pattern, Rules
 from .links import Link, Matching
-from .rules import Pattern, Rules
 
 
 def spellings(weights: Mapping[str, Weight]) -> dict[str, str]:

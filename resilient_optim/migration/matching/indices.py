@@ -10,8 +10,8 @@ import torch
 import xxhash
 from torch import Tensor
 
-from ..schema.snapshot import TensorRef
-from ..tensors.refs import row_chunks, torch_dtype
+from ...schema.snapshot import TensorRef
+from ...tensors.refs import row_chunks, torch_dtype
 
 IndexMap = Tensor | None
 """For each new index along an axis the old one, or -1. None stands for no change."""

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from ..schema.slots import Shape
-from ..schema.snapshot import Weight
+from ...schema.slots import Shape
+from ...schema.snapshot import Weight
+from ..rules import Sections
 from .indices import NEW
-from .rules import Sections
 
 UNEQUAL = "unequal"
 _ATTENTION = re.compile(

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from ..schema.errors import MismatchError, NamingError
-from ..schema.snapshot import Group, OptimizerState, Snapshot, Weight
-from .names import without_wrappers
+from ...schema.errors import MismatchError, NamingError
+from ...schema.snapshot import Group, OptimizerState, Snapshot, Weight
+from ..names import without_wrappers
 
 
 def tensors_of(snapshot: Snapshot, others: Mapping[str, Weight] | None = None) -> dict[str, Weight]:

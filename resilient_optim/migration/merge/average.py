@@ -10,17 +10,17 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from ..containers import container_type
-from ..containers.coding import decoded, encoded
-from ..schema.errors import InvalidArgumentError
-from ..schema.slots import FP32, PLAIN, ResolvedSlot, Role
-from ..schema.snapshot import OptimizerState, ParamState, SlotState, Snapshot, TensorRef, Weight
-from ..schema.text import plural
-from ..tensors.refs import Computed, torch_dtype
-from .carry import step_of, without_births
-from .merging import mixed_optimizers, refuse, settings
-from .moments import filled, floats, mapped, restrained, scaled
-from .precision import in_format
+from ...containers import container_type
+from ...containers.coding import decoded, encoded
+from ...schema.errors import InvalidArgumentError
+from ...schema.slots import FP32, PLAIN, ResolvedSlot, Role
+from ...schema.snapshot import OptimizerState, ParamState, SlotState, Snapshot, TensorRef, Weight
+from ...schema.text import plural
+from ...tensors.refs import Computed, torch_dtype
+from ..moments import filled, floats, mapped, restrained, scaled
+from ..precision import in_format
+from ..remap import step_of, without_births
+from .checks import mixed_optimizers, refuse, settings
 from .union import same_weight
 
 _UNCOMPARED = (Role.KEY, Role.BIRTH)

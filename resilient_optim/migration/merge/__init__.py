@@ -1,0 +1,1 @@
+"""Combine several snapshots into one, by union or by average."""
