@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from ..algos.live import rebinding
-from ..algos.live.restore import restore
-from ..algos.live.run import LiveRun, Optimizers
+from ..live import rebind as rebinding
+from ..live.restore import restore
+from ..live.training_state import LiveRun, Optimizers
 from ..migration.groups import Policy
 from ..migration.report import Report
 from ..serialization.opening import (

@@ -11,8 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from ..algos.live.restore import restore
-from ..algos.live.run import LiveRun, Optimizers
+from ..live.restore import restore
+from ..live.training_state import LiveRun, Optimizers
 from ..migration.groups import Policy
 from ..migration.report import Report
 from ..schema.errors import (

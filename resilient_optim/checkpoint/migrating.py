@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from ..algos.live.model import LiveModel
+from ..live.model import LiveModel
 from ..migration.matching.fingerprint import fingerprint_of
 from ..migration.matching.links import Matching
 from ..migration.matching.match import match

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..algos.live.run import LiveRun, Optimizers
 from ..containers.coding import check_layout, decoded
+from ..live.training_state import LiveRun, Optimizers
 from ..schema.errors import NamingError
 from ..schema.plain import Tagged
 from ..schema.slots import PLAIN, Role

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ..algos.base import CommonOptions, ResilientOptimizer
-from ..algos.live.optimizer import LiveOptimizer
+from ..live.optimizer import LiveOptimizer
 from ..migration.conversion import convert_param, why_not
 from ..migration.groups import PROGRESS
 from ..migration.merge.checks import settings

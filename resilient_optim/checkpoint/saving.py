@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from ..algos.live.run import LiveRun, Optimizers
+from ..live.training_state import LiveRun, Optimizers
 from ..migration.precision import in_format
 from ..schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
 from ..schema.snapshot import Snapshot

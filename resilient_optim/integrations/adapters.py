@@ -8,7 +8,7 @@ from safetensors import safe_open
 from torch import nn
 from torch.optim import Optimizer
 
-from ..algos.live.run import LiveRun
+from ..live.training_state import LiveRun
 from ..migration.names import without_adapter_name
 
 _ADAPTER_FILE = "adapter_model.safetensors"

@@ -18,9 +18,9 @@ from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Stra
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
-from ..algos.live.model import LiveModel
 from ..checkpoint.loading import load
 from ..checkpoint.saving import save
+from ..live.model import LiveModel
 from ..migration.groups import Policy
 from ..migration.report import Report
 from ..schema.errors import InvalidArgumentError, UnsupportedFormatError

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
-from ..algos.live.run import LiveRun
+from ..live.training_state import LiveRun
 from ..migration.names import without_wrappers
 from ..schema.snapshot import SOLE, Snapshot
 from ..serialization.opening import Location, StorageOptions, open_snapshot

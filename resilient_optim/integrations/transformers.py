@@ -22,9 +22,9 @@ from transformers import Trainer
 from transformers.trainer_callback import ExportableState
 
 from ..algos.base import ResilientOptimizer
-from ..algos.live.extras import Generators
 from ..checkpoint.loading import load
 from ..checkpoint.saving import save
+from ..live.extras import Generators
 from ..migration.groups import Policy
 from ..migration.report import Report
 from ..schema.errors import (

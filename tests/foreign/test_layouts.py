@@ -9,7 +9,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
-from resilient_optim.algos import stock
+from resilient_optim.live import stock
 from resilient_optim.schema.slots import Role
 from resilient_optim.serialization import foreign
 from resilient_optim.serialization.store.local import LocalStore

@@ -16,7 +16,7 @@ from tools.benchmarks.common import gpt2_shapes
 
 LAYERS = [
     *("cli", "integrations", "demo", "checkpoint", "analysis", "serialization", "algos"),
-    *("migration", "containers", "tensors", "kernels", "schema", "_version"),
+    *("live", "migration", "containers", "tensors", "kernels", "schema", "_version"),
 ]
 
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import resilient_optim as ro
-from resilient_optim.algos.live.run import LiveRun
+from resilient_optim.live.training_state import LiveRun
 from resilient_optim.migration.plan import make_plan
 from resilient_optim.serialization.opening import open_snapshot
 

@@ -1,1 +1,1 @@
-"""Between live optimizers and models on one side and snapshots on the other."""
+"""Import paths that pickles from release 0.1.0 name. The code is in `resilient_optim.live`."""

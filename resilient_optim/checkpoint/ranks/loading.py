@@ -8,8 +8,8 @@ from typing import Any
 
 import xxhash
 
-from ...algos.live.restore import Restoration, prepare
-from ...algos.live.run import LiveRun
+from ...live.restore import Restoration, prepare
+from ...live.training_state import LiveRun
 from ...migration.groups import Policy
 from ...migration.plan import Plan
 from ...migration.report import Report

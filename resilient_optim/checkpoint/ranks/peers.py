@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from ...algos.live.seats import Seat
+from ...live.per_rank import Seat
 from ...schema import errors
 from ...schema.errors import CorruptCheckpointError, InvalidArgumentError, MismatchError, RankError
 from ...schema.text import printable

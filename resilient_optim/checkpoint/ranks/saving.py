@@ -9,7 +9,7 @@ from typing import Any
 
 import xxhash
 
-from ...algos.live.seats import RANKS, all_extras, as_saved_by
+from ...live.per_rank import RANKS, all_extras, as_saved_by
 from ...migration.matching.fingerprint import fingerprint, sample
 from ...schema.errors import RankError, StorageError
 from ...schema.plain import to_json

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...algos import stock
+from ...live import stock
 from ...schema.slots import STEP, Shape
 from ...schema.snapshot import Snapshot, TensorRef
 from ...tensors.refs import Held

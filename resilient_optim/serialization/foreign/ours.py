@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ...algos.live.optimizer import HEADER
-from ...algos.live.state_dict import read_state_dict
+from ...live.optimizer import HEADER
+from ...live.state_dict import read_state_dict
 from ...schema.slots import part_key
 from ...schema.snapshot import SOLE, SlotState
 from .saved import Entry, Saved

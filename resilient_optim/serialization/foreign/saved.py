@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...algos import stock
+from ...live import stock
 from ...migration.names import strip_wrappers
 from ...schema.errors import UnsupportedFormatError
 from ...schema.slots import Shape

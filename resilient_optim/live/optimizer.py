@@ -13,22 +13,22 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...containers.coding import initial
-from ...migration.groups import PROGRESS, GroupPlan
-from ...migration.matching.links import Link
-from ...migration.matching.routes import Piece, Route
-from ...migration.names import strip_wrappers
-from ...migration.remap import carry, redeclare
-from ...schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
-from ...schema.slots import PLAIN, STEP, ResolvedSlot, Role, Shape, part_key
-from ...schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, TensorRef
-from ...tensors.portable import from_portable, to_portable
-from ...tensors.refs import Held, dtype_name
-from ...tensors.regions import Region, distributed_like, is_distributed
-from .. import stock
+from ..containers.coding import initial
+from ..migration.groups import PROGRESS, GroupPlan
+from ..migration.matching.links import Link
+from ..migration.matching.routes import Piece, Route
+from ..migration.names import strip_wrappers
+from ..migration.remap import carry, redeclare
+from ..schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
+from ..schema.slots import PLAIN, STEP, ResolvedSlot, Role, Shape, part_key
+from ..schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, TensorRef
+from ..tensors.portable import from_portable, to_portable
+from ..tensors.refs import Held, dtype_name
+from ..tensors.regions import Region, distributed_like, is_distributed
+from . import stock
 from .model import LiveModel
 from .parking import PARKING, Parked, Parking, parking_of
-from .placing import follows_rows, held_rows, marked, owner_of, slot_region
+from .placement import follows_rows, held_rows, marked, owner_of, slot_region
 
 HEADER = "resilient_optim"
 """The key under which `state_dict()` adds declarations to a group."""

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.optim.lr_scheduler import LambdaLR
 
-from ...migration.groups import Policy
-from ...migration.report import Change, Report
-from ...schema.plain import simplify
+from ..migration.groups import Policy
+from ..migration.report import Change, Report
+from ..schema.plain import simplify
 from .optimizer import set_option
 
 _PER_GROUP = frozenset(

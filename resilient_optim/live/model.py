@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...migration.names import strip_wrappers
-from ...schema.errors import InvalidArgumentError
-from ...schema.snapshot import TensorRef, Weight
-from ...tensors.portable import hold
-from ...tensors.refs import Held, dtype_name
-from ...tensors.regions import is_distributed
+from ..migration.names import strip_wrappers
+from ..schema.errors import InvalidArgumentError
+from ..schema.snapshot import TensorRef, Weight
+from ..tensors.portable import hold
+from ..tensors.refs import Held, dtype_name
+from ..tensors.regions import is_distributed
 
 _REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from ...schema.errors import MismatchError
-from ...tensors.portable import from_portable, to_portable
+from ..schema.errors import MismatchError
+from ..tensors.portable import from_portable, to_portable
 
 
 class Accessor(NamedTuple):

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...containers import container_type
-from ...schema.slots import PLAIN, ResolvedSlot, Shape
-from ...schema.snapshot import SlotState, TensorRef
-from ...tensors.refs import Held, is_whole, own, rows_of, torch_dtype
-from ...tensors.regions import Region, is_distributed, owned_by, region_of
+from ..containers import container_type
+from ..schema.slots import PLAIN, ResolvedSlot, Shape
+from ..schema.snapshot import SlotState, TensorRef
+from ..tensors.refs import Held, is_whole, own, rows_of, torch_dtype
+from ..tensors.regions import Region, is_distributed, owned_by, region_of
 
 
 def owner_of(optimizer: Any, param: Tensor) -> int | None:

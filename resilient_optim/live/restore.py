@@ -8,22 +8,22 @@ from typing import Any
 
 import torch
 
-from ...migration.groups import Policy
-from ...migration.names import module_of
-from ...migration.plan import Plan, make_plan
-from ...migration.report import Report
-from ...migration.rules import Rules
-from ...schema.plain import simplify
-from ...schema.snapshot import SlotState, Snapshot
-from ...tensors.portable import from_portable, to_portable
-from ...tensors.regions import Region, local_of, region_of
+from ..migration.groups import Policy
+from ..migration.names import module_of
+from ..migration.plan import Plan, make_plan
+from ..migration.report import Report
+from ..migration.rules import Rules
+from ..schema.plain import simplify
+from ..schema.snapshot import SlotState, Snapshot
+from ..tensors.portable import from_portable, to_portable
+from ..tensors.regions import Region, local_of, region_of
 from .extras import Accessor, accessor, all_or_none, fill_in_place
 from .model import inner_tensors
 from .optimizer import set_option
-from .placing import held_rows, read_region
-from .run import LiveRun
+from .per_rank import ALONE, Seat, as_seen_from
+from .placement import held_rows, read_region
 from .schedulers import Realignment, catch_up
-from .seats import ALONE, Seat, as_seen_from
+from .training_state import LiveRun
 
 _READERS = 8
 

@@ -11,9 +11,9 @@ from collections.abc import Container
 from dataclasses import replace
 from typing import NamedTuple
 
-from ...migration.report import Report
-from ...schema.snapshot import Extra, Snapshot
-from ...schema.text import plural
+from ..migration.report import Report
+from ..schema.snapshot import Extra, Snapshot
+from ..schema.text import plural
 
 RANKS = "ranks"
 """The key in a checkpoint's metadata of how many ranks saved it, if more than one did."""

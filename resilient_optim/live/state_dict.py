@@ -20,28 +20,28 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...containers import container_type
-from ...migration.matching.fingerprint import fingerprint_of
-from ...migration.names import strip_wrappers
-from ...migration.report import Report
-from ...migration.rules import Rules
-from ...schema.errors import (
+from ..containers import container_type
+from ..migration.matching.fingerprint import fingerprint_of
+from ..migration.names import strip_wrappers
+from ..migration.report import Report
+from ..migration.rules import Rules
+from ..schema.errors import (
     CorruptCheckpointError,
     InvalidArgumentError,
     MismatchError,
     ResilientOptimError,
     ResilientOptimWarning,
 )
-from ...schema.records import MALFORMED, Declarations, shape_from_json, slot_from_json
-from ...schema.slots import PLAIN, ResolvedSlot, Role, Storage, part_key
-from ...schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, Snapshot, Weight
-from ...tensors.portable import from_portable, to_portable
-from ...tensors.refs import Computed, Held, dtype_name
-from ...tensors.regions import is_distributed
-from .. import stock
+from ..schema.records import MALFORMED, Declarations, shape_from_json, slot_from_json
+from ..schema.slots import PLAIN, ResolvedSlot, Role, Storage, part_key
+from ..schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, Snapshot, Weight
+from ..tensors.portable import from_portable, to_portable
+from ..tensors.refs import Computed, Held, dtype_name
+from ..tensors.regions import is_distributed
+from . import stock
 from .optimizer import HEADER, options_of
 from .restore import restore
-from .run import LiveRun
+from .training_state import LiveRun
 
 
 def export_state_dict(optimizer: Optimizer) -> dict[str, Any]:

@@ -8,11 +8,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ...migration.plan import Target
-from ...migration.remap import step_of
-from ...schema.errors import InvalidArgumentError
-from ...schema.snapshot import SOLE, Extra, OptimizerState, Snapshot, Weight
-from ...tensors.portable import to_portable
+from ..migration.plan import Target
+from ..migration.remap import step_of
+from ..schema.errors import InvalidArgumentError
+from ..schema.snapshot import SOLE, Extra, OptimizerState, Snapshot, Weight
+from ..tensors.portable import to_portable
 from .extras import Generators, accessor
 from .model import LiveModel, describe_weight
 from .optimizer import LiveOptimizer, unwrap

@@ -10,22 +10,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...migration.matching.by_values import descends
-from ...migration.matching.links import Link
-from ...migration.matching.match import match
-from ...migration.matching.pairing import renamed
-from ...migration.names import without_wrappers
-from ...migration.plan import Planner, start_matching
-from ...migration.regroup import Home, find_homes
-from ...migration.remap import step_of
-from ...migration.report import Report
-from ...migration.rules import Rules
-from ...schema.errors import MismatchError
-from ...schema.snapshot import Snapshot, Weight
+from ..migration.matching.by_values import descends
+from ..migration.matching.links import Link
+from ..migration.matching.match import match
+from ..migration.matching.pairing import renamed
+from ..migration.names import without_wrappers
+from ..migration.plan import Planner, start_matching
+from ..migration.regroup import Home, find_homes
+from ..migration.remap import step_of
+from ..migration.report import Report
+from ..migration.rules import Rules
+from ..schema.errors import MismatchError
+from ..schema.snapshot import Snapshot, Weight
 from .model import LiveModel
 from .parking import parking_of
 from .restore import Restoration
-from .run import LiveRun, Optimizers
+from .training_state import LiveRun, Optimizers
 
 
 def rebind(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) -> Report:

@@ -1,0 +1,1 @@
+"""Capture any torch optimizer and model as a snapshot, and restore them from one."""
