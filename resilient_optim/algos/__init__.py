@@ -1,1 +1,1 @@
-"""The optimizers, and the bridge between any live optimizer and a snapshot."""
+"""The optimizers, and the base classes that their authors import."""

@@ -19,8 +19,8 @@ from ..kernels.ops import Value, maximum, sqrt
 from ..kernels.update import Operand
 from ..schema.slots import Fill, Role, Shape, Slot
 from .base import CommonOptions, Group, Params, ResilientOptimizer
+from .core.state import State
 from .limits import BETAS, BOOLEAN, NOT_NEGATIVE, Limits
-from .state import State
 
 
 def adam_rule(

@@ -27,12 +27,19 @@ from ..schema.slots import FP32, Fill, Shape, Slot
 from .adam import ADAM_LIMITS, adam_operands, adam_rule, adam_slots
 from .base import CommonOptions, Group, Params
 from .cohorts import Cohort, CohortOptimizer
+from .core.param_names import unpacked
+from .core.state import State
+from .helpers.adam_mini_blocks import (
+    OFFICIAL,
+    Blocks,
+    check_overrides,
+    choose_blocks,
+    geometry_of,
+    is_decayed,
+)
+from .helpers.grad_statistics import by_column, by_row, outers, square
 from .limits import COUNT, Limits, check_limits
-from .naming import unpacked
-from .partition import OFFICIAL, Blocks, check_overrides, choose_blocks, geometry_of, is_decayed
 from .sharding import WHOLE, gradient
-from .state import State
-from .statistics import by_column, by_row, outers, square
 
 _log = logging.getLogger(__name__)
 

@@ -27,11 +27,11 @@ from ..schema.slots import FP32, Fill, Role, Shape, Slot
 from ..tensors.refs import row_chunks
 from .base import CommonOptions, Group, Params
 from .cohorts import Cohort, CohortOptimizer
+from .core.state import State
+from .helpers.grad_statistics import by_row, by_row_and_column, finite, outers, square
+from .helpers.swapping import ENABLED, FACTOR, SWAPPING_LIMITS, SwappingOptimizer, respelled
 from .limits import FRACTION, NOT_NEGATIVE, POSITIVE, Limits, check_limits
 from .sharding import gradient
-from .state import State
-from .statistics import by_row, by_row_and_column, finite, outers, square
-from .swapping import ENABLED, FACTOR, SWAPPING_LIMITS, SwappingOptimizer, respelled
 
 _TINY = torch.finfo(torch.float32).tiny
 

@@ -15,15 +15,15 @@ from ..kernels.update import Operand, Rule, Update, arguments
 from ..schema.errors import UnsupportedGradientError
 from ..schema.slots import STATE_FORMATS
 from ..tensors.regions import is_distributed
-from .accumulation import Accumulation
-from .declared import DeclaredOptimizer
+from .core.accumulation import Accumulation
+from .core.declared import DeclaredOptimizer
+from .core.launch_cache import Member, Replay
+from .core.param_names import Group as Group
+from .core.param_names import Params as Params
+from .core.param_names import name_alike, unpacked
+from .core.state import State
 from .limits import BOOLEAN, Limits, check_limits
-from .naming import Group as Group
-from .naming import Params as Params
-from .naming import name_alike, unpacked
-from .replay import Member, Replay
 from .sharding import gradient
-from .state import State
 
 Stepping = tuple[Group, State, Tensor]
 

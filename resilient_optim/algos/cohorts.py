@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..kernels.update import Update
 from .base import Group, ResilientOptimizer, Stepping
-from .state import State
+from .core.state import State
 
 _ELEMENTS = 1 << 26
 """The most in a cohort of several tensors. Gradients that are not contiguous are copied."""

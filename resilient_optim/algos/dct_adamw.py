@@ -22,10 +22,10 @@ from ..kernels.update import Update, matrix_shape
 from ..schema.slots import Fill, Role, Shape, Slot
 from .adam import ADAM_LIMITS, adam_operands, adam_rule, adam_slots
 from .base import CommonOptions, Group, Params, ResilientOptimizer
-from .descent import accumulated, add_in_subspace, descend_in_subspace, write_back
+from .core.state import State
+from .helpers.weight_update import accumulated, add_in_subspace, descend_in_subspace, write_back
 from .limits import BOOLEAN, COUNT, Limits
 from .sharding import gradient
-from .state import State
 
 
 class DCTAdamW(ResilientOptimizer):

@@ -22,9 +22,9 @@ from ..kernels.update import Operand, Update
 from ..schema.errors import UnsupportedGradientError
 from ..schema.slots import FP32, Fill, Role, Shape, Slot, Storage
 from .base import CommonOptions, Group, Params, ResilientOptimizer
+from .core.state import State
+from .helpers.sparse import TouchedRows, has_rows
 from .limits import FRACTION, NOT_NEGATIVE, POSITIVE, Limits
-from .sparse import TouchedRows, has_rows
-from .state import State
 
 
 def _displacement(s: Value, grad_sum_sq: Value, eps: float) -> Value:

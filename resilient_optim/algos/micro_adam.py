@@ -24,10 +24,10 @@ from ..schema.slots import Fill, Role, Shape, Slot
 from .adam import ADAM_LIMITS
 from .base import CommonOptions, Group, Params
 from .cohorts import Cohort, CohortOptimizer
-from .descent import descend
+from .core.state import State
+from .helpers.weight_update import descend
 from .limits import COUNT, Limits
 from .sharding import gradient
-from .state import State
 
 
 class MicroAdam(CohortOptimizer):

@@ -21,11 +21,11 @@ from ..kernels.update import Operand, Outer, Update, as_columns
 from ..schema.slots import FP32, Role, Shape, Slot
 from .base import CommonOptions, Group, Params
 from .cohorts import Cohort, CohortOptimizer
+from .core.state import State
+from .helpers.grad_statistics import Operands, by_row_and_column, outers, square
+from .helpers.sparse import TouchedRows, has_rows
 from .limits import FRACTION, NOT_NEGATIVE, Limits
 from .sharding import WHOLE, Shard, gradient
-from .sparse import TouchedRows, has_rows
-from .state import State
-from .statistics import Operands, by_row_and_column, outers, square
 
 
 def _estimate(grad: Value, *, cover: Value, keep: float, gain: float) -> Value:

@@ -26,13 +26,13 @@ from ..schema.errors import InvalidArgumentError
 from ..schema.slots import Role, Shape, Slot
 from .adam import ADAM_LIMITS, adam_operands, adam_rule, adam_slots
 from .base import CommonOptions, Group, Params
-from .descent import accumulated, add_in_subspace, descend_in_subspace, write_back
-from .division import DividingOptimizer, Task
-from .hidden import is_hidden, outer_parameters
+from .core.param_names import unpacked
+from .core.state import State
+from .helpers.hidden_matrices import is_hidden, outer_parameters
+from .helpers.owners import DividingOptimizer, Task
+from .helpers.weight_update import accumulated, add_in_subspace, descend_in_subspace, write_back
 from .limits import BOOLEAN, COUNT, NOT_NEGATIVE, Limits
-from .naming import unpacked
 from .sharding import WHOLE, gradient
-from .state import State
 
 SCALINGS: dict[str, Callable[[int, int], float]] = {
     "kj": lambda rows, columns: math.sqrt(max(1, rows / columns)),

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from ..algos.partition import geometry_of
+from ..algos.helpers.adam_mini_blocks import geometry_of
 from ..serialization.opening import Location, StorageOptions
 from ..serialization.store import open_store
 

@@ -12,9 +12,9 @@ from torch import nn
 
 from ...algos.adam import adam_slots
 from ...algos.automagic import Automagic
+from ...algos.helpers.adam_mini_blocks import is_decayed
 from ...algos.lion import Lion
 from ...algos.madgrad import MADGRAD
-from ...algos.partition import is_decayed
 from ...algos.sm3 import SM3
 from ...algos.trion import Trion
 from ...migration.names import strip_wrappers

@@ -10,23 +10,23 @@ import torch.distributed as dist
 import xxhash
 from torch import Tensor, nn
 
-from ..containers import Container, Dense
-from ..containers.coding import holding, initial
-from ..containers.quanto import QuantoWeight, is_quanto
-from ..kernels import dispatch
-from ..kernels.update import Encoded
-from ..live import stock
-from ..live.optimizer import HEADER
-from ..live.parking import PARKING, parking_of
-from ..live.state_dict import export_state_dict, import_state_dict
-from ..migration.report import Report
-from ..migration.rules import Rules
-from ..schema.errors import InvalidArgumentError, MismatchError
-from ..schema.slots import KEY, KEY_SLOT, STEP, STEP_SLOT, ResolvedSlot, Role, Shape, Slot
-from ..schema.snapshot import SlotState
-from ..tensors.regions import is_distributed, local_of
-from .naming import Group, locations
-from .sharding import WHOLE, Rows, Shard, shard_of
+from ...containers import Container, Dense
+from ...containers.coding import holding, initial
+from ...containers.quanto import QuantoWeight, is_quanto
+from ...kernels import dispatch
+from ...kernels.update import Encoded
+from ...live import stock
+from ...live.optimizer import HEADER
+from ...live.parking import PARKING, parking_of
+from ...live.state_dict import export_state_dict, import_state_dict
+from ...migration.report import Report
+from ...migration.rules import Rules
+from ...schema.errors import InvalidArgumentError, MismatchError
+from ...schema.slots import KEY, KEY_SLOT, STEP, STEP_SLOT, ResolvedSlot, Role, Shape, Slot
+from ...schema.snapshot import SlotState
+from ...tensors.regions import is_distributed, local_of
+from ..sharding import WHOLE, Rows, Shard, shard_of
+from .param_names import Group, locations
 from .state import State, held_slots, place, settled
 
 

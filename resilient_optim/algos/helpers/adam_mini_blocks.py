@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple
 
 from torch import nn
 
-from ..schema.errors import InvalidArgumentError
-from ..schema.slots import Shape
-from .naming import Group
+from ...schema.errors import InvalidArgumentError
+from ...schema.slots import Shape
+from ..core.param_names import Group
 
 KINDS = ("element", "row", "column", "head", "qkv", "pieces", "tensor")
 """What a rule can ask for, besides a number of consecutive elements."""

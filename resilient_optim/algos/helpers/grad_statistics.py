@@ -12,10 +12,10 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from ..kernels import dispatch
-from ..kernels.ops import Value, where
-from ..kernels.reduction import How, Reduction, Statistics
-from ..kernels.update import Operand, Outer, matrix_shape
+from ...kernels import dispatch
+from ...kernels.ops import Value, where
+from ...kernels.reduction import How, Reduction, Statistics
+from ...kernels.update import Operand, Outer, matrix_shape
 
 _LARGEST = torch.finfo(torch.float32).max
 Expression = Callable[..., Value]

@@ -15,14 +15,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from ..containers import Dense
-from ..kernels import dispatch
-from ..kernels.noise import step_seed
-from ..kernels.ops import Value
-from ..kernels.update import Update
+from ...containers import Dense
+from ...kernels import dispatch
+from ...kernels.noise import step_seed
+from ...kernels.ops import Value
+from ...kernels.update import Update
 
 if TYPE_CHECKING:
-    from .base import ResilientOptimizer
+    from ..base import ResilientOptimizer
 
 
 def _add(total: Value, grad: Value) -> tuple[Value]:

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from ..containers import LowRank
-from ..kernels import dispatch
-from ..kernels.ops import Value
-from ..kernels.update import Encoded, Update, matrix_shape
-from .naming import Group
-from .state import State
+from ...containers import LowRank
+from ...kernels import dispatch
+from ...kernels.ops import Value
+from ...kernels.update import Encoded, Update, matrix_shape
+from ..core.param_names import Group
+from ..core.state import State
 
 
 def _descend(weight: Value, direction: Value, *, shrink: float, rate: float) -> tuple[Value]:

@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from ..kernels.noise import step_seed
-from .base import Group, ResilientOptimizer
-from .limits import BOOLEAN, Limits
+from ...kernels.noise import step_seed
+from ..base import Group, ResilientOptimizer
+from ..limits import BOOLEAN, Limits
 
 ENABLED, FACTOR, SWAPS = "do_parameter_swapping", "parameter_swapping_factor", "swaps"
 SWAPPING_LIMITS: Limits = {ENABLED: BOOLEAN, FACTOR: "(0, 1]"}

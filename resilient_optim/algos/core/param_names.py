@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..migration.names import strip_wrappers
-from ..schema.errors import InvalidArgumentError
+from ...migration.names import strip_wrappers
+from ...schema.errors import InvalidArgumentError
 
 Group = dict[str, Any]
 Params = nn.Module | Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Group]

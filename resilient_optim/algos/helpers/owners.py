@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..containers import container_type
-from ..schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
-from ..schema.slots import part_key
-from ..tensors.regions import is_distributed
-from .base import Group, Params, ResilientOptimizer
-from .naming import locations
-from .sharding import Team
-from .state import State
+from ...containers import container_type
+from ...schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
+from ...schema.slots import part_key
+from ...tensors.regions import is_distributed
+from ..base import Group, Params, ResilientOptimizer
+from ..core.param_names import locations
+from ..core.state import State
+from ..sharding import Team
 
 
 class Task(NamedTuple):

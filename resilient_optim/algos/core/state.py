@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..containers import Container, container_type
-from ..containers.coding import encode
-from ..kernels.noise import noise, step_seed
-from ..kernels.update import Outer, as_columns
-from ..schema.errors import InvalidArgumentError
-from ..schema.slots import (
+from ...containers import Container, container_type
+from ...containers.coding import encode
+from ...kernels.noise import noise, step_seed
+from ...kernels.update import Outer, as_columns
+from ...schema.errors import InvalidArgumentError
+from ...schema.slots import (
     KEY,
     STATE_FORMATS,
     STEP,
@@ -27,9 +27,9 @@ from ..schema.slots import (
     birth_slot,
     part_key,
 )
-from ..tensors.refs import dtype_name
-from ..tensors.regions import is_distributed
-from .sharding import WHOLE, Shard
+from ...tensors.refs import dtype_name
+from ...tensors.regions import is_distributed
+from ..sharding import WHOLE, Shard
 
 
 def find_container(flat: Mapping[str, Any], name: str, slot: ResolvedSlot) -> Container | None:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels import dispatch
-from ..kernels.update import Encoded, Operand, Rule, Update
+from ...kernels import dispatch
+from ...kernels.update import Encoded, Operand, Rule, Update
 
 
 class TouchedRows:

@@ -16,12 +16,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..kernels.batch import Job, scalars_of
-from ..kernels.noise import step_seed
-from ..kernels.program import HEADER
-from ..kernels.update import Operand
-from ..schema.slots import KEY, STEP
-from .naming import Group
+from ...kernels.batch import Job, scalars_of
+from ...kernels.noise import step_seed
+from ...kernels.program import HEADER
+from ...kernels.update import Operand
+from ...schema.slots import KEY, STEP
+from .param_names import Group
 
 Operands = Callable[[Group, Any], Mapping[str, Operand]]
 Member = tuple[Group, Tensor]

@@ -1,0 +1,1 @@
+"""The parts that `ResilientOptimizer` is made of."""

@@ -1,0 +1,1 @@
+"""Code that some of the optimizers share."""
