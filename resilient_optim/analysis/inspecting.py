@@ -36,7 +36,7 @@ def inspect(
         overwrite: replace the page, if there is one.
     """
     if html is not None:
-        from ..serialization.guards import output_file
+        from ..serialization.writing.guards import output_file
 
         # A page inside the checkpoint's folder is harmless, as long as it replaces none of it.
         beside = os.fspath(html).endswith((".html", ".htm"))
@@ -84,8 +84,8 @@ def _statistics(snapshot: Snapshot, param: str | None) -> dict[str, Any]:
 def _history(
     summary: dict[str, Any], url: Location, param: str | None, storage_options: StorageOptions
 ) -> list[dict[str, Any]]:
-    from ..serialization.reader import Checkpoint
-    from ..serialization.runs import list_run
+    from ..serialization.format.reader import Checkpoint
+    from ..serialization.runs.listing import list_run
 
     run = [
         saved

@@ -7,7 +7,7 @@ import time
 from typing import Any
 
 from ..schema.text import format_bytes, format_table, plural, printable
-from ..serialization.runs import list_run, newest
+from ..serialization.runs.listing import list_run, newest
 
 
 def summarise_run(

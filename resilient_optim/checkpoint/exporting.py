@@ -8,10 +8,10 @@ from typing import Any
 from ..migration.names import without_adapter_name, without_wrappers
 from ..schema.errors import CheckpointNotFoundError, InvalidArgumentError, UnsupportedFormatError
 from ..schema.snapshot import Snapshot, TensorRef, Weight
-from ..serialization.guards import output_folder
+from ..serialization.format.shard_writer import Shard
 from ..serialization.opening import Location, StorageOptions, open_snapshot
-from ..serialization.shards import Shard
 from ..serialization.store import Store, open_store
+from ..serialization.writing.guards import output_folder
 
 _PEFT = "base_model.model."
 _MODEL = ("model.safetensors", "config.json", "generation_config.json")

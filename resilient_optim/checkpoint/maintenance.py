@@ -15,17 +15,24 @@ from ..schema.errors import (
 )
 from ..schema.snapshot import TensorRef
 from ..schema.text import printable
-from ..serialization.document import Flat
-from ..serialization.manifest import MANIFEST
-from ..serialization.names import SECTIONS, STEP_NAME
+from ..serialization.format.document import Flat
+from ..serialization.format.filenames import SECTIONS, STEP_NAME
+from ..serialization.format.manifest import MANIFEST
+from ..serialization.format.reader import Checkpoint
 from ..serialization.opening import Location, StorageOptions, locate, open_checkpoint, open_numbered
 from ..serialization.progress import progress
-from ..serialization.pruning import carry_out, leftovers_in, step_directories, tidy
-from ..serialization.reader import Checkpoint
-from ..serialization.retention import Retention
-from ..serialization.runs import Saved, describe, latest_written, list_run, look_at, newest_first
+from ..serialization.runs.listing import (
+    Saved,
+    describe,
+    latest_written,
+    list_run,
+    look_at,
+    newest_first,
+)
+from ..serialization.runs.pruning import carry_out, leftovers_in, step_directories, tidy
+from ..serialization.runs.retention import Retention
 from ..serialization.store import ListingUnsupportedError, Store, open_store
-from ..serialization.writer import write_as_it_is, write_checkpoint
+from ..serialization.writing.writer import write_as_it_is, write_checkpoint
 
 _ORIGINAL = "copy_of"
 

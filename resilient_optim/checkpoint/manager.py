@@ -23,14 +23,14 @@ from ..schema.errors import (
 from ..schema.slots import STATE_FORMATS
 from ..schema.snapshot import Snapshot
 from ..schema.text import printable
-from ..serialization.ledger import Ledger
+from ..serialization.format.reader import Checkpoint
 from ..serialization.opening import Location, StorageOptions
 from ..serialization.progress import progress
-from ..serialization.reader import Checkpoint
-from ..serialization.retention import Retention
 from ..serialization.rules_file import Migrate, as_policy
-from ..serialization.runs import METRICS, Saved, scan
+from ..serialization.runs.listing import METRICS, Saved, scan
+from ..serialization.runs.retention import Retention
 from ..serialization.store import open_store
+from ..serialization.writing.run_history import Ledger
 from .background import Background
 from .ranks.loading import JointLoad
 from .ranks.peers import TIMEOUT, ProcessGroup, find_peers

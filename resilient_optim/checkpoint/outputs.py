@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from ..schema.snapshot import Snapshot
-from ..serialization.document import flatten
-from ..serialization.guards import output_folder
+from ..serialization.format.document import flatten
 from ..serialization.opening import Location, StorageOptions
-from ..serialization.writer import write_checkpoint
+from ..serialization.writing.guards import output_folder
+from ..serialization.writing.writer import write_checkpoint
 
 __all__ = ["output_folder", "write_output"]
 

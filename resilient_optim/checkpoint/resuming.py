@@ -8,8 +8,8 @@ from typing import NamedTuple
 from ..migration.report import Report
 from ..schema.errors import CheckpointNotFoundError, CorruptCheckpointError, MismatchError
 from ..schema.text import plural
-from ..serialization.manifest import NewerFormatError
-from ..serialization.runs import Saved, newest_first
+from ..serialization.format.manifest import NewerFormatError
+from ..serialization.runs.listing import Saved, newest_first
 
 Attempt = Callable[[Saved], Report]
 """Loads one checkpoint, or raises and changes nothing."""

@@ -11,13 +11,13 @@ from typing import Any
 from ..schema.errors import ResilientOptimError, ResilientOptimWarning, StorageError
 from ..schema.snapshot import Snapshot
 from ..schema.text import plural, printable
-from ..serialization.document import flatten
-from ..serialization.index import Index
-from ..serialization.ledger import Ledger, Placement
-from ..serialization.names import step_name
-from ..serialization.run_writer import RunWriter
-from ..serialization.runs import Saved
-from ..serialization.writer import Draft
+from ..serialization.format.document import flatten
+from ..serialization.format.filenames import step_name
+from ..serialization.format.index import Index
+from ..serialization.runs.listing import Saved
+from ..serialization.writing.run_history import Ledger, Placement
+from ..serialization.writing.run_writer import RunWriter
+from ..serialization.writing.writer import Draft
 from .background import Job
 from .ranks.peers import Peers
 from .ranks.saving import JointSave

@@ -14,11 +14,11 @@ from ..live.training_state import LiveRun, Optimizers
 from ..migration.precision import in_format
 from ..schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
 from ..schema.snapshot import Snapshot
-from ..serialization.document import flatten
-from ..serialization.index import Index
+from ..serialization.format.document import flatten
+from ..serialization.format.index import Index
 from ..serialization.opening import Location, StorageOptions
 from ..serialization.store import open_store
-from ..serialization.writer import Draft, make_way, write_checkpoint
+from ..serialization.writing.writer import Draft, make_way, write_checkpoint
 from .ranks.dividing import refuse_partial
 from .ranks.peers import TIMEOUT, ProcessGroup, find_peers
 from .ranks.saving import JointSave

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..migration.matching.fingerprint import fingerprint, sample
 from ..schema.snapshot import Snapshot, TensorRef
-from ..serialization.document import Flat, flatten
+from ..serialization.format.document import Flat, flatten
 from ..tensors.memory import host_tensor
 from ..tensors.refs import Held, row_chunks, torch_dtype
 

@@ -12,10 +12,10 @@ from functools import cached_property
 
 from ..schema.errors import CorruptCheckpointError, ResilientOptimWarning
 from ..schema.text import printable
-from ..serialization.manifest import MANIFEST
-from ..serialization.names import SHARD_NAME
+from ..serialization.format.filenames import SHARD_NAME
+from ..serialization.format.manifest import MANIFEST
 from ..serialization.opening import StorageOptions
-from ..serialization.runs import Saved, look_at
+from ..serialization.runs.listing import Saved, look_at
 from ..serialization.store import Store, open_store
 
 TRAINER_STATE = "trainer_state.json"

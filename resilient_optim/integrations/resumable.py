@@ -8,8 +8,8 @@ import re
 from typing import Any
 
 from ..schema.errors import CheckpointNotFoundError, CorruptCheckpointError
-from ..serialization.manifest import MANIFEST
-from ..serialization.reader import Checkpoint
+from ..serialization.format.manifest import MANIFEST
+from ..serialization.format.reader import Checkpoint
 from ..serialization.store import Store
 from . import folders
 from .folders import TRAINER_STATE, Folder

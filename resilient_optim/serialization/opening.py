@@ -10,9 +10,9 @@ from typing import Any
 from ..schema.errors import CorruptCheckpointError, ResilientOptimWarning
 from ..schema.snapshot import Snapshot
 from ..schema.text import printable
-from .manifest import MANIFEST, NewerFormatError
-from .names import SHARD_NAME, STEP_NAME
-from .reader import Checkpoint
+from .format.filenames import SHARD_NAME, STEP_NAME
+from .format.manifest import MANIFEST, NewerFormatError
+from .format.reader import Checkpoint
 from .store import ListingUnsupportedError, Store, open_store
 
 Location = str | os.PathLike[str]
@@ -62,7 +62,7 @@ def open_numbered(store: Store, names: list[str]) -> Checkpoint | None:
 
 
 def _open_newest(store: Store) -> Checkpoint | None:
-    from .runs import newest_first, scan
+    from .runs.listing import newest_first, scan
 
     run, skipped = scan(store), []
     for saved in newest_first(run):

@@ -13,7 +13,7 @@ from resilient_optim.containers.factored import FACTORED
 from resilient_optim.containers.lowrank import low_rank
 from resilient_optim.schema.slots import Role, Slot
 from resilient_optim.schema.snapshot import SlotState
-from resilient_optim.serialization.shards import Shard
+from resilient_optim.serialization.format.shard_writer import Shard
 from resilient_optim.tensors.refs import Computed, Held, row_chunks
 from tests.cli.helpers import (
     FIXTURES,

@@ -14,7 +14,7 @@ from click.shell_completion import ShellComplete
 
 import resilient_optim as ro
 from resilient_optim.cli import main
-from resilient_optim.serialization.reader import StoredTensor
+from resilient_optim.serialization.format.reader import StoredTensor
 from tests.cli.helpers import (
     TRAINER,
     contents,

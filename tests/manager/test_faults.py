@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import resilient_optim as ro
-from resilient_optim.serialization import manifest
+from resilient_optim.serialization.format import manifest
 from resilient_optim.serialization.opening import open_checkpoint
 from resilient_optim.serialization.store.s3 import S3Store
 from tests.manager.helpers import advance, edit_manifest, filled, resumed

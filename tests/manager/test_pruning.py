@@ -10,8 +10,8 @@ import pytest
 
 import resilient_optim as ro
 from resilient_optim.checkpoint.weights import read_weights
-from resilient_optim.serialization import leftovers
-from resilient_optim.serialization.runs import list_run
+from resilient_optim.serialization.runs import garbage as leftovers
+from resilient_optim.serialization.runs.listing import list_run
 from resilient_optim.serialization.store import open_store
 from resilient_optim.serialization.store.local import LocalStore
 from tests.manager.helpers import (

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import resilient_optim as ro
-from resilient_optim.serialization.health import Demand, meets
-from resilient_optim.serialization.shards import bytes_of
+from resilient_optim.serialization.format.finite import Demand, meets
+from resilient_optim.serialization.format.shard_writer import bytes_of
 from resilient_optim.serialization.store.local import LocalStore
 from tests.manager.helpers import advance, filled, flip, held_at, resumed, strict, warns
 from tests.support import ROOT, Net, assert_same, everything, train

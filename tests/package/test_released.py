@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import resilient_optim as ro
-from resilient_optim.serialization.manifest import FORMAT_VERSION
+from resilient_optim.serialization.format.manifest import FORMAT_VERSION
 from tests.support import ROOT, actions, assert_same, state_of
 
 RELEASED = ROOT / "tests" / "fixtures" / "released"

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import resilient_optim as ro
-from resilient_optim.serialization.manifest import seal
+from resilient_optim.serialization.format.manifest import seal
 from resilient_optim.serialization.opening import open_checkpoint
 from tools.benchmarks.ranks import outline, plan_load, simulate
 

@@ -31,13 +31,13 @@ from resilient_optim.live.training_state import LiveRun
 from resilient_optim.migration.matching.fingerprint import fingerprint
 from resilient_optim.migration.plan import Plan, make_plan
 from resilient_optim.schema.snapshot import Snapshot
-from resilient_optim.serialization.document import flatten
-from resilient_optim.serialization.index import Index
-from resilient_optim.serialization.manifest import MANIFEST, seal
+from resilient_optim.serialization.format.document import flatten
+from resilient_optim.serialization.format.index import Index
+from resilient_optim.serialization.format.manifest import MANIFEST, seal
 from resilient_optim.serialization.opening import open_snapshot
-from resilient_optim.serialization.spread import joined, publish
 from resilient_optim.serialization.store import open_store
-from resilient_optim.serialization.writer import Draft
+from resilient_optim.serialization.writing.rank_index import joined, publish
+from resilient_optim.serialization.writing.writer import Draft
 from resilient_optim.tensors.refs import Held
 from resilient_optim.tensors.regions import Region
 from tools.benchmarks.common import race

@@ -36,7 +36,7 @@ from resilient_optim.schema.snapshot import (
     Snapshot,
     Weight,
 )
-from resilient_optim.serialization.shards import Shard
+from resilient_optim.serialization.format.shard_writer import Shard
 from resilient_optim.tensors.refs import Computed, Held
 
 from .common import gpt2_shapes

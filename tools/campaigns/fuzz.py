@@ -19,7 +19,7 @@ from typing import Any
 import resilient_optim as ro
 from resilient_optim.analysis.runs import render_run, summarise_run
 from resilient_optim.analysis.summary import render
-from resilient_optim.serialization.manifest import checksum
+from resilient_optim.serialization.format.manifest import checksum
 
 from .subject import Place, Subject, arguments, opened, quietly, show
 

@@ -15,8 +15,8 @@ import xxhash
 from torch import nn
 
 import resilient_optim as ro
-from resilient_optim.serialization.names import SHARED
-from resilient_optim.serialization.runs import list_run
+from resilient_optim.serialization.format.filenames import SHARED
+from resilient_optim.serialization.runs.listing import list_run
 from resilient_optim.serialization.store import open_store
 
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from ...migration.precision import in_format
 from ...schema.errors import InvalidArgumentError
 from ...schema.snapshot import SlotState, Snapshot, TensorRef
-from ...serialization.document import Flat
-from ...serialization.manifest import checksum
-from ...serialization.shards import SMALL
-from ...serialization.sharing import frozen_keys
-from ...serialization.spread import Split, Whole
+from ...serialization.format.document import Flat
+from ...serialization.format.manifest import checksum
+from ...serialization.format.shard_writer import SMALL
+from ...serialization.writing.frozen_weights import frozen_keys
+from ...serialization.writing.rank_index import Split, Whole
 from ...tensors.refs import is_whole, region_in, rows_of
 from .peers import Peers
 

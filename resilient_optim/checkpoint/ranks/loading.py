@@ -15,6 +15,7 @@ from ...migration.plan import Plan
 from ...migration.report import Report
 from ...schema.errors import CheckpointNotFoundError, CorruptCheckpointError, RankError
 from ...schema.snapshot import Snapshot
+from ...serialization.format.reader import Checkpoint
 from ...serialization.opening import (
     Location,
     StorageOptions,
@@ -22,9 +23,8 @@ from ...serialization.opening import (
     open_checkpoint,
     open_snapshot,
 )
-from ...serialization.reader import Checkpoint
 from ...serialization.rules_file import Migrate, as_policy
-from ...serialization.runs import Saved
+from ...serialization.runs.listing import Saved
 from ...serialization.store import Store
 from ..resuming import Attempt, Resumption
 from .peers import Meeting, unanimous

@@ -14,15 +14,15 @@ from ...migration.matching.fingerprint import fingerprint, sample
 from ...schema.errors import RankError, StorageError
 from ...schema.plain import to_json
 from ...schema.snapshot import Extra, Snapshot, TensorRef
-from ...serialization.document import flatten
-from ...serialization.health import demands
-from ...serialization.index import Index
-from ...serialization.leftovers import sweep
-from ...serialization.shards import Digest, bytes_of
-from ...serialization.sharing import Sharing
-from ...serialization.spread import joined, publish
+from ...serialization.format.document import flatten
+from ...serialization.format.finite import demands
+from ...serialization.format.index import Index
+from ...serialization.format.shard_writer import Digest, bytes_of
+from ...serialization.runs.garbage import sweep
 from ...serialization.store import Store
-from ...serialization.writer import Draft, drafting
+from ...serialization.writing.frozen_weights import Sharing
+from ...serialization.writing.rank_index import joined, publish
+from ...serialization.writing.writer import Draft, drafting
 from ...tensors.refs import is_whole
 from ..staging import Staging
 from .dividing import Share, converted, divide

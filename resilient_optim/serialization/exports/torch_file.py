@@ -19,8 +19,8 @@ from torch import Tensor
 
 from ...schema.snapshot import TensorRef
 from ...tensors.refs import Held, row_chunks, torch_dtype
+from ..format.shard_writer import bytes_of
 from ..progress import Advance
-from ..shards import bytes_of
 from ..store import Store, syscalls
 from ..store.base import temporary_name
 from ..store.local import LocalStore

@@ -9,16 +9,16 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-from ..schema.errors import CorruptCheckpointError
-from ..schema.records import MALFORMED, count, expect, shape_from_json
-from ..schema.snapshot import DTYPES, Snapshot, TensorRef
+from ...schema.errors import CorruptCheckpointError
+from ...schema.records import MALFORMED, count, expect, shape_from_json
+from ...schema.snapshot import DTYPES, Snapshot, TensorRef
+from ..progress import Advance, unseen
+from ..store import Store
 from .document import unflatten
-from .files import File
+from .filenames import section_of
 from .manifest import MANIFEST, SPREAD, checksum, read_manifest
-from .names import section_of
-from .progress import Advance, unseen
-from .shards import CHECKSUM_BLOCK, RawTensor, bytes_of
-from .store import Store
+from .shard_reader import File
+from .shard_writer import CHECKSUM_BLOCK, RawTensor, bytes_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -109,7 +109,7 @@ class StoredTensor(RawTensor):
     def read(self, rows: range | None = None) -> Tensor:
         import torch
 
-        from ..tensors.memory import host_tensor
+        from ...tensors.memory import host_tensor
 
         start, stop, shape = 0, self.nbytes, self.shape
         if rows is not None:
@@ -166,7 +166,7 @@ class StoredTensor(RawTensor):
     def _each(self, task: Callable[[_Block], Result], blocks: list[_Block]) -> Iterable[Result]:
         if len(blocks) < 2 or not self._checkpoint.store.remote:
             return map(task, blocks)
-        from .store.threads import in_order
+        from ..store.threads import in_order
 
         return in_order(task, blocks)
 

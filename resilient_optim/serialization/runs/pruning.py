@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 
-from .index import Index
-from .leftovers import abort_dead_uploads, find_leftovers, of_ended_saves, sweep
-from .manifest import MANIFEST, SPREAD, seal
-from .names import SHARED, SHARED_NAME, STEP_NAME, section_of
-from .reader import Checkpoint
+from ..format.filenames import SHARED, SHARED_NAME, STEP_NAME, section_of
+from ..format.index import Index
+from ..format.manifest import MANIFEST, SPREAD, seal
+from ..format.reader import Checkpoint
+from ..store import Entry, Store
+from .garbage import abort_dead_uploads, find_leftovers, of_ended_saves, sweep
+from .listing import WEIGHTS_ONLY, Saved, look_at
 from .retention import Verdict
-from .runs import WEIGHTS_ONLY, Saved, look_at
-from .store import Entry, Store
 
 Leftover = tuple[Store, Entry]
 

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
-from ..schema.snapshot import DTYPES, TensorRef
-from .health import Demand, meets
+from ...schema.snapshot import DTYPES, TensorRef
+from .finite import Demand, meets
 from .manifest import checksum
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def bytes_of(tensor: Tensor) -> memoryview:
 def _blocks(ref: TensorRef) -> Iterator[memoryview]:
     if isinstance(ref, RawTensor):
         return ref.blocks()
-    from ..tensors.refs import row_chunks
+    from ...tensors.refs import row_chunks
 
     elements = _CHUNK_BYTES // max(4, DTYPES[ref.dtype][1])
     return (bytes_of(ref.read(rows)) for rows in row_chunks(ref.shape, elements))

@@ -6,11 +6,18 @@ import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..schema.errors import CorruptCheckpointError
-from ..schema.plain import from_json, to_json
-from ..schema.records import MALFORMED, Declarations, count, expect, shape_from_json, slot_from_json
-from ..schema.slots import PLAIN, ResolvedSlot, part_key
-from ..schema.snapshot import (
+from ...schema.errors import CorruptCheckpointError
+from ...schema.plain import from_json, to_json
+from ...schema.records import (
+    MALFORMED,
+    Declarations,
+    count,
+    expect,
+    shape_from_json,
+    slot_from_json,
+)
+from ...schema.slots import PLAIN, ResolvedSlot, part_key
+from ...schema.snapshot import (
     Extra,
     Group,
     OptimizerState,
@@ -50,7 +57,7 @@ class Text(TensorRef):
 
 
 def flatten(snapshot: Snapshot) -> Flat:
-    from ..migration.matching.fingerprint import fingerprint_of
+    from ...migration.matching.fingerprint import fingerprint_of
 
     sections: dict[str, dict[str, TensorRef]] = {"model": {}, "optimizer": {}, "extras": {}}
     taken = {"__metadata__": 1}  # reserved by safetensors

@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 
-from ..schema.errors import CheckpointExistsError, InvalidArgumentError
-from .manifest import MANIFEST
-from .names import SHARD_NAME, TEMPORARY_NAME
-from .opening import Location, StorageOptions
-from .store import Store, open_store
-from .store.local import LocalStore
+from ...schema.errors import CheckpointExistsError, InvalidArgumentError
+from ..format.filenames import SHARD_NAME, TEMPORARY_NAME
+from ..format.manifest import MANIFEST
+from ..opening import Location, StorageOptions
+from ..store import Store, open_store
+from ..store.local import LocalStore
 
 
 def output_folder(

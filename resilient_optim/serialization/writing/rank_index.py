@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..schema.slots import Shape
-from .document import Text
-from .index import Index
-from .names import INDEX
+from ...schema.slots import Shape
+from ..format.document import Text
+from ..format.filenames import INDEX
+from ..format.index import Index
 from .writer import Draft
 
 

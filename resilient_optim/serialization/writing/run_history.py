@@ -10,16 +10,16 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..schema.errors import CorruptCheckpointError, InvalidArgumentError
-from .leftovers import IDLE_SECONDS
-from .lineage import Lineage
-from .manifest import MANIFEST, manifest_bytes
-from .names import step_name
-from .pruning import carry_out, tidy
-from .reader import Checkpoint
-from .retention import Retention
-from .runs import Saved, placed, scan
-from .store import Store
+from ...schema.errors import CorruptCheckpointError, InvalidArgumentError
+from ..format.filenames import step_name
+from ..format.manifest import MANIFEST, manifest_bytes
+from ..format.reader import Checkpoint
+from ..runs.garbage import IDLE_SECONDS
+from ..runs.lineage import Lineage
+from ..runs.listing import Saved, placed, scan
+from ..runs.pruning import carry_out, tidy
+from ..runs.retention import Retention
+from ..store import Store
 from .writer import exists_error
 
 _LIKE_A_CHECKPOINT = re.compile(r"(step|checkpoint|ckpt|epoch|global_step)[-_=]?[0-9]")

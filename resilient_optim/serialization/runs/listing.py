@@ -7,12 +7,12 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from ..schema.errors import CorruptCheckpointError, UnsupportedFormatError
-from ..schema.records import MALFORMED, count, expect
+from ...schema.errors import CorruptCheckpointError, UnsupportedFormatError
+from ...schema.records import MALFORMED, count, expect
+from ..format.filenames import SHARD_NAME, STEP_NAME
+from ..format.manifest import MANIFEST, NewerFormatError, read_manifest
+from ..store import ListingUnsupportedError, Store, open_store
 from .lineage import RUN, UNMANAGED, Lineage
-from .manifest import MANIFEST, NewerFormatError, read_manifest
-from .names import SHARD_NAME, STEP_NAME
-from .store import ListingUnsupportedError, Store, open_store
 
 METRICS = "metrics"
 WEIGHTS_ONLY = "weights_only"
@@ -75,7 +75,7 @@ def scan(run: Store, known: Iterable[Saved] = ()) -> list[Saved]:
     found = {saved.step: saved for saved in known if saved.id and saved.step in stores}
     steps = [step for step in stores if step not in found]
     if len(steps) > 1 and run.remote:
-        from .store.threads import in_order
+        from ..store.threads import in_order
 
         fresh = in_order(lambda step: look_at(stores[step], step), steps)
     else:

@@ -14,11 +14,11 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 
-from ..schema.errors import StorageError
-from .manifest import checksum
-from .names import SHARD_NAME, SHARED, SHARED_NAME, STEP_NAME, TEMPORARY_NAME
-from .runs import look_at
-from .store import Entry, Store
+from ...schema.errors import StorageError
+from ..format.filenames import SHARD_NAME, SHARED, SHARED_NAME, STEP_NAME, TEMPORARY_NAME
+from ..format.manifest import checksum
+from ..store import Entry, Store
+from .listing import look_at
 
 IDLE_SECONDS = 3600.0
 """A save that has written nothing for this long counts as dead."""

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ..schema.errors import InvalidArgumentError
-from .names import section_of
-from .runs import Saved, latest_written
+from ...schema.errors import InvalidArgumentError
+from ..format.filenames import section_of
+from .listing import Saved, latest_written
 
 Action = Literal["keep", "remove", "remove state"]
 

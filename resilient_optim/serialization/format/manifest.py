@@ -8,8 +8,8 @@ from typing import Any
 
 import xxhash
 
-from ..schema.errors import CorruptCheckpointError, UnstorableValueError, UnsupportedFormatError
-from .store import Store
+from ...schema.errors import CorruptCheckpointError, UnstorableValueError, UnsupportedFormatError
+from ..store import Store
 
 MANIFEST = "manifest.json"
 FORMAT = "resilient-optim"

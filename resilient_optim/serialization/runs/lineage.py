@@ -6,7 +6,7 @@ import os
 from collections.abc import Container
 from typing import Any, NamedTuple
 
-from ..schema.records import count, expect
+from ...schema.records import count, expect
 
 RUN = "run"
 """The key of a `Lineage` in a checkpoint's metadata."""

@@ -9,21 +9,21 @@ from concurrent.futures import FIRST_EXCEPTION, CancelledError, wait
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from .._version import __version__
-from ..schema.errors import CheckpointExistsError, InvalidArgumentError, StorageError
-from ..schema.snapshot import TensorRef
-from .document import Flat
-from .health import Demand, demands
-from .index import Index
-from .leftovers import abort_dead_uploads, running_save, sweep
-from .lineage import RUN
-from .manifest import MANIFEST, SPREAD, manifest_bytes, seal
-from .names import FROZEN, SHARD_NAME, SHARED, STEP_NAME, shard_name
-from .progress import progress
-from .runs import look_at
-from .shards import SMALL, Shard
-from .store import ListingUnsupportedError, Store
-from .store.threads import LastingExecutor
+from ..._version import __version__
+from ...schema.errors import CheckpointExistsError, InvalidArgumentError, StorageError
+from ...schema.snapshot import TensorRef
+from ..format.document import Flat
+from ..format.filenames import FROZEN, SHARD_NAME, SHARED, STEP_NAME, shard_name
+from ..format.finite import Demand, demands
+from ..format.index import Index
+from ..format.manifest import MANIFEST, SPREAD, manifest_bytes, seal
+from ..format.shard_writer import SMALL, Shard
+from ..progress import progress
+from ..runs.garbage import abort_dead_uploads, running_save, sweep
+from ..runs.lineage import RUN
+from ..runs.listing import look_at
+from ..store import ListingUnsupportedError, Store
+from ..store.threads import LastingExecutor
 
 __all__ = ["SHARD_NAME", "Draft", "drafting", "exists_error", "write_as_it_is", "write_checkpoint"]
 

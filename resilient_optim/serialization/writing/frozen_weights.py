@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ..schema.errors import CorruptCheckpointError, UnsupportedFormatError
-from ..schema.snapshot import TensorRef
-from .document import Flat
-from .health import Demand
-from .index import Index
-from .names import FROZEN
-from .reader import Checkpoint, StoredTensor
-from .shards import Digest
-from .store import Store
+from ...schema.errors import CorruptCheckpointError, UnsupportedFormatError
+from ...schema.snapshot import TensorRef
+from ..format.document import Flat
+from ..format.filenames import FROZEN
+from ..format.finite import Demand
+from ..format.index import Index
+from ..format.reader import Checkpoint, StoredTensor
+from ..format.shard_writer import Digest
+from ..store import Store
 
 _LARGE_BUFFER = 1 << 20
 

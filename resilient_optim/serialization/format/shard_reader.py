@@ -7,12 +7,12 @@ import threading
 from functools import cached_property, lru_cache
 from typing import Any
 
-from ..schema.errors import CorruptCheckpointError
-from ..schema.records import count, expect
+from ...schema.errors import CorruptCheckpointError
+from ...schema.records import count, expect
+from ..store import Store
+from .filenames import SHARED
 from .manifest import checksum
-from .names import SHARED
-from .shards import SMALL
-from .store import Store
+from .shard_writer import SMALL
 
 _FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,200}\.safetensors")
 _MAX_HEADER = 100_000_008

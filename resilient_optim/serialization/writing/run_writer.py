@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from .document import Flat
-from .health import demands
-from .index import Index
-from .ledger import Ledger, Placement
-from .lineage import RUN
-from .runs import Saved, describe
-from .sharing import Sharing
+from ..format.document import Flat
+from ..format.finite import demands
+from ..format.index import Index
+from ..runs.lineage import RUN
+from ..runs.listing import Saved, describe
+from .frozen_weights import Sharing
+from .run_history import Ledger, Placement
 from .writer import Draft, drafting, exists_error
 
 

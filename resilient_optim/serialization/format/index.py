@@ -7,7 +7,7 @@ from typing import Any
 
 from .manifest import SPREAD
 from .reader import StoredTensor
-from .shards import Shard
+from .shard_writer import Shard
 
 
 @dataclass

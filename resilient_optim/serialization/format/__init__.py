@@ -1,0 +1,1 @@
+"""The files of one checkpoint: the manifest and its safetensors shards."""

@@ -1,0 +1,1 @@
+"""A directory of checkpoints: its listing, history, retention and garbage collection."""
