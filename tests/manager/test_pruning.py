@@ -10,7 +10,7 @@ import pytest
 
 import resilient_optim as ro
 from resilient_optim.checkpoint.weights import read_weights
-from resilient_optim.serialization.runs import garbage as leftovers
+from resilient_optim.serialization.runs import garbage
 from resilient_optim.serialization.runs.listing import list_run
 from resilient_optim.serialization.store import open_store
 from resilient_optim.serialization.store.local import LocalStore
@@ -119,18 +119,18 @@ def test_only_our_own_files_are_deleted(subject, disk, root, tmp_path):
 
 def dead_save():
     with subprocess.Popen([sys.executable, "-S", "-c", ""]) as process:
-        return f"{leftovers._machine()}{process.pid:06x}{'a' * 10}"
+        return f"{garbage._machine()}{process.pid:06x}{'a' * 10}"
 
 
 def test_dead_saves_are_cleared_and_live_ones_spared(subject, disk, root):
-    living = f"{leftovers._machine()}{os.getppid():06x}{'b' * 10}"
+    living = f"{garbage._machine()}{os.getppid():06x}{'b' * 10}"
     saves = {"dead": dead_save(), "idle": "1" * 26, "elsewhere": "2" * 26, "here": living}
     paths = {}
     for step, (name, save) in enumerate(saves.items(), 5):
         paths[name] = root / f"step-{step}/model-{save}-00000.safetensors"
         paths[name].parent.mkdir(parents=True)
         paths[name].touch()
-    os.utime(paths["idle"], (time.time() - 2 * leftovers.IDLE_SECONDS,) * 2)
+    os.utime(paths["idle"], (time.time() - 2 * garbage.IDLE_SECONDS,) * 2)
     filled(disk, 1)
     assert {name for name, path in paths.items() if path.parent.exists()} == {"elsewhere", "here"}
 
@@ -181,7 +181,7 @@ def test_killed_overwrites_do_not_pile_up(subject, root):
 def test_only_the_uploads_of_dead_saves_are_aborted(s3_server):
     bucket = s3_server.new_bucket()
     place = Place(f"{bucket}/run", s3_server.storage_options)
-    with leftovers.running_save() as live:
+    with garbage.running_save() as live:
         spared = [f"step-8/model-{live}-00000.safetensors", "video.mp4"]
         for path in [f"step-7/model-{dead_save()}-00000.safetensors", *spared]:
             s3_server.client().create_multipart_upload(Bucket=bucket[5:], Key=f"run/{path}")

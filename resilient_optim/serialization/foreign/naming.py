@@ -1,280 +1,118 @@
-"""Gives positional state its names, or says why the evidence does not settle them.
-
-The one assumption is that each group lists its parameters in the model's order. Whatever was
-frozen, and however the rest was split, names are given only if one answer fits the shapes.
-Failing that, the live model's frozen flags, the customary decay groups and the live optimizer's
-own groups are called on, in that order.
-"""
+"""Gathers what the files, the given model and the live optimizers say, and names the state."""
 
 from __future__ import annotations
 
-import re
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import combinations
+from dataclasses import replace
 from typing import Any
 
-from ...schema.plain import simplify
-from ...schema.slots import Shape
-from ...schema.snapshot import OptimizerState
-from .ordering import Order, UndecidedError, deal
-from .roster import Roster, alignment
-from .saved import SavedGroup, portable_options
+from torch import nn
 
-Answer = list[list[str]]
-"""The names, by group and position."""
-Pool = dict[str, Shape]
+from ...schema.snapshot import Snapshot, Weight
+from ...schema.text import printable
+from . import positions
+from .models import adapters, weights
+from .models.model_info import Roster, informed, of_module
+from .models.ordering import Order
+from .optimizers.parsed import Saved, SavedGroup
+from .positions import Evidence, UnsettledError
 
-_TRAINER_EXEMPT = re.compile(r"bias|layernorm|rmsnorm|(?:^|\.)norm(?:$|\.)|_norm(?:$|\.)")
-_EXEMPTIONS: tuple[Callable[[str, Shape], bool], ...] = (
-    lambda name, shape: len(shape) < 2,
-    lambda name, shape: "bias" in name,
-    lambda name, shape: "bias" in name or "LayerNorm.weight" in name,
-    lambda name, shape: len(shape) < 2 or bool(re.search(r"embed|wte|wpe", name)),
+_ADVICE = (
+    "Pass model= the live module, frozen as it was in training; or give --model the model's folder "
+    "with its config.json, or a JSON file that lists the names of each group in the saved order. "
+    "If the file holds several models, names start with their key, as in student.head.weight: "
+    "pass nn.ModuleDict({key: model})."
 )
-"""The customary ways to exempt parameters from weight decay, beside the Trainer's."""
 
 
-class UnsettledError(Exception):
-    """The message says what the evidence leaves open."""
+def given_roster(
+    model: Any, live: Snapshot | None, storage_options: dict[str, Any] | None
+) -> Roster | None:
+    if isinstance(model, nn.Module):
+        return of_module(model, "the live model")
+    if model is not None:
+        return weights.of_location(model, storage_options)
+    if live is None or not live.weights:
+        return None
+    known = {name: replace(weight, parts={}) for name, weight in live.weights.items()}
+    return Roster("the live model", known, [[n for n, w in known.items() if not w.buffer]])
 
 
-@dataclass
-class Evidence:
-    roster: Roster
-    """The model as it was saved, or else as it was given."""
-    given: Roster | None
-    """The model as it is now, with the names of `roster`."""
-    live: list[OptimizerState]
-    trainer: bool
+def combined(own: Roster | None, given: Roster | None) -> Roster | None:
+    """The files' own roster, with its gaps filled from the given model."""
+    if own is None or given is None:
+        return own
+    if adapters.is_adapted(own) and not adapters.is_adapted(given):
+        own = adapters.over_base(own, given)
+    else:
+        own = informed(own, given.aligned(own))
+    return own if given.listed is None else replace(own, listed=given.listed, source=given.source)
 
 
-def could_hold(roster: Roster, groups: list[SavedGroup]) -> bool:
-    shapes = [entry.shape for group in groups for entry in group.entries]
-    available = Counter(weight.shape for weight in roster.parameters.values())
-    return (
-        len(shapes) <= available.total()
-        and Counter(s for s in shapes if s is not None) <= available
-    )
+def give_names(
+    optimizers: dict[str, Saved],
+    own: Roster | None,
+    given: Roster | None,
+    live: Snapshot | None,
+    trainer: bool,
+) -> str | None:
+    """Name every entry that can be named. Returns the explanation if some cannot."""
+    rosters = [roster for roster in (own, given, of_optimizers(live)) if roster is not None]
+    lives = [o for o in live.optimizers.values() if o.named] if live else []
+
+    def settle(members: list[Saved]) -> None:
+        groups = [group for saved in members for group in saved.groups]
+        roster = _explaining(rosters, groups)
+        evidence = Evidence(roster, given and given.aligned(roster), lives, trainer)
+        answer, basis = positions.settle(groups, evidence)
+        for group, names in zip(groups, answer, strict=True):
+            for entry, name in zip(group.entries, names, strict=True):
+                entry.name = name
+        members[0].notes.append(f"The state has no names of its own. They are from {basis}.")
+
+    positional = [saved for saved in optimizers.values() if not saved.named]
+    failure = None
+    # Together, each optimizer rules out the parameters of the others.
+    for members in [positional] * (len(positional) > 1) + [[saved] for saved in positional]:
+        try:
+            if not members[0].named:
+                settle(members)
+        except UnsettledError as error:
+            failure = str(error) if len(members) == 1 else None
+    names = [entry.name for saved in positional if saved.named for entry in saved.entries]
+    if len(set(names)) < len(names):
+        failure = "Two of its optimizers fit the same parameters: pass the file of one."
+        for saved in positional:
+            saved.notes.pop()
+            for entry in saved.entries:
+                entry.name = None
+    if failure is None:
+        return None
+    doubts = [doubt for roster in rosters for doubt in roster.doubts]
+    headline = f"The state in {positional[0].source} has positions but no names."
+    return printable(" ".join([headline, failure, *dict.fromkeys(doubts), _ADVICE]))
 
 
-def settle(groups: list[SavedGroup], evidence: Evidence) -> tuple[Answer, str]:
-    """The names, and what they rest on."""
-    roster = evidence.roster
-    if roster.listed is not None:
-        return listed(groups, roster), f"the list in {roster.source}"
-    order = Order(roster.orders)
-    for pool, proviso in _pools(evidence) if evidence.trainer and len(groups) == 2 else ():
-        if len(answers := _split(groups, pool, order, _trainer_rule(roster), 1)) == 1:
-            return answers[0], f"the Trainer's groups over {roster.source}{proviso}"
-    answers, basis = _search(groups, evidence, order)
-    lived = _as_live(groups, evidence)
-    if lived and not answers and not _in_order(lived, groups, order):
-        # An order of its own is believed only if the same groups in model order do not fit.
-        plain = [order.sort(names)[0] for names in lived]
-        if _fits(plain, groups, {name: w.shape for name, w in roster.weights.items()}):
-            answers = [plain, lived]
-    if lived and (not answers or (len(answers) > 1 and _in_order(lived, groups, order))):
-        return lived, "the live optimizer, on the assumption that the saved one was built like it"
-    if len(answers) == 1 and lived not in (None, answers[0]):
-        assert lived is not None
-        # If the model itself has been reordered since, the live optimizer just follows that.
-        edited = evidence.given and _in_order(lived, groups, Order(evidence.given.orders))
-        if not edited or _in_order(lived, groups, order):
-            raise UnsettledError(f"{_difference(answers[0], lived)}, as in the live optimizer.")
-    if len(answers) > 1:
-        raise UnsettledError(f"{_difference(*answers[:2])}, for all that {roster.source} shows.")
-    if not answers:
-        raise UnsettledError(f"Its shapes do not single out an order of {roster.source}.")
-    return answers[0], basis
+def _explaining(rosters: list[Roster], groups: list[SavedGroup]) -> Roster:
+    """The most trusted roster that has the shapes of the state."""
+    for roster in rosters:
+        if (roster.listed is not None and not roster.weights) or positions.could_hold(
+            roster, groups
+        ):
+            return roster
+    if sources := [roster.source for roster in rosters if roster.weights]:
+        raise UnsettledError(f"Its shapes are not those of {' or '.join(sources)}.")
+    raise UnsettledError("No weights or config lie beside it.")
 
 
-def listed(groups: list[SavedGroup], roster: Roster) -> Answer:
-    """Names that someone wrote down, by group or in one list, if nothing speaks against them."""
-    names = roster.listed if isinstance(roster.listed, list) else []
-    sizes = [len(group.entries) for group in groups]
-    if all(isinstance(name, str) for name in names) and len(names) == sum(sizes):
-        rest = iter(names)
-        names = [[next(rest) for _ in range(size)] for size in sizes]
-    if [len(part) if isinstance(part, list) else None for part in names] != sizes:
-        raise UnsettledError(f"The list in {roster.source} is not of groups of {sizes} names.")
-    flat = [name for part in names for name in part]
-    if not all(isinstance(name, str) for name in flat) or len(set(flat)) < len(flat):
-        raise UnsettledError(f"The list in {roster.source} is not of distinct names.")
-    shapes = {name: weight.shape for name, weight in roster.weights.items()}
-    if shapes and not _fits(names, groups, shapes):
-        raise UnsettledError(f"The list in {roster.source} does not fit the weights and shapes.")
-    return names
-
-
-def _pools(evidence: Evidence) -> Iterator[tuple[Pool, str]]:
-    """What may have been trained: anything at first, then what the given model trains."""
-    given = evidence.given
-    weights = evidence.roster.parameters
-    # A live model's flags are those of today, but an adapter's file knows what it never trained.
-    pool = {n: w.shape for n, w in weights.items() if not (w.frozen and w.parts)}
-    yield pool, ""
-    frozen = {name for name, weight in given.weights.items() if weight.frozen} if given else set()
-    if not frozen.isdisjoint(pool):
-        thawed = {name: shape for name, shape in pool.items() if name not in frozen}
-        yield thawed, ", taking the same parameters to have been frozen as are now"
-
-
-def _search(groups: list[SavedGroup], evidence: Evidence, order: Order) -> tuple[list[Answer], str]:
-    roster = evidence.roster
-    open_: list[Answer] = []
-    for pool, proviso in _pools(evidence):
-        answers = _possible(groups, pool, order)
-        for prefix in roster.parts:
-            part = {name: shape for name, shape in pool.items() if name.startswith(prefix)}
-            answers += [a for a in _possible(groups, part, order) if a not in answers]
-        if len(answers) == 1:
-            return answers, f"the shapes and the order of {roster.source}{proviso}"
-        customary = _customary(groups, pool, order, roster)
-        if len(customary) == 1:
-            return customary, f"the customary decay groups over {roster.source}{proviso}"
-        open_ = customary or answers or open_
-    return open_, ""
-
-
-def _possible(groups: list[SavedGroup], pool: Pool, order: Order) -> list[Answer]:
-    """Up to two answers in which each group is in model order."""
-    shapes = [[entry.shape for entry in group.entries] for group in groups]
-    wanted = Counter(shape for run in shapes for shape in run)
-    if None not in wanted:
-        pool = {name: shape for name, shape in pool.items() if shape in wanted}
-        owners = {shape: name for name, shape in pool.items()}
-        if len(pool) == len(owners) == len(wanted) == wanted.total():  # No order is needed.
-            return [[[owners[shape] for shape in run if shape is not None] for run in shapes]]
-    places = list(_runs(groups))
-    runs = [[shapes[g][i] for g, i in run] for run in places]
-    names, certain = order.sort(pool)
-    try:
-        if certain:
-            found = deal({name: pool[name] for name in names}, runs)
-        else:
-            found = _arranged(runs, pool, order)
-    except UndecidedError:
-        return []
-    answers = []
-    for dealt in found:
-        at = {
-            p: n
-            for run, part in zip(places, dealt, strict=True)
-            for p, n in zip(run, part, strict=True)
-        }
-        answers.append([[at[g, i] for i in range(len(run))] for g, run in enumerate(shapes)])
-    return answers
-
-
-def _runs(groups: list[SavedGroup]) -> Iterator[list[tuple[int, int]]]:
-    """The (group, index) of positions that are in model order among themselves."""
-    for g, group in enumerate(groups):
-        runs: dict[Any, list[tuple[int, int]]] = {}
-        for i, entry in enumerate(group.entries):
-            key = (entry.shape or i) if group.sorted_by_shape else None
-            runs.setdefault(key, []).append((g, i))
-        yield from runs.values()
-
-
-def _arranged(runs: list[list[Shape | None]], pool: Pool, order: Order) -> list[Answer]:
-    """With an order that is partly open, the shapes alone must say which run a parameter is in."""
-    if len(runs) > 1 and any(None in run for run in runs):
-        return []
-    if any(set(a) & set(b) for a, b in combinations(runs, 2)):
-        return []
-    answers: list[Answer] = [[]]
-    for run in runs:
-        members = {name: shape for name, shape in pool.items() if shape in run or None in run}
-        orders = order.arrange(members, run)
-        answers = [[*answer, names] for answer in answers for names in orders][:2]
-    return answers
-
-
-def _trainer_rule(roster: Roster) -> Callable[[str, Shape], bool]:
-    norms = roster.layer_norms or ()
-    return lambda name, shape: name in norms or bool(_TRAINER_EXEMPT.search(name.lower()))
-
-
-def _customary(groups: list[SavedGroup], pool: Pool, order: Order, roster: Roster) -> list[Answer]:
-    decays = [bool(group.options.get("weight_decay")) for group in groups]
-    if sorted(decays) != [False, True]:
-        return []
-    answers: list[Answer] = []
-    for rule in (_trainer_rule(roster), *_EXEMPTIONS):
-        split = _split(groups, pool, order, rule, decays.index(False))
-        answers += [answer for answer in split if answer not in answers]
-    return answers
-
-
-def _split(
-    groups: list[SavedGroup],
-    pool: Pool,
-    order: Order,
-    exempt: Callable[[str, Shape], bool],
-    exempt_group: int,
-) -> list[Answer]:
-    """The answers if the whole pool was split in two by a rule."""
-    answers: list[Answer] = [[]]
-    for index, group in enumerate(groups):
-        members = {n: s for n, s in pool.items() if exempt(n, s) == (index == exempt_group)}
-        found = _possible([group], members, order) if len(members) == len(group.entries) else []
-        answers = [answer + more for answer in answers for more in found][:2]
-    return answers
-
-
-def _as_live(groups: list[SavedGroup], evidence: Evidence) -> Answer | None:
-    """The live optimizer's names, if its groups are the saved ones for all that can be seen."""
-    shapes = {name: weight.shape for name, weight in evidence.roster.parameters.items()}
-    filled = [group for group in groups if group.entries]
-    answers = []
-    for optimizer in evidence.live:
-        theirs = [group for group in optimizer.groups if group.params]
-        if len(theirs) != len(filled):
-            continue
-        names = alignment(optimizer.params, shapes)
-        parts = iter([names.get(name, name) for name in group.params] for group in theirs)
-        answer = [next(parts) if group.entries else [] for group in groups]
-        for part, group in zip(answer, groups, strict=True):
-            if group.sorted_by_shape:
-                part.sort(key=lambda name: shapes.get(name, ()), reverse=True)
-        options = [portable_options(group) for group in filled], [g.options for g in theirs]
-        if _fits(answer, groups, shapes) and not _swapped(*options):
-            answers.append(answer)
-    return answers[0] if len(answers) == 1 else None
-
-
-def _swapped(saved: list[dict[str, Any]], live: list[dict[str, Any]]) -> bool:
-    """Whether the group with the higher rate or decay was first, and now is second."""
-    for keys in (("initial_lr", "lr"), ("weight_decay",)):
-        was, now = (
-            [simplify(next((group[k] for k in keys if k in group), None)) for group in side]
-            for side in (saved, live)
-        )
-        if all(isinstance(value, int | float) for value in was + now):
-            pairs = combinations(set(zip(was, now, strict=True)), 2)
-            if any((a - b) * (x - y) < 0 for (a, x), (b, y) in pairs):
-                return True
-    return False
-
-
-def _fits(answer: Answer, groups: list[SavedGroup], shapes: Pool) -> bool:
-    return all(
-        len(names) == len(group.entries)
-        and all(
-            name in shapes and entry.shape in (None, shapes[name])
-            for name, entry in zip(names, group.entries, strict=True)
-        )
-        for names, group in zip(answer, groups, strict=True)
-    )
-
-
-def _in_order(answer: Answer, groups: list[SavedGroup], order: Order) -> bool:
-    return all(order.allows([answer[g][i] for g, i in run]) for run in _runs(groups))
-
-
-def _difference(one: Answer, other: Answer) -> str:
-    pairs = zip((n for part in one for n in part), (n for part in other for n in part), strict=True)
-    position, (a, b) = next((i, pair) for i, pair in enumerate(pairs) if pair[0] != pair[1])
-    return f"Position {position} may be {a} or {b}"
+def of_optimizers(live: Snapshot | None) -> Roster | None:
+    """Without a model, live optimizers still know some parameters, and one group knows an order."""
+    named = [o for o in live.optimizers.values() if o.named] if live else []
+    known = {
+        name: Weight(state.shape, state.dtype, frozen=state.frozen)
+        for optimizer in named
+        for name, state in optimizer.params.items()
+        if state.shape is not None
+    }
+    groups = [group.params for optimizer in named for group in optimizer.groups]
+    orders = groups if len(groups) == 1 and Order([]).allows(groups[0]) else []
+    return Roster("the live optimizer", known, orders) if known else None

@@ -15,12 +15,14 @@ from ...schema.slots import STEP
 from ...schema.snapshot import SOLE, Extra, Group, OptimizerState, ParamState, Snapshot, Weight
 from ...schema.text import printable
 from ...tensors.portable import to_portable
-from . import adapters, dialects, evidence, layouts, weights
-from .files import locate
-from .layouts import Found
-from .refs import loaded, referred
-from .roster import Roster, alignment, is_state_dict
-from .saved import Saved, is_optimizer, parse, portable_options, refusal, stored_sizes
+from . import discovery, naming
+from .discovery import Found
+from .models import adapters, weights
+from .models.model_info import Roster, alignment, is_state_dict
+from .optimizers import identify
+from .optimizers.parsed import Saved, is_optimizer, parse, portable_options, refusal, stored_sizes
+from .parsing.file_tensors import loaded, referred
+from .parsing.files import locate
 
 
 def read(
@@ -39,8 +41,8 @@ def read(
     Both only help to name positional state. Where names cannot be settled, the optimizer is not
     `named`, and `metadata["unnamed"]` says why and what to pass.
     """
-    found = layouts.find(locate(url, storage_options))
-    return _snapshot(found, evidence.given_roster(model, live, storage_options), live)
+    found = discovery.find(locate(url, storage_options))
+    return _snapshot(found, naming.given_roster(model, live, storage_options), live)
 
 
 def from_state_dict(state_dict: Any, live: Snapshot | None = None) -> Snapshot:
@@ -49,7 +51,7 @@ def from_state_dict(state_dict: Any, live: Snapshot | None = None) -> Snapshot:
     if not is_optimizer(state_dict):
         raise refusal(source, "is not an optimizer's: it has no param_groups.")
     found = Found(source, {SOLE: (referred(state_dict), source)})
-    return _snapshot(found, evidence.given_roster(None, live, None), live)
+    return _snapshot(found, naming.given_roster(None, live, None), live)
 
 
 def _snapshot(found: Found, given: Roster | None, live: Snapshot | None) -> Snapshot:
@@ -57,17 +59,17 @@ def _snapshot(found: Found, given: Roster | None, live: Snapshot | None) -> Snap
     for key, (state_dict, source) in found.optimizers.items():
         with _well_formed(source):
             optimizers[key] = replace(parse(state_dict, source), step=found.step)
-            dialects.recognise(optimizers[key], live)
-    own = evidence.combined(found.roster, given)
+            identify.recognise(optimizers[key], live)
+    own = naming.combined(found.roster, given)
     positional = not any(saved.named for saved in optimizers.values())
-    unnamed = evidence.give_names(optimizers, own, given, live, found.trainer)
+    unnamed = naming.give_names(optimizers, own, given, live, found.trainer)
     if live is not None:
         _with_live_prefix(list(optimizers.values()), live)
     snapshot = Snapshot({}, source=found.source, notes=[*found.notes, *(own.notes if own else ())])
     snapshot.metadata = {"stored": {}} | ({"unnamed": unnamed} if unnamed else {})
     if own is not None and found.owns_weights:
         snapshot.weights = weights.in_order(own)
-    rosters = [roster for roster in (own, given, evidence.of_optimizers(live)) if roster]
+    rosters = [roster for roster in (own, given, naming.of_optimizers(live)) if roster]
     for key, saved in _with_live_keys(optimizers, live).items():
         with _well_formed(saved.source):
             _add_optimizer(snapshot, key, saved, rosters)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from ...live.optimizer import HEADER
-from ...live.state_dict import read_state_dict
-from ...schema.slots import part_key
-from ...schema.snapshot import SOLE, SlotState
-from .saved import Entry, Saved
+from ....live.optimizer import HEADER
+from ....live.state_dict import read_state_dict
+from ....schema.slots import part_key
+from ....schema.snapshot import SOLE, SlotState
+from .parsed import Entry, Saved
 
 
 def recognise(saved: Saved) -> bool:

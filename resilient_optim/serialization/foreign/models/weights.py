@@ -7,12 +7,13 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from ...schema.errors import ResilientOptimError, UnsupportedFormatError
-from ...schema.snapshot import Weight
-from . import adapters, architectures, archives, dcp
-from .files import File, Folder, locate, nothing_at
+from ....schema.errors import ResilientOptimError, UnsupportedFormatError
+from ....schema.snapshot import Weight
+from ..parsing import archives, dcp
+from ..parsing.files import File, Folder, locate, nothing_at
+from . import adapters, architectures
+from .model_info import Roster, is_state_dict, joined, of_tensors
 from .ordering import Order
-from .roster import Roster, is_state_dict, joined, of_tensors
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 FILES = (

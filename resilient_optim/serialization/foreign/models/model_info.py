@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...migration.names import strip_wrappers
-from ...schema.snapshot import DTYPES, TensorRef, Weight
-from ...tensors.refs import dtype_name, row_chunks
-from .archives import Safetensors
-from .refs import identity
+from ....migration.names import strip_wrappers
+from ....schema.snapshot import DTYPES, TensorRef, Weight
+from ....tensors.refs import dtype_name, row_chunks
+from ..parsing.archives import Safetensors
+from ..parsing.file_tensors import identity
 
 _BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 

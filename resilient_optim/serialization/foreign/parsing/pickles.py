@@ -18,10 +18,10 @@ from typing import IO, Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 
-from ...schema.slots import Shape
-from ...tensors.refs import dtype_name
+from ....schema.slots import Shape
+from ....tensors.refs import dtype_name
+from .file_tensors import Blob, Stored
 from .files import File
-from .refs import Blob, Stored
 
 
 class Opaque:

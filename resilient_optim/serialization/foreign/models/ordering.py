@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, cmp_to_key, partial
 from itertools import combinations, pairwise
 
-from ...schema.slots import Shape
+from ....schema.slots import Shape
 
 Run = Sequence[Shape | None]
 """The shapes at some positions that are in model order. None where a position has no state."""

@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...schema.slots import Shape
-from ...schema.snapshot import TensorRef
-from ...tensors.refs import Computed, Held, dtype_name, own, torch_dtype
+from ....schema.slots import Shape
+from ....schema.snapshot import TensorRef
+from ....tensors.refs import Computed, Held, dtype_name, own, torch_dtype
 from .files import File
 
 

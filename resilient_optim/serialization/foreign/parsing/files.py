@@ -13,15 +13,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...schema.errors import (
+from ....schema.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
     ResilientOptimError,
     UnsupportedFormatError,
 )
-from ...schema.text import printable
-from ..store import ListingUnsupportedError, Store, open_store
-from ..store.base import is_plain_name
+from ....schema.text import printable
+from ...store import ListingUnsupportedError, Store, open_store
+from ...store.base import is_plain_name
 
 MAX_JSON_BYTES = 100_000_000
 _READ_AHEAD = 1 << 16

@@ -7,11 +7,11 @@ import json
 import zipfile
 from typing import Any
 
-from ...schema.errors import StorageError
-from ...schema.snapshot import DTYPES
+from ....schema.errors import StorageError
+from ....schema.snapshot import DTYPES
+from .file_tensors import Blob, Member, Stored
 from .files import MAX_JSON_BYTES, File
 from .pickles import unpickle
-from .refs import Blob, Member, Stored
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _SAFETENSORS_DTYPES = {code: name for name, (code, _) in DTYPES.items()}

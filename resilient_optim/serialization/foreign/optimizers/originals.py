@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...algos.adam import adam_slots
-from ...algos.automagic import Automagic
-from ...algos.helpers.adam_mini_blocks import is_decayed
-from ...algos.lion import Lion
-from ...algos.madgrad import MADGRAD
-from ...algos.sm3 import SM3
-from ...algos.trion import Trion
-from ...migration.names import strip_wrappers
-from ...schema.slots import FP32, STEP, STEP_SLOT, Fill, Shape, Slot, Storage
-from ...schema.snapshot import SlotState, Snapshot, TensorRef
+from ....algos.adam import adam_slots
+from ....algos.automagic import Automagic
+from ....algos.helpers.adam_mini_blocks import is_decayed
+from ....algos.lion import Lion
+from ....algos.madgrad import MADGRAD
+from ....algos.sm3 import SM3
+from ....algos.trion import Trion
+from ....migration.names import strip_wrappers
+from ....schema.slots import FP32, STEP, STEP_SLOT, Fill, Shape, Slot, Storage
+from ....schema.snapshot import SlotState, Snapshot, TensorRef
+from ..models.model_info import some
+from ..parsing.file_tensors import loaded, reshaped
 from . import micro_adam
-from .refs import loaded, reshaped
-from .roster import some
-from .saved import Entry, Saved, SavedGroup, counter, live_options, stock_slots
+from .parsed import Entry, Saved, SavedGroup, counter, live_options, stock_slots
 
 Declare = Callable[[Entry, dict[str, Any]], dict[str, Slot]]
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from ...live import stock
-from ...schema.slots import STEP, Shape
-from ...schema.snapshot import Snapshot, TensorRef
-from ...tensors.refs import Held
+from ....live import stock
+from ....schema.slots import STEP, Shape
+from ....schema.snapshot import Snapshot, TensorRef
+from ....tensors.refs import Held
 from . import originals, ours
-from .codes import Coded
-from .saved import Entry, Saved, refusal
+from .parsed import Entry, Saved, refusal
+from .quantised import Coded
 
 _STOCK = (
     # The class, its family, and the options that mark it. The first that fits is the one.

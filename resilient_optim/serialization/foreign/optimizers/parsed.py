@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
-from ...live import stock
-from ...migration.names import strip_wrappers
-from ...schema.errors import UnsupportedFormatError
-from ...schema.slots import Shape
-from ...schema.snapshot import ParamState, SlotState, Snapshot, TensorRef
-from ...schema.text import printable
-from ...tensors.portable import from_portable, to_portable
-from ...tensors.refs import Held
-from .codes import Coded, decoded_slots
-from .pickles import objects
-from .refs import loaded, stand_in
-from .roster import some
+from ....live import stock
+from ....migration.names import strip_wrappers
+from ....schema.errors import UnsupportedFormatError
+from ....schema.slots import Shape
+from ....schema.snapshot import ParamState, SlotState, Snapshot, TensorRef
+from ....schema.text import printable
+from ....tensors.portable import from_portable, to_portable
+from ....tensors.refs import Held
+from ..models.model_info import some
+from ..parsing.file_tensors import loaded, stand_in
+from ..parsing.pickles import objects
+from .quantised import Coded, decoded_slots
 
 
 @dataclass

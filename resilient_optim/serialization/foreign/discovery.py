@@ -10,11 +10,12 @@ from typing import Any
 
 from ...schema.errors import ResilientOptimError, UnsupportedFormatError
 from ...schema.snapshot import SOLE, TensorRef
-from . import archives, dcp, weights
-from .files import File, Folder, nothing_at
-from .pickles import Opaque, objects
-from .roster import Roster, some
-from .saved import is_optimizer
+from .models import weights
+from .models.model_info import Roster, some
+from .optimizers.parsed import is_optimizer
+from .parsing import archives, dcp
+from .parsing.files import File, Folder, nothing_at
+from .parsing.pickles import Opaque, objects
 
 _OPTIMIZER = re.compile(r"optim(?:izer)?(?P<tail>[_-].*)?\.(?:pt|pth|bin)")
 _USUAL = ("optimizer.pt", "optimizer.bin", "optimizer.pth")

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .roster import Roster, informed, of_module, some
+from .model_info import Roster, informed, of_module, some
 
 Config = dict[str, Any]
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from ...algos.micro_adam import MicroAdam
-from ...kernels.compression import MAX_SELECTION_BLOCK, kept
-from ...schema.slots import STEP, STEP_SLOT
-from ...schema.snapshot import SlotState, Snapshot
-from ...tensors.refs import Held
-from .refs import loaded
-from .saved import Entry, Saved, counter, live_options, refusal
+from ....algos.micro_adam import MicroAdam
+from ....kernels.compression import MAX_SELECTION_BLOCK, kept
+from ....schema.slots import STEP, STEP_SLOT
+from ....schema.snapshot import SlotState, Snapshot
+from ....tensors.refs import Held
+from ..parsing.file_tensors import loaded
+from .parsed import Entry, Saved, counter, live_options, refusal
 
 
 def adopt(saved: Saved, live: Snapshot | None) -> None:

@@ -8,13 +8,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...containers.coding import decoded
-from ...schema.slots import STEP, STEP_SLOT
-from ...schema.snapshot import ParamState, SlotState, Snapshot
-from ...schema.text import plural
-from ...tensors.refs import Computed
-from .codes import Linear
-from .saved import counter
+from ....containers.coding import decoded
+from ....schema.slots import STEP, STEP_SLOT
+from ....schema.snapshot import ParamState, SlotState, Snapshot
+from ....schema.text import plural
+from ....tensors.refs import Computed
+from .parsed import counter
+from .quantised import Linear
 
 
 def repaired(snapshot: Snapshot) -> Snapshot:

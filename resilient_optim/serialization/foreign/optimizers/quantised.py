@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...schema.slots import Shape
-from ...schema.snapshot import TensorRef
-from ...tensors.refs import row_chunks
-from .pickles import Subclass
-from .refs import flat
+from ....schema.slots import Shape
+from ....schema.snapshot import TensorRef
+from ....tensors.refs import row_chunks
+from ..parsing.file_tensors import flat
+from ..parsing.pickles import Subclass
 
 BNB_KEY = "__bnb_optimizer_quant_state__"
 _BNB_BLOCKS = (256, 2048, 4096)

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...schema.slots import Shape
-from ...schema.snapshot import TensorRef
-from ...tensors.refs import dtype_name, torch_dtype
+from ....schema.slots import Shape
+from ....schema.snapshot import TensorRef
+from ....tensors.refs import dtype_name, torch_dtype
 from . import archives
 from .files import File, Folder
 from .pickles import Opaque, Subclass, unpickle

@@ -1,0 +1,1 @@
+"""Tell which optimizer wrote a `state_dict`, and declare its slots in our terms."""
