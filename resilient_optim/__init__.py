@@ -24,13 +24,13 @@ if TYPE_CHECKING:
     from .algos.trion import Trion
     from .analysis.diffing import diff
     from .analysis.inspecting import inspect
-    from .checkpoint.converting import convert
-    from .checkpoint.exporting import export
     from .checkpoint.loading import load, rebind
-    from .checkpoint.maintenance import copy, prune, verify
     from .checkpoint.manager import CheckpointManager
-    from .checkpoint.merging import merge
-    from .checkpoint.migrating import migrate
+    from .checkpoint.offline.converting import convert
+    from .checkpoint.offline.exporting import export
+    from .checkpoint.offline.maintenance import copy, prune, verify
+    from .checkpoint.offline.merging import merge
+    from .checkpoint.offline.migrating import migrate
     from .checkpoint.reading import named_state, read_state
     from .checkpoint.saving import save
     from .checkpoint.weights import read_weights
@@ -67,13 +67,13 @@ _MODULES = {
     "algos.trion": ("Trion",),
     "analysis.diffing": ("diff",),
     "analysis.inspecting": ("inspect",),
-    "checkpoint.converting": ("convert",),
-    "checkpoint.exporting": ("export",),
+    "checkpoint.offline.converting": ("convert",),
+    "checkpoint.offline.exporting": ("export",),
     "checkpoint.loading": ("load", "rebind"),
-    "checkpoint.maintenance": ("copy", "prune", "verify"),
+    "checkpoint.offline.maintenance": ("copy", "prune", "verify"),
     "checkpoint.manager": ("CheckpointManager",),
-    "checkpoint.merging": ("merge",),
-    "checkpoint.migrating": ("migrate",),
+    "checkpoint.offline.merging": ("merge",),
+    "checkpoint.offline.migrating": ("migrate",),
     "checkpoint.reading": ("named_state", "read_state"),
     "checkpoint.saving": ("save",),
     "checkpoint.weights": ("read_weights",),
@@ -97,14 +97,14 @@ _MODULES = {
     ),
     "schema.slots": ("Fill", "Role", "Slot"),
 }
-_HOMES = {name: module for module, names in _MODULES.items() for name in names}
-__all__ = sorted(_HOMES)
+_MODULE_OF = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_MODULE_OF)
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULE_OF:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    value = globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    value = globals()[name] = getattr(import_module(f".{_MODULE_OF[name]}", __name__), name)
     return value
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ..live import rebind as rebinding
+from ..live.rebind import follow_edit
 from ..live.restore import restore
 from ..live.training_state import LiveRun, Optimizers
 from ..migration.groups import Policy
@@ -77,4 +77,4 @@ def rebind(optimizer: Optimizers, model: nn.Module, migrate: Migrate = True) -> 
     Afterwards it trains every parameter of `model` that needs a gradient, so pass all of a model's
     optimizers together. A new parameter joins the group of the ones most like it.
     """
-    return rebinding.rebind(optimizer, model, as_policy(migrate))
+    return follow_edit(optimizer, model, as_policy(migrate))

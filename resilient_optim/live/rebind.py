@@ -28,7 +28,7 @@ from .restore import Restoration
 from .training_state import LiveRun, Optimizers
 
 
-def rebind(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) -> Report:
+def follow_edit(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) -> Report:
     before, now = LiveRun(optimizer), LiveModel(model)
     weights = now.weights(values=False)
     saved, params = _remember(before, now, weights)

@@ -24,7 +24,7 @@ from pathlib import Path
 import torch
 
 import resilient_optim as ro
-from resilient_optim.checkpoint.outputs import write_output
+from resilient_optim.checkpoint.offline.outputs import write_output
 from resilient_optim.live import stock
 from resilient_optim.schema.slots import STEP, Shape
 from resilient_optim.schema.snapshot import (

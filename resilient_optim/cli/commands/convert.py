@@ -77,7 +77,7 @@ def command(source: str, destination: str, as_json: bool, **options: Any) -> Non
       roptim convert small optimizer.pt --to torch
     """
     from ...analysis.outcome import render_outcome
-    from ...checkpoint.converting import convert
+    from ...checkpoint.offline.converting import convert
 
     result = convert(source, destination, **options)
     if as_json:

@@ -34,7 +34,7 @@ def command(source: str, destination: str, as_json: bool, **options: Any) -> Non
     Example:
       roptim copy run/step-4000 s3://bucket/release
     """
-    from ...checkpoint.maintenance import copy
+    from ...checkpoint.offline.maintenance import copy
 
     copies = copy(source, destination, **options)
     if as_json:

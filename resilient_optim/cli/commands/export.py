@@ -32,7 +32,7 @@ def command(source: str, destination: str, as_json: bool, **options: Any) -> Non
     Example:
       roptim export run/step-4000 release --config base-model
     """
-    from ...checkpoint.exporting import export
+    from ...checkpoint.offline.exporting import export
 
     done = export(source, destination, **options)
     if as_json:

@@ -67,7 +67,7 @@ def command(
       roptim merge branch-a branch-b -o soup --mode average --weights 3,1
     """
     from ...analysis.outcome import render_outcome
-    from ...checkpoint.merging import merge
+    from ...checkpoint.offline.merging import merge
 
     result = merge(sources, output, prefixes=prefixes or None, **options)
     if as_json:

@@ -31,7 +31,7 @@ def command(source: str, destination: str, as_json: bool, **options: Any) -> Non
     Example:
       roptim migrate run/step-4000 grown --model models/more-tokens --dry-run
     """
-    from ...checkpoint.migrating import migrate
+    from ...checkpoint.offline.migrating import migrate
 
     report = migrate(source, destination, **options)
     if as_json:

@@ -40,7 +40,7 @@ def command(run: str, leftovers: bool, as_json: bool, **options: Any) -> None:
     """
     if not leftovers and not any(v for key, v in options.items() if key.startswith("keep_")):
         raise click.UsageError("Say what to keep, as with --keep-last 3, or pass --leftovers.")
-    from ...checkpoint.maintenance import prune
+    from ...checkpoint.offline.maintenance import prune
 
     result = prune(run, **options)
     if as_json:

@@ -23,7 +23,7 @@ def command(checkpoint: str, as_json: bool, storage_options: Any) -> None:
     Example:
       roptim verify s3://bucket/run/step-4000
     """
-    from ...checkpoint.maintenance import verify
+    from ...checkpoint.offline.maintenance import verify
 
     result = verify(checkpoint, storage_options=storage_options)
     if as_json:

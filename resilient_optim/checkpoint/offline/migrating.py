@@ -6,19 +6,19 @@ from dataclasses import replace
 
 from torch import nn
 
-from ..live.model import LiveModel
-from ..migration.matching.fingerprint import fingerprint_of
-from ..migration.matching.links import Matching
-from ..migration.matching.match import match
-from ..migration.plan import Planner, Target, start_matching
-from ..migration.regroup import find_homes
-from ..migration.report import Report
-from ..migration.rules import Rules
-from ..schema.errors import NamingError
-from ..schema.snapshot import Group, ParamState, Snapshot, Weight
-from ..schema.text import split_indices
-from ..serialization.opening import Location, StorageOptions, open_snapshot
-from ..serialization.rules_file import as_policy
+from ...live.model import LiveModel
+from ...migration.matching.fingerprint import fingerprint_of
+from ...migration.matching.links import Matching
+from ...migration.matching.match import match
+from ...migration.plan import Planner, Target, start_matching
+from ...migration.regroup import find_homes
+from ...migration.report import Report
+from ...migration.rules import Rules
+from ...schema.errors import NamingError
+from ...schema.snapshot import Group, ParamState, Snapshot, Weight
+from ...schema.text import split_indices
+from ...serialization.opening import Location, StorageOptions, open_snapshot
+from ...serialization.rules_file import as_policy
 from .outputs import write_output
 
 
@@ -82,7 +82,7 @@ def _weights_of(
 ) -> dict[str, Weight]:
     if isinstance(model, nn.Module):
         return LiveModel(model).weights(values=True)
-    from ..serialization import foreign
+    from ...serialization import foreign
 
     weights = foreign.read_weights(model, storage_options)
     adapter_only = all(name.startswith("base_model.") for name in weights) and not any(

@@ -6,22 +6,28 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from ..schema.errors import (
+from ...schema.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
     InvalidArgumentError,
     ResilientOptimWarning,
     UnsupportedFormatError,
 )
-from ..schema.snapshot import TensorRef
-from ..schema.text import printable
-from ..serialization.format.document import Flat
-from ..serialization.format.filenames import SECTIONS, STEP_NAME
-from ..serialization.format.manifest import MANIFEST
-from ..serialization.format.reader import Checkpoint
-from ..serialization.opening import Location, StorageOptions, locate, open_checkpoint, open_numbered
-from ..serialization.progress import progress
-from ..serialization.runs.listing import (
+from ...schema.snapshot import TensorRef
+from ...schema.text import printable
+from ...serialization.format.document import Flat
+from ...serialization.format.filenames import SECTIONS, STEP_NAME
+from ...serialization.format.manifest import MANIFEST
+from ...serialization.format.reader import Checkpoint
+from ...serialization.opening import (
+    Location,
+    StorageOptions,
+    locate,
+    open_checkpoint,
+    open_numbered,
+)
+from ...serialization.progress import progress
+from ...serialization.runs.listing import (
     Saved,
     describe,
     latest_written,
@@ -29,10 +35,10 @@ from ..serialization.runs.listing import (
     look_at,
     newest_first,
 )
-from ..serialization.runs.pruning import carry_out, leftovers_in, step_directories, tidy
-from ..serialization.runs.retention import Retention
-from ..serialization.store import ListingUnsupportedError, Store, open_store
-from ..serialization.writing.writer import write_as_it_is, write_checkpoint
+from ...serialization.runs.pruning import carry_out, leftovers_in, step_directories, tidy
+from ...serialization.runs.retention import Retention
+from ...serialization.store import ListingUnsupportedError, Store, open_store
+from ...serialization.writing.writer import write_as_it_is, write_checkpoint
 
 _ORIGINAL = "copy_of"
 

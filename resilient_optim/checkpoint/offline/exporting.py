@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from ..migration.names import without_adapter_name, without_wrappers
-from ..schema.errors import CheckpointNotFoundError, InvalidArgumentError, UnsupportedFormatError
-from ..schema.snapshot import Snapshot, TensorRef, Weight
-from ..serialization.format.shard_writer import Shard
-from ..serialization.opening import Location, StorageOptions, open_snapshot
-from ..serialization.store import Store, open_store
-from ..serialization.writing.guards import output_folder
+from ...migration.names import without_adapter_name, without_wrappers
+from ...schema.errors import CheckpointNotFoundError, InvalidArgumentError, UnsupportedFormatError
+from ...schema.snapshot import Snapshot, TensorRef, Weight
+from ...serialization.format.shard_writer import Shard
+from ...serialization.opening import Location, StorageOptions, open_snapshot
+from ...serialization.store import Store, open_store
+from ...serialization.writing.guards import output_folder
 
 _PEFT = "base_model.model."
 _MODEL = ("model.safetensors", "config.json", "generation_config.json")

@@ -6,13 +6,13 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from ..analysis.outcome import outcome
-from ..analysis.reading import open_input
-from ..migration.merge.average import average
-from ..migration.merge.union import union
-from ..migration.precision import choice, compressed
-from ..schema.errors import InvalidArgumentError
-from ..serialization.opening import Location, StorageOptions
+from ...analysis.outcome import outcome
+from ...analysis.reading import open_input
+from ...migration.merge.average import average
+from ...migration.merge.union import union
+from ...migration.precision import choice, compressed
+from ...schema.errors import InvalidArgumentError
+from ...serialization.opening import Location, StorageOptions
 from .outputs import output_folder, write_output
 
 MODES = ("union", "average")

@@ -8,20 +8,20 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ..algos.base import ResilientOptimizer
-from ..analysis.outcome import outcome
-from ..analysis.reading import open_input
-from ..analysis.updates import conversion_error
-from ..migration.precision import choice, compressed, trainable
-from ..schema.errors import CheckpointExistsError, InvalidArgumentError, NamingError
-from ..schema.slots import STATE_FORMATS
-from ..schema.snapshot import SOLE, Snapshot
-from ..serialization.exports import state_dicts, torch_file
-from ..serialization.format.manifest import MANIFEST
-from ..serialization.opening import Location, StorageOptions
-from ..serialization.progress import progress
-from ..serialization.store import Store
-from ..serialization.writing.guards import output_file, output_folder
+from ...algos.base import ResilientOptimizer
+from ...analysis.outcome import outcome
+from ...analysis.reading import open_input
+from ...analysis.updates import conversion_error
+from ...migration.precision import choice, compressed, trainable
+from ...schema.errors import CheckpointExistsError, InvalidArgumentError, NamingError
+from ...schema.slots import STATE_FORMATS
+from ...schema.snapshot import SOLE, Snapshot
+from ...serialization.exports import state_dicts, torch_file
+from ...serialization.format.manifest import MANIFEST
+from ...serialization.opening import Location, StorageOptions
+from ...serialization.progress import progress
+from ...serialization.store import Store
+from ...serialization.writing.guards import output_file, output_folder
 from .geometry import model_geometry
 from .outputs import write_output
 from .retargeting import optimizer_class, retargeted
@@ -133,6 +133,6 @@ def _export(snapshot: Snapshot, store: Store, to: str, full: bool, overwrite: bo
                 f"{store.url} holds a checkpoint in our own format, which would hide the export. "
                 "Remove it, or choose another location."
             )
-        from ..serialization.exports import dcp  # torch.distributed takes a second to import
+        from ...serialization.exports import dcp  # torch.distributed takes a second to import
 
         dcp.write_folder(tree, store, advance, overwrite=overwrite)

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 
-from ..schema.snapshot import Snapshot
-from ..serialization.format.document import flatten
-from ..serialization.opening import Location, StorageOptions
-from ..serialization.writing.guards import output_folder
-from ..serialization.writing.writer import write_checkpoint
+from ...schema.snapshot import Snapshot
+from ...serialization.format.document import flatten
+from ...serialization.opening import Location, StorageOptions
+from ...serialization.writing.guards import output_folder
+from ...serialization.writing.writer import write_checkpoint
 
 __all__ = ["output_folder", "write_output"]
 

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from ..algos.helpers.adam_mini_blocks import geometry_of
-from ..serialization.opening import Location, StorageOptions
-from ..serialization.store import open_store
+from ...algos.helpers.adam_mini_blocks import geometry_of
+from ...serialization.opening import Location, StorageOptions
+from ...serialization.store import open_store
 
 _MAX_BYTES = 16 << 20
 

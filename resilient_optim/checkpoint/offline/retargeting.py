@@ -9,22 +9,23 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from importlib import import_module
 from typing import Any
 
 import torch
 
-from ..algos.base import CommonOptions, ResilientOptimizer
-from ..live.optimizer import LiveOptimizer
-from ..migration.conversion import convert_param, why_not
-from ..migration.groups import PROGRESS
-from ..migration.merge.checks import settings
-from ..migration.moments import POWERS
-from ..schema.errors import InvalidArgumentError, MismatchError, NamingError
-from ..schema.plain import simplify
-from ..schema.snapshot import Extra, Group, OptimizerState, Snapshot
-from ..tensors.portable import from_portable
-from ..tensors.refs import torch_dtype
+import resilient_optim as package
+
+from ...algos.base import CommonOptions, ResilientOptimizer
+from ...live.optimizer import LiveOptimizer
+from ...migration.conversion import convert_param, why_not
+from ...migration.groups import PROGRESS
+from ...migration.merge.checks import settings
+from ...migration.moments import POWERS
+from ...schema.errors import InvalidArgumentError, MismatchError, NamingError
+from ...schema.plain import simplify
+from ...schema.snapshot import Extra, Group, OptimizerState, Snapshot
+from ...tensors.portable import from_portable
+from ...tensors.refs import torch_dtype
 
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 """The keys of a group that a scheduler keeps rates in."""
@@ -35,8 +36,7 @@ def optimizer_class(name: str | type[ResilientOptimizer]) -> type[ResilientOptim
     """One of our optimizers by name, in any case and with any dashes: `adam-mini`."""
     if isinstance(name, type) and issubclass(name, ResilientOptimizer):
         return name
-    package = import_module("..", __package__)
-    known = [n for n, home in package._HOMES.items() if home.startswith("algos.")]
+    known = [n for n, module in package._MODULE_OF.items() if module.startswith("algos.")]
     known.remove(ResilientOptimizer.__name__)
     wanted = str(name).lower().replace("-", "").replace("_", "")
     for candidate in known:

@@ -1,0 +1,1 @@
+"""The commands that turn stored checkpoints into others, with no live optimizer."""
