@@ -22,8 +22,8 @@ from ..serialization.opening import (
 )
 from ..serialization.progress import progress
 from ..serialization.rules_file import Migrate, as_policy
+from .ranks.coordinator import TIMEOUT, ProcessGroup, find_peers
 from .ranks.loading import JointLoad
-from .ranks.peers import TIMEOUT, ProcessGroup, find_peers
 
 
 def load(

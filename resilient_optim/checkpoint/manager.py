@@ -32,8 +32,8 @@ from ..serialization.runs.retention import Retention
 from ..serialization.store import open_store
 from ..serialization.writing.run_history import Ledger
 from .background import Background
+from .ranks.coordinator import TIMEOUT, ProcessGroup, find_peers
 from .ranks.loading import JointLoad
-from .ranks.peers import TIMEOUT, ProcessGroup, find_peers
 from .ranks.voting import Vote, count_votes
 from .resuming import Attempt, Resumption, resume_newest, resume_step
 from .save_jobs import SaveJobs

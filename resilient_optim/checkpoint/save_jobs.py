@@ -19,7 +19,7 @@ from ..serialization.writing.run_history import Ledger, Placement
 from ..serialization.writing.run_writer import RunWriter
 from ..serialization.writing.writer import Draft
 from .background import Job
-from .ranks.peers import Peers
+from .ranks.coordinator import Peers
 from .ranks.saving import JointSave
 from .saving import alone
 from .staging import Staging, finish

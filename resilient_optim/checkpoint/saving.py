@@ -19,9 +19,9 @@ from ..serialization.format.index import Index
 from ..serialization.opening import Location, StorageOptions
 from ..serialization.store import open_store
 from ..serialization.writing.writer import Draft, make_way, write_checkpoint
-from .ranks.dividing import refuse_partial
-from .ranks.peers import TIMEOUT, ProcessGroup, find_peers
+from .ranks.coordinator import TIMEOUT, ProcessGroup, find_peers
 from .ranks.saving import JointSave
+from .ranks.write_plan import refuse_partial
 
 
 def save(

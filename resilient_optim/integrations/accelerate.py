@@ -15,14 +15,14 @@ from accelerate.checkpointing import load_accelerator_state
 from torch import nn
 
 from ..checkpoint.loading import load
-from ..checkpoint.ranks.peers import ProcessGroup
+from ..checkpoint.ranks.coordinator import ProcessGroup
 from ..checkpoint.saving import save
 from ..migration.groups import Policy
 from ..migration.report import Report
 from ..schema.errors import CheckpointNotFoundError, InvalidArgumentError
 from ..serialization.opening import Location, StorageOptions, open_checkpoint
 from ..serialization.rules_file import Migrate
-from . import folders, several
+from . import folders, multi_optimizer
 from .folders import Folder
 
 _OWN_FORMATS = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM)
@@ -56,7 +56,7 @@ class ResilientAccelerator(Accelerator):
             if not target.store.remote:
                 os.makedirs(target.store.url, exist_ok=True)
             hook(self._models, [each.state_dict() for each in self._models], target.url)
-        named = several.for_saving(self._optimizers, self._own_schedulers())
+        named = multi_optimizer.for_saving(self._optimizers, self._own_schedulers())
         objects = named.schedulers | self._stateful() | self._registered()
         save(
             target.url,
@@ -95,7 +95,7 @@ class ResilientAccelerator(Accelerator):
             iteration = max(iteration, number + 1)
         source = Folder(os.fspath(_required(input_dir)), storage_options)
         ours = open_checkpoint(source.url, storage_options) is not None
-        named = several.for_loading(
+        named = multi_optimizer.for_loading(
             source.url, self._optimizers, self._own_schedulers(), model, storage_options
         )
         objects = named.schedulers | self._stateful(loaders=ours)
@@ -128,7 +128,7 @@ class ResilientAccelerator(Accelerator):
             )
         if not self._models or not self._optimizers:
             raise InvalidArgumentError("Pass the model and the optimizer to prepare() first.")
-        models = several.numbered("model", self._models)
+        models = multi_optimizer.numbered("model", self._models)
         return self._models[0] if len(models) == 1 else nn.ModuleDict(models)
 
     def _own_schedulers(self) -> list[Any]:
@@ -137,7 +137,7 @@ class ResilientAccelerator(Accelerator):
     def _stateful(self, *, loaders: bool = True) -> dict[str, Any]:
         stateful = [d for d in self._dataloaders if getattr(d, "use_stateful_dataloader", False)]
         scaler = {} if self.scaler is None else {"scaler": self.scaler}
-        return scaler | several.numbered("dataloader", stateful if loaders else [])
+        return scaler | multi_optimizer.numbered("dataloader", stateful if loaders else [])
 
     def _registered(self) -> dict[str, Any]:
         return {f"custom_checkpoint_{i}": each for i, each in enumerate(self._custom_objects)}

@@ -29,7 +29,7 @@ from ..serialization.opening import Location, StorageOptions, open_checkpoint
 from ..serialization.rules_file import Migrate, as_policy
 from ..tensors.portable import from_portable
 from ..tensors.refs import own
-from . import folders, several
+from . import folders, multi_optimizer
 from .folders import Folder
 
 Module = TypeVar("Module", bound=LightningModule)
@@ -81,7 +81,7 @@ class ResilientStrategyMixin(_Base):
             super().save_checkpoint(checkpoint, os.fspath(filepath), storage_options)
             return
         target = Folder(os.fspath(filepath), storage_options or self._storage_options)
-        named = several.for_saving(self.optimizers, self._schedulers())
+        named = multi_optimizer.for_saving(self.optimizers, self._schedulers())
         links, others = _divided(checkpoint["state_dict"], self._module)
         rest = {key: value for key, value in checkpoint.items() if key not in _BY_NAME}
         if isinstance(rest.get("hparams_type"), type):  # OmegaConf's, which comes back as a dict
@@ -143,7 +143,7 @@ class ResilientStrategyMixin(_Base):
             super().load_model_state_dict(checkpoint, strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        named = several.for_loading(
+        named = multi_optimizer.for_loading(
             self._source, self.optimizers, self._schedulers(), self._module, self._storage_options
         )
         report = self.resume_report = load(

@@ -35,7 +35,7 @@ from ..schema.errors import (
 )
 from ..serialization.opening import Location, StorageOptions
 from ..serialization.rules_file import Migrate, as_policy
-from . import folders, resumable
+from . import folders, trainer_resume
 from .adapters import weights_to_save
 from .decay import with_decay_groups
 from .folders import Folder
@@ -147,13 +147,13 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             self.optimizer,
             self.model,
             step=step,
-            extras=self._extras() | {resumable.STATE_EXTRA: self._state_text()},
+            extras=self._extras() | {trainer_resume.STATE_EXTRA: self._state_text()},
             weights=weights_to_save(self.optimizer, self.model, output_dir),
             overwrite=True,
             storage_options=target.options,
         )
         if self.args.should_save:
-            for name in resumable.STOCK_FILES:  # of an earlier run that had this step
+            for name in trainer_resume.STOCK_FILES:  # of an earlier run that had this step
                 local.store.remove(name)
         if remote and self.is_world_process_zero():
             self._rotate(remote, step)
@@ -201,10 +201,10 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
                 f"There is no finished checkpoint in {' or '.join(places)}. To resume only if "
                 "there is one, call train(trainer.last_checkpoint())."
             )
-        source = resumable.find(Folder(os.fspath(location), self._storage_options))
+        source = trainer_resume.find(Folder(os.fspath(location), self._storage_options))
         # The Trainer opens its small files by path, and the checkpoint may be remote or read-only.
         with tempfile.TemporaryDirectory() as stand_in:
-            state = resumable.stage(source, Folder(stand_in))
+            state = trainer_resume.stage(source, Folder(stand_in))
             self._find_best(state, source)
             with open(os.path.join(stand_in, folders.TRAINER_STATE), "w") as file:
                 json.dump(state, file)
@@ -222,7 +222,7 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         local = Folder(self.args.output_dir).checkpoint(step)
         if self.args.load_best_model_at_end and self.args.should_save:
             with suppress(FileNotFoundError):
-                resumable.fetch_model(source.store.parent().child(local.store.name), local)
+                trainer_resume.fetch_model(source.store.parent().child(local.store.name), local)
         self.accelerator.wait_for_everyone()
         if os.path.isdir(local.url):
             state["best_model_checkpoint"] = local.url

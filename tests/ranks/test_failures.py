@@ -14,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import resilient_optim as ro
-from resilient_optim.checkpoint.ranks.peers import find_peers
+from resilient_optim.checkpoint.ranks.coordinator import find_peers
 from resilient_optim.serialization.store.local import LocalStore
 from tests.ranks.jobs import Loader, gathered, job, on_ranks, stock, train
 from tests.s3_servers import free_port

@@ -24,7 +24,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import resilient_optim as ro
-from resilient_optim.checkpoint.ranks.dividing import divide
+from resilient_optim.checkpoint.ranks.write_plan import divide
 from resilient_optim.demo.language_model import LanguageModel
 from resilient_optim.live.per_rank import RANKS, as_saved_by
 from resilient_optim.live.training_state import LiveRun

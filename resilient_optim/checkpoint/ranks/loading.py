@@ -27,7 +27,7 @@ from ...serialization.rules_file import Migrate, as_policy
 from ...serialization.runs.listing import Saved
 from ...serialization.store import Store
 from ..resuming import Attempt, Resumption
-from .peers import Meeting, unanimous
+from .coordinator import Meeting, unanimous
 from .samples import own_samples, pooled_fingerprints
 
 

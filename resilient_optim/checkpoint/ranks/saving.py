@@ -25,9 +25,9 @@ from ...serialization.writing.rank_index import joined, publish
 from ...serialization.writing.writer import Draft, drafting
 from ...tensors.refs import is_whole
 from ..staging import Staging
-from .dividing import Share, converted, divide
-from .peers import Meeting, unanimous
+from .coordinator import Meeting, unanimous
 from .samples import Samples, own_samples, pooled_fingerprints
+from .write_plan import Share, converted, divide
 
 Commit = Callable[[Draft, dict[str, Any], Index], list[str]]
 """Runs on the first rank, and returns warnings."""

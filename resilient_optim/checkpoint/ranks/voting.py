@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .peers import Meeting, unanimous
+from .coordinator import Meeting, unanimous
 
 
 class Vote(NamedTuple):

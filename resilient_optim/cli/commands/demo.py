@@ -20,6 +20,6 @@ def command(directory: Path | None) -> None:
     Example:
       roptim demo demo-run
     """
-    from ...demo.story import tell
+    from ...demo.walkthrough import tell
 
     tell(directory or Path(tempfile.mkdtemp(prefix="roptim-demo-")), click.echo)

@@ -15,7 +15,7 @@ from ...serialization.format.shard_writer import SMALL
 from ...serialization.writing.frozen_weights import frozen_keys
 from ...serialization.writing.rank_index import Split, Whole
 from ...tensors.refs import is_whole, region_in, rows_of
-from .peers import Peers
+from .coordinator import Peers
 
 
 @dataclass
