@@ -1,0 +1,180 @@
+"""What can be shown of the Triton kernels without a GPU."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import resilient_optim as ro
+from resilient_optim.kernels import dispatch
+from resilient_optim.kernels.probe import sample
+from tests.kernels.targets import (
+    CPU,
+    OPTIMIZERS,
+    assert_identical,
+    mixed,
+    model_on,
+    parts,
+    reducing,
+    steps,
+)
+from tests.support import ROOT
+
+triton = pytest.importorskip("triton")
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+compiled = pytest.mark.skipif(INTERPRETED, reason="needs Triton's compiler")
+
+
+@compiled
+@pytest.mark.parametrize(
+    "files", ["agreement", "codecs newton_schulz triton", "optimizers", "micro_adam cohorts"]
+)
+def test_under_the_interpreter(files):
+    """Triton reads the variable when it is imported, so this takes a process of its own."""
+    paths = [next(ROOT.glob(f"tests/kernels/**/test_{name}.py")) for name in files.split()]
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", "interpreted", *paths]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr
+
+
+def ptx(function, types, constants, architecture, options):
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    source = ASTSource(function, types | dict.fromkeys(constants, "constexpr"), constants)
+    kernel = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
+    assert kernel.asm["cubin"]
+    return kernel.asm["ptx"]
+
+
+def signatures_of_every_optimizer(monkeypatch):
+    seen = {}
+    monkeypatch.setattr(
+        dispatch.load("numba"), "launch", lambda job: seen.setdefault(job.signature)
+    )
+    for make in OPTIMIZERS.values():
+        steps(model := model_on(CPU), make(model), range(1))
+    return list(seen)
+
+
+@compiled
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_every_kernel_compiles_with_vector_loads_and_exact_arithmetic(architecture, monkeypatch):
+    from resilient_optim.kernels.gpu.compiler import VECTOR, kernel_for
+
+    pytest.importorskip("numba")
+    types = {"table": "*i64", "tensors": "i32"}
+    cases = [(signature, VECTOR) for signature in signatures_of_every_optimizer(monkeypatch)]
+    assert len(cases) > len(OPTIMIZERS)
+    for signature, vector in [
+        *cases,
+        (mixed("float16"), 1),
+        (reducing("max", "sum", "bfloat16"), 1),
+    ]:
+        kernel = kernel_for(signature)
+        code = ptx(kernel.function, types, {"vector": vector}, architecture, kernel.options)
+        assert ("ld.global.v4" in code) == (vector > 1)
+        assert not re.search(r"\.ftz|\.approx|div\.full|fma\.", code), signature
+
+
+@compiled
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_newton_schulz_compiles_for_tensor_cores(architecture, symmetric):
+    from resilient_optim.kernels.gpu.products import product_kernel
+
+    types = dict.fromkeys(("out", "left", "right", "base"), "*bf16")
+    types |= dict.fromkeys(("rows", "columns", "depth"), "i32") | {"alpha": "fp32", "beta": "fp32"}
+    constants = {"symmetric": symmetric, "widen": False}
+    assert "mma" in ptx(product_kernel, types, constants, architecture, {"enable_fp_fusion": True})
+
+
+@compiled
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize(
+    ("name", "constants", "warps"),
+    [("select", {"room": 1 << 15}, 16), ("descend", {}, 4)]
+    + [("encode", {"sign_of_alpha": sign}, 4) for sign in (-1, 0, 1)],
+)
+def test_micro_adam_compiles(architecture, name, constants, warps):
+    from resilient_optim.kernels.gpu import micro_adam
+
+    kernel = getattr(micro_adam, f"{name}_kernel")
+    kinds = dict.fromkeys(("work", "scratch", "gains"), "*fp32") | {"table": "*i64"}
+    kinds |= dict.fromkeys(("lr", "eps", "applied", "retained"), "fp32")
+    # A size is 64 bits wide when it has to be.
+    kinds["size"] = "i64" if architecture == 90 else "i32"
+    types = {arg: kinds.get(arg, "i32") for arg in kernel.arg_names if arg not in constants}
+    options = {"num_warps": warps, "enable_fp_fusion": False}
+    code = ptx(kernel, types, constants, architecture, options)
+    assert not re.search(r"\.ftz|\.approx|div\.full|fma\.", code)
+
+
+@compiled
+def test_triton_by_name_refuses_cpu_tensors():
+    model = model_on(CPU)
+    with pytest.raises(ro.InvalidArgumentError, match="needs a CUDA device"):
+        steps(model, ro.AdamW(model, backend="triton"), range(1))
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="runs within test_under_the_interpreter")
+@pytest.mark.parametrize("fault", ["disagrees", "failed", None])
+def test_auto_checks_an_interpreted_kernel_before_it_trusts_it(fault, monkeypatch, recwarn):
+    from resilient_optim.kernels.gpu import backend, checking, compiler, source
+
+    monkeypatch.setattr(dispatch, "choose", lambda name, _: None if name == "torch" else backend)
+    monkeypatch.setattr(checking, "_verdicts", {})
+    monkeypatch.setattr(checking, "_SHAPES", [(3, 300)])
+    monkeypatch.setattr(backend, "kernel_for", compiler.Kernel)
+    if fault:
+        monkeypatch.setitem(
+            source._OPERATIONS, "abs", "{} * 0.9" if fault == "disagrees" else "no({})"
+        )
+    ours, theirs = (sample(mixed(), [0.25], (2, 40), CPU) for _ in range(2))
+    for _ in range(2):
+        assert bool(dispatch.run([ours], "auto")) == (fault is None)
+        dispatch.run([theirs], "torch")
+    assert_identical(parts(ours)[1:], parts(theirs)[1:])
+    messages = [str(w.message) for w in recwarn if w.category is ro.ResilientOptimWarning]
+    assert [f"mixed_rule {fault}" in message for message in messages] == [True] * bool(fault)
+    assert torch.allclose(ours.weight.decode(), theirs.weight.decode())
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="runs within test_under_the_interpreter")
+@pytest.mark.parametrize("faulty", [False, True])
+def test_auto_checks_the_interpreted_micro_adam(faulty, monkeypatch, recwarn):
+    from resilient_optim.kernels.gpu import backend, checking, micro_adam
+
+    sizes, run = [], micro_adam.run
+
+    def spy(work, states, numbers):
+        sizes.append(work.shape[1])
+        run(work, states, numbers._replace(lr=numbers.lr * (1 + faulty)))
+
+    monkeypatch.setattr(dispatch, "choose", lambda name, _: None if name == "torch" else backend)
+    monkeypatch.setattr(checking, "_verdicts", {})
+    monkeypatch.setattr(checking, "_SHAPES", [(3, 300)])
+    monkeypatch.setattr(micro_adam, "run", spy)
+    model = torch.nn.Linear(10, 10, bias=False)
+    steps(model, ro.MicroAdam(model, selection_block_size=4096), range(1))
+    assert (100 in sizes) != faulty
+    assert any("MicroAdam disagrees" in str(warning.message) for warning in recwarn) == faulty
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="runs within test_under_the_interpreter")
+@pytest.mark.parametrize("faulty", [False, True])
+def test_auto_checks_the_interpreted_newton_schulz(faulty, monkeypatch, recwarn):
+    from resilient_optim.kernels import newton_schulz
+    from resilient_optim.kernels.gpu import checking, products
+
+    monkeypatch.setattr(checking, "_verdicts", {})
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    if faulty:
+        monkeypatch.setattr(products, "iterate", lambda x, a, b, c: a * x)
+    chosen = newton_schulz._iteration(torch.ones(2, 2).bfloat16(), "auto", prefer_triton=True)
+    assert (chosen is products.iterate) != faulty
+    assert any("Newton-Schulz disagrees" in str(warning.message) for warning in recwarn) == faulty
