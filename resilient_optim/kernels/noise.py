@@ -42,12 +42,8 @@ def noise(
 ) -> Tensor:
     """16 random bits, as int32, for each element from the global index `offset` on."""
     indices = torch.arange(math.prod(shape), dtype=torch.int32, device=device)
-    return noise_at(seed + offset * INDEX_STRIDE, lane, indices).view(shape)
-
-
-def noise_at(seed: int, lane: int, indices: Tensor) -> Tensor:
-    """The same bits as `noise` gives the elements at these global indices."""
-    x = indices.to(torch.int32) * as_int32(INDEX_STRIDE) + as_int32(seed + lane // 2 * WORD_STRIDE)
+    start = seed + offset * INDEX_STRIDE + lane // 2 * WORD_STRIDE
+    x = indices.view(shape) * as_int32(INDEX_STRIDE) + as_int32(start)
     x ^= (x >> 16) & 0xFFFF  # shifts of int32 are arithmetic, hence the masks
     x *= MULTIPLIER
     return (x if lane % 2 else x >> 16) & 0xFFFF

@@ -13,7 +13,8 @@ from ...migration.merge.union import union
 from ...migration.precision import choice, compressed
 from ...schema.errors import InvalidArgumentError
 from ...serialization.opening import Location, StorageOptions
-from .outputs import output_folder, write_output
+from ...serialization.writing.guards import output_folder
+from .outputs import write_output
 
 MODES = ("union", "average")
 

@@ -11,8 +11,6 @@ from ...serialization.opening import Location, StorageOptions
 from ...serialization.writing.guards import output_folder
 from ...serialization.writing.writer import write_checkpoint
 
-__all__ = ["output_folder", "write_output"]
-
 _OF_THE_SOURCE = ("stored", "unnamed")
 """Metadata that describes another tool's file, and would be false of ours."""
 

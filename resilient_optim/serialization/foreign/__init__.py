@@ -2,6 +2,6 @@
 
 from .models.weights import read_weights
 from .optimizers.repair import repaired
-from .reader import from_state_dict, read
+from .reader import read
 
-__all__ = ["from_state_dict", "read", "read_weights", "repaired"]
+__all__ = ["read", "read_weights", "repaired"]

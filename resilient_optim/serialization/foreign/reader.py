@@ -1,4 +1,4 @@
-"""From a location, or a `state_dict` in memory, to a snapshot."""
+"""Read another tool's checkpoint as a snapshot."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ...containers.coding import decoded
 from ...migration.names import without_wrappers
 from ...schema.errors import CorruptCheckpointError, ResilientOptimError
 from ...schema.slots import STEP
-from ...schema.snapshot import SOLE, Extra, Group, OptimizerState, ParamState, Snapshot, Weight
+from ...schema.snapshot import Extra, Group, OptimizerState, ParamState, Snapshot, Weight
 from ...schema.text import printable
 from ...tensors.portable import to_portable
 from . import discovery, naming
@@ -20,8 +20,8 @@ from .discovery import Found
 from .models import adapters, weights
 from .models.model_info import Roster, alignment, is_state_dict
 from .optimizers import identify
-from .optimizers.parsed import Saved, is_optimizer, parse, portable_options, refusal, stored_sizes
-from .parsing.file_tensors import loaded, referred
+from .optimizers.parsed import Saved, parse, portable_options, stored_sizes
+from .parsing.file_tensors import loaded
 from .parsing.files import locate
 
 
@@ -43,15 +43,6 @@ def read(
     """
     found = discovery.find(locate(url, storage_options))
     return _snapshot(found, naming.given_roster(model, live, storage_options), live)
-
-
-def from_state_dict(state_dict: Any, live: Snapshot | None = None) -> Snapshot:
-    """The same for what another tool's `optimizer.state_dict()` returned."""
-    source = "the state_dict"
-    if not is_optimizer(state_dict):
-        raise refusal(source, "is not an optimizer's: it has no param_groups.")
-    found = Found(source, {SOLE: (referred(state_dict), source)})
-    return _snapshot(found, naming.given_roster(None, live, None), live)
 
 
 def _snapshot(found: Found, given: Roster | None, live: Snapshot | None) -> Snapshot:

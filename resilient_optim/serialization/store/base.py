@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -105,13 +104,6 @@ class Store(ABC):
     def abort_upload(self, upload: PendingUpload) -> None:
         """Abort one of `pending_uploads`."""
         raise InvalidArgumentError(f"{self.url} has no pending uploads.")
-
-    def abort_uploads(self, older_than: float) -> list[PendingUpload]:
-        """Abort and return the pending uploads that have been idle for `older_than` seconds."""
-        stale = [u for u in self.pending_uploads() if time.time() - u.active >= older_than]
-        for upload in stale:
-            self.abort_upload(upload)
-        return stale
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.url!r}>"

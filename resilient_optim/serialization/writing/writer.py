@@ -13,7 +13,7 @@ from ..._version import __version__
 from ...schema.errors import CheckpointExistsError, InvalidArgumentError, StorageError
 from ...schema.snapshot import TensorRef
 from ..format.document import Flat
-from ..format.filenames import FROZEN, SHARD_NAME, SHARED, STEP_NAME, shard_name
+from ..format.filenames import FROZEN, SHARED, STEP_NAME, shard_name
 from ..format.finite import Demand, demands
 from ..format.index import Index
 from ..format.manifest import MANIFEST, SPREAD, manifest_bytes, seal
@@ -24,8 +24,6 @@ from ..runs.lineage import RUN
 from ..runs.listing import look_at
 from ..store import ListingUnsupportedError, Store
 from ..store.threads import LastingExecutor
-
-__all__ = ["SHARD_NAME", "Draft", "drafting", "exists_error", "write_as_it_is", "write_checkpoint"]
 
 Sections = Mapping[str, Mapping[str, TensorRef]]
 _SHARD_BYTES = 2 << 30

@@ -113,9 +113,10 @@ def test_distributed_checkpoints(form, tmp_path):
     assert torch.equal(snapshot.weights["first.bias"].parts[""].read(), model.first.bias)
 
 
-def test_an_unknown_optimizer_promises_nothing():
+def test_an_unknown_optimizer_promises_nothing(tmp_path):
     state = {0: {"trace": torch.ones(2, 3), "count": 4}}
-    snapshot = foreign.from_state_dict({"state": state, "param_groups": [{"params": [0], "lr": 1}]})
+    torch.save({"state": state, "param_groups": [{"params": [0], "lr": 1}]}, tmp_path / "a.pt")
+    snapshot = foreign.read(tmp_path)
     param = snapshot.optimizers["optimizer"].params["0"]
     assert param.shape == (2, 3)
     assert {state.slot.role for state in param.slots.values()} == {Role.OTHER}
@@ -123,27 +124,27 @@ def test_an_unknown_optimizer_promises_nothing():
 
 
 @pytest.mark.parametrize("name", ["AdamW8bit", "AdamW4bit", "AdamWFp8"])
-def test_torchao_in_memory_and_on_disk(name, tmp_path):
+def test_torchaos_codes_decode_as_torchao_decodes_them(name, tmp_path):
     torchao = pytest.importorskip("torchao.optim")
     model = nn.Linear(33, 256, bias=False)  # Rows end inside blocks, and inside bytes.
     with torch.compiler.set_stance("force_eager"):
         optimizer = train(getattr(torchao, name)(model.parameters()))
     torch.save(optimizer.state_dict(), tmp_path / "a.pt")
     wanted = optimizer.state[model.weight]["exp_avg"].dequantize()
-    for snapshot in (foreign.read(tmp_path), foreign.from_state_dict(optimizer.state_dict())):
-        ref = snapshot.optimizers["optimizer"].params["0"].slots["exp_avg"].parts[""]
-        assert torch.equal(ref.read(), wanted)
-        assert torch.equal(ref.read(range(7, 100)), wanted[7:100])
+    ref = foreign.read(tmp_path).optimizers["optimizer"].params["0"].slots["exp_avg"].parts[""]
+    assert torch.equal(ref.read(), wanted)
+    assert torch.equal(ref.read(range(7, 100)), wanted[7:100])
 
 
 @pytest.mark.parametrize(
     ("name", "family"), [("SGD8bit", "sgd"), ("RMSprop8bit", "rmsprop"), ("Adagrad8bit", "adagrad")]
 )
-def test_bitsandbytes_with_one_slot_is_not_taken_for_lion(name, family):
+def test_bitsandbytes_with_one_slot_is_not_taken_for_lion(name, family, tmp_path):
     kind = getattr(pytest.importorskip("bitsandbytes.optim"), name)
     options = {"momentum": 0.9} if family == "sgd" else {}
     optimizer = train(kind(nn.Linear(64, 64).parameters(), lr=0.1, **options))
-    assert foreign.from_state_dict(optimizer.state_dict()).optimizers["optimizer"].family == family
+    torch.save(optimizer.state_dict(), tmp_path / "a.pt")
+    assert foreign.read(tmp_path).optimizers["optimizer"].family == family
 
 
 def test_only_the_rows_asked_for_are_read(tmp_path, monkeypatch):

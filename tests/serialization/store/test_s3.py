@@ -67,15 +67,15 @@ def test_an_upload_outlives_a_restart_and_fails_in_a_longer_outage(s3_server, mo
     assert (names(store), fetch(hasty, "a", 0, len(data)) == data) == (["a"], True)
 
 
-def test_only_stale_uploads_below_the_directory_are_aborted(s3_server):
+def test_only_uploads_below_the_directory_are_listed_and_aborted(s3_server):
     store, client = new_store(s3_server), s3_server.client()
     for key in ("run/step-1/shard", "run-2/shard"):
         where = {"Bucket": bucket_of(store), "Key": key}
         upload = client.create_multipart_upload(**where)["UploadId"]
         client.upload_part(**where, UploadId=upload, PartNumber=1, Body=b"part")
-    assert [upload.path for upload in store.pending_uploads()] == ["step-1/shard"]
-    assert store.abort_uploads(older_than=600) == []
-    assert [upload.path for upload in store.abort_uploads(older_than=0)] == ["step-1/shard"]
+    (pending,) = store.pending_uploads()
+    assert pending.path == "step-1/shard" and 0 <= time.time() - pending.active < 600
+    store.abort_upload(pending)
     assert [upload.path for upload in store.parent().pending_uploads()] == ["run-2/shard"]
 
 

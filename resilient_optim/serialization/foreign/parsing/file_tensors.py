@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ....schema.slots import Shape
 from ....schema.snapshot import TensorRef
-from ....tensors.refs import Computed, Held, dtype_name, own, torch_dtype
+from ....tensors.refs import Computed, Held, own, torch_dtype
 from .files import File
 
 
@@ -156,18 +156,4 @@ def loaded(value: Any) -> Any:
         return type(value)({key: loaded(member) for key, member in value.items()})
     if type(value) in (list, tuple):
         return type(value)(map(loaded, value))
-    return value
-
-
-def referred(value: Any) -> Any:
-    """The reverse: a `state_dict` in memory as if it had come from a file."""
-    if isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__"):
-        from .pickles import Subclass
-
-        kind = f"{type(value).__module__}.{type(value).__name__}"
-        return Subclass(kind, tuple(value.shape), dtype_name(value.dtype), referred(vars(value)))
-    if isinstance(value, Tensor) and not value.is_sparse:
-        return Held(value)
-    if isinstance(value, dict):
-        return {key: referred(member) for key, member in value.items()}
     return value
