@@ -210,7 +210,7 @@ class LiveOptimizer:
         vars(optimizer).pop(PARKING, None)
         if parking:
             vars(optimizer)[PARKING] = parking
-            parking.watch(optimizer)
+            watch_parking(optimizer)
         if self.ours:
             optimizer.refresh()
 
@@ -310,3 +310,17 @@ def _like(old: Any, new: Any) -> Any:
     if isinstance(old, tuple) and isinstance(new, tuple | list) and len(old) == len(new):
         return tuple(map(_like, old, new))
     return new
+
+
+def watch_parking(optimizer: Optimizer) -> None:
+    """Have parked state restored before the first step after its parameter has joined a group."""
+    if parking_of(optimizer) and _unpark_hook not in optimizer._optimizer_step_pre_hooks.values():
+        optimizer.register_step_pre_hook(_unpark_hook)
+
+
+def _unpark_hook(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    size = sum(len(group["params"]) for group in optimizer.param_groups)
+    parking = parking_of(optimizer)
+    if parking and vars(parking).get("checked_at") != size:
+        LiveOptimizer("", optimizer, None).unpark()
+        vars(parking)["checked_at"] = size

@@ -10,7 +10,6 @@ The idea is from Ostris' AI Toolkit.
 from __future__ import annotations
 
 import weakref
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -20,9 +19,7 @@ from ...kernels import dispatch
 from ...kernels.noise import step_seed
 from ...kernels.ops import Value
 from ...kernels.update import Update
-
-if TYPE_CHECKING:
-    from ..base import ResilientOptimizer
+from .declared import DeclaredOptimizer
 
 
 def _add(total: Value, grad: Value) -> tuple[Value]:
@@ -79,7 +76,7 @@ class Accumulation:
         self._accumulators: dict[Tensor, _Accumulator] = {}
         weakref.finalize(self, _remove_all, self._accumulators)
 
-    def follow(self, optimizer: ResilientOptimizer) -> None:
+    def follow(self, optimizer: DeclaredOptimizer) -> None:
         """Hook exactly the parameters whose groups ask for it, and start a new round of noise."""
         groups = [g for g in optimizer.param_groups if g.get("stochastic_accumulation")]
         wanted = {p: group for group in groups for p in group["params"] if p.is_floating_point()}

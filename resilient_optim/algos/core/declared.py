@@ -16,7 +16,7 @@ from ...containers.quanto import QuantoWeight, is_quanto
 from ...kernels import dispatch
 from ...kernels.update import Encoded
 from ...live import stock
-from ...live.optimizer import HEADER
+from ...live.optimizer import HEADER, watch_parking
 from ...live.parking import PARKING, parking_of
 from ...live.state_dict import export_state_dict, import_state_dict
 from ...migration.report import Report
@@ -234,7 +234,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._reset_caches()
-        parking_of(self).watch(self)
+        watch_parking(self)
         self.refresh()
 
     def state_dict(self) -> dict[str, Any]:

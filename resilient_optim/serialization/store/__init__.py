@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from ...schema.errors import InvalidArgumentError
@@ -25,9 +26,15 @@ def open_store(url: str | os.PathLike[str], storage_options: dict[str, Any] | No
     if prefix := _FILE_URL.match(location):
         location = location[prefix.end() :]
     elif _URL.match(location):
-        from .urls import open_remote
+        from .urls import open_remote, without_cache
 
-        return open_remote(location, storage_options or {})
+        options = storage_options or {}
+        if not isinstance(options, Mapping):
+            raise InvalidArgumentError(
+                f"storage_options is a {type(options).__name__}, not a dict."
+            )
+        inner = without_cache(location, options)
+        return open_store(*inner) if inner else open_remote(location, options)
     elif re.match(r"(s3a?|gs|gcs|az|abfss?|https?|memory):/", location):
         raise InvalidArgumentError(
             f"A location that starts with {location.partition('/')[0]}/ is a URL that has lost a "

@@ -25,18 +25,14 @@ _EXTRAS = {
     **dict.fromkeys(_AZURE, "azure"),
     **dict.fromkeys(("http", "https"), "http"),
 }
-_CACHE = re.compile(r"(simplecache|filecache|blockcache|cached)(?:://)?::")
+_CACHE = re.compile(r"(simplecache|filecache|blockcache|cached)(?:://)?::", re.IGNORECASE)
 _PROTOCOL = re.compile(r"(?:^|::)([a-z][\w+.-]*)(?=://|::)")
 
 
 def open_remote(url: str, options: Mapping[str, Any]) -> Store:
-    if not isinstance(options, Mapping):
-        raise InvalidArgumentError(f"storage_options is a {type(options).__name__}, not a dict.")
     options = dict(options)
     retry_seconds = _retry_seconds(options.pop("retry_seconds", None))
     url = re.sub(r"^[\w+.-]+", lambda scheme: scheme[0].lower(), url)
-    if cache := _CACHE.match(url):
-        return _open_without_cache(url[cache.end() :], options, retry_seconds)
     scheme, *inner = _PROTOCOL.findall(public_url(url))
     _require_driver(scheme)
     options |= options.pop(scheme, {})
@@ -97,17 +93,19 @@ def _open_s3(
     return S3Store(S3Connection(root, options, retry_seconds), root, _parts(rest[match.end() :]))
 
 
-def _open_without_cache(url: str, options: dict[str, Any], retry_seconds: float | None) -> Store:
-    from . import open_store
-
+def without_cache(url: str, options: Mapping[str, Any]) -> tuple[str, dict[str, Any]] | None:
+    """The URL and options behind a chain's leading cache layer; None if it starts with none."""
+    if not (cache := _CACHE.match(url)):
+        return None
+    url, retry_seconds = url[cache.end() :], _retry_seconds(options.get("retry_seconds"))
     warnings.warn(
         f"The cache in front of {printable(public_url(url))} is not used: it could serve a "
         "checkpoint that has since been replaced. Use `roptim copy` for a local copy.",
         ResilientOptimWarning,
-        stacklevel=4,
+        stacklevel=3,
     )
     inner = {name: options[name] for name in _PROTOCOL.findall(url) if name in options}
-    return open_store(url, inner | {"retry_seconds": retry_seconds})
+    return url, inner | {"retry_seconds": retry_seconds}
 
 
 def _parts(path: str) -> tuple[str, ...]:
