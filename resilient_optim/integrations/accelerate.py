@@ -6,7 +6,6 @@ It is a subclass because hooks are not enough: Accelerate loads `optimizer.bin` 
 from __future__ import annotations
 
 import os
-import re
 from typing import Any
 
 import torch
@@ -170,10 +169,7 @@ class ResilientAccelerator(Accelerator):
 
     def _numbered(self, storage_options: StorageOptions) -> list[tuple[int, Folder]]:
         """The finished checkpoints, newest first."""
-        run = self._run(storage_options)
-        names = (re.fullmatch(r"checkpoint_([0-9]+)", entry.name) for entry in run.store.entries())
-        found = {int(n[1]): Folder(f"{run.url}/{n[0]}", storage_options) for n in names if n}
-        newest_first = sorted(found.items(), reverse=True)
+        newest_first = reversed(self._run(storage_options).checkpoints("_").items())
         return [(n, f) for n, f in newest_first if f.saved or f.has("random_states_0.pkl")]
 
     def _newest(self, storage_options: StorageOptions) -> tuple[int, str]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import warnings
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from functools import cached_property
 
 from ..schema.errors import CorruptCheckpointError, ResilientOptimWarning
 from ..schema.text import printable
-from ..serialization.format.filenames import SHARD_NAME
+from ..serialization.format.filenames import SHARD_NAME, numbered_folders
 from ..serialization.format.manifest import MANIFEST
 from ..serialization.opening import StorageOptions
 from ..serialization.runs.listing import Saved, look_at
@@ -20,7 +19,6 @@ from ..serialization.store import Store, open_store
 
 TRAINER_STATE = "trainer_state.json"
 """The last file that the stock Trainer writes."""
-_NAME = re.compile(r"checkpoint-([0-9]{1,18})")
 _CHUNK_BYTES = 16 << 20
 
 
@@ -41,12 +39,16 @@ class Folder:
         saved = look_at(self.store, 0)
         return saved if saved and saved.status != "unfinished" else None
 
-    def checkpoint(self, step: int) -> Folder:
-        return Folder(f"{self.url.rstrip('/')}/checkpoint-{step}", self.options)
+    def child(self, name: str) -> Folder:
+        return Folder(f"{self.url.rstrip('/')}/{name}", self.options)
 
-    def checkpoints(self) -> dict[int, Folder]:
-        names = (_NAME.fullmatch(entry.name) for entry in self.store.entries() if entry.is_dir)
-        return {int(name[1]): self.checkpoint(int(name[1])) for name in names if name}
+    def checkpoint(self, step: int) -> Folder:
+        return self.child(f"checkpoint-{step}")
+
+    def checkpoints(self, separator: str = "-") -> dict[int, Folder]:
+        """The numbered checkpoints in it, in ascending order. Accelerate's separator is `_`."""
+        names = (entry.name for entry in self.store.entries() if entry.is_dir)
+        return {n: self.child(name) for n, name in numbered_folders(names, separator).items()}
 
     def has(self, name: str) -> bool:
         try:

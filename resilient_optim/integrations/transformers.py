@@ -162,8 +162,7 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         """The remote counterpart of a checkpoint's parent. Each trial of a search has its own."""
         assert self._remote is not None
         trial = os.path.relpath(os.path.dirname(output_dir), self.args.output_dir)
-        url = self._remote.url if trial == os.curdir else f"{self._remote.url.rstrip('/')}/{trial}"
-        return Folder(url, self._remote.options)
+        return self._remote if trial == os.curdir else self._remote.child(trial)
 
     def _rotate(self, run: Folder, step: int) -> None:
         try:

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import os
-import re
 import warnings
 from typing import Any
 
 from ..schema.errors import CorruptCheckpointError, ResilientOptimWarning
 from ..schema.snapshot import Snapshot
 from ..schema.text import printable
-from .format.filenames import SHARD_NAME, STEP_NAME
+from .format.filenames import SHARD_NAME, STEP_NAME, numbered_folders
 from .format.manifest import MANIFEST, NewerFormatError
 from .format.reader import Checkpoint
 from .store import ListingUnsupportedError, Store, open_store
 
 Location = str | os.PathLike[str]
 StorageOptions = dict[str, Any] | None
-_NUMBERED = re.compile(r"checkpoint[-_]([0-9]{1,18})")
 
 
 def locate(url: Location, storage_options: StorageOptions = None) -> Store:
@@ -45,9 +43,8 @@ def open_checkpoint(url: Location, storage_options: StorageOptions = None) -> Ch
 
 def open_numbered(store: Store, names: list[str]) -> Checkpoint | None:
     """The newest in a Trainer's or Accelerate's folder, unless that is in their own format."""
-    numbered = sorted((int(m[1]), m[0]) for m in map(_NUMBERED.fullmatch, names) if m)
     skipped: list[str] = []
-    for _, name in reversed(numbered):
+    for name in reversed(numbered_folders(names).values()):
         files = {entry.name for entry in store.child(name).entries()}
         if MANIFEST in files:
             checkpoint = Checkpoint(store.child(name))

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...schema.errors import ResilientOptimError, UnsupportedFormatError
 from ...schema.snapshot import SOLE, TensorRef
+from ..format.filenames import numbered_folders
 from .models import weights
 from .models.model_info import Roster, some
 from .optimizers.parsed import is_optimizer
@@ -48,12 +49,12 @@ def find(place: File | Folder) -> Found:
 
 
 def _in_folder(folder: Folder, depth: int) -> Found:
-    run = [name for name in folder.names(folders=True) if re.fullmatch(r"checkpoint[-_]\d+", name)]
+    run = numbered_folders(folder.names(folders=True))
     files = _checkpoint_files(folder, only_optimizers=bool(run))
     if files:
         return _in_files(files, folder.url)
     if run:
-        newest = max(run, key=lambda name: int(name[len("checkpoint-") :]))
+        newest = run[max(run)]
         found = _in_folder(folder.child(newest), depth)
         found.notes.insert(0, f"Took {newest}, the newest in {folder.url}.")
         return found

@@ -1,8 +1,9 @@
-"""The names of our files. Nothing under another name is ever deleted."""
+"""The names of checkpoints' files and folders. Garbage collection deletes no other names."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 SHARED = "shared"
 """The directory, beside a checkpoint's own, of files that several checkpoints refer to."""
@@ -17,6 +18,7 @@ SHARD_NAME = re.compile(f"(?:{'|'.join((*SECTIONS, INDEX))}){_REST}")
 SHARED_NAME = re.compile(FROZEN + _REST)
 TEMPORARY_NAME = re.compile(r"manifest\.json\.[0-9a-f]{16}\.tmp")
 STEP_NAME = re.compile(r"step-(0|[1-9][0-9]{0,18})")
+_NUMBERED = re.compile(r"checkpoint([-_])([0-9]{1,18})")
 
 
 def shard_name(section: str, save: str, number: int, rank: int = 0) -> str:
@@ -30,3 +32,12 @@ def section_of(name: str) -> str:
 
 def step_name(step: int) -> str:
     return f"step-{step}"
+
+
+def numbered_folders(names: Iterable[str], separators: str = "-_") -> dict[int, str]:
+    """Which of some folders are a trainer's checkpoints, by number, in ascending order.
+
+    The Transformers Trainer writes `checkpoint-N`, and Accelerate `checkpoint_N`.
+    """
+    matches = filter(None, map(_NUMBERED.fullmatch, names))
+    return dict(sorted((int(m[2]), m[0]) for m in matches if m[1] in separators))
