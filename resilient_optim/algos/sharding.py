@@ -18,7 +18,14 @@ from torch.nn.functional import pad
 from ..containers import Container, container_type
 from ..schema.errors import InvalidArgumentError
 from ..schema.slots import ResolvedSlot, Role, Shape
-from ..tensors.regions import is_distributed, local_of
+from ..tensors.regions import (
+    NOT_CHUNKED,
+    PlacementError,
+    RowSplit,
+    is_distributed,
+    local_of,
+    row_split,
+)
 
 
 def gradient(param: Any) -> Tensor:
@@ -102,19 +109,17 @@ class Rows(Shard):
 
     team: Team
 
-    def __init__(self, param: Any, axis: int) -> None:
+    def __init__(self, param: Any, split: RowSplit) -> None:
         self.mesh, self.placements, self.length = param.device_mesh, param.placements, len(param)
-        self.team = Team(self.mesh.get_group(axis), self.mesh.device_type)
-        self.height = -(-self.length // len(self.team.members))
-        self.start = min(self.mesh.get_local_rank(axis) * self.height, self.length)
-        self.stop = min(self.start + self.height, self.length)
+        self.team = Team(self.mesh.get_group(split.mesh_axis), self.mesh.device_type)
+        self.chunk, self.start, self.stop = split.chunk, split.rows.start, split.rows.stop
         self.offset = self.start * math.prod(param.shape[1:])
 
     def cut(self, whole: Tensor) -> Tensor:
         return whole[self.start : self.stop]
 
     def gather(self, rows: Tensor, to: int | None = None) -> Tensor:
-        team, missing = self.team, self.height - len(rows)
+        team, missing = self.team, self.chunk - len(rows)
         padded = torch.cat([rows, rows.new_zeros(missing, *rows.shape[1:])]) if missing else rows
         sent = team.outgoing(padded)
         if to not in (None, team.index):
@@ -164,15 +169,6 @@ class Rows(Shard):
         }
         return type(whole)(whole.storage, self.local_shape(whole.shape), parts)
 
-    def spread(self, rows: Tensor) -> Tensor:
-        """This rank's rows as a DTensor. `DTensor.from_local` would move offloaded ones."""
-        from torch.distributed.tensor import DTensor
-        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
-
-        whole = torch.empty(self.length, *rows.shape[1:], device="meta")
-        meta = TensorMeta(whole.shape, whole.stride(), rows.dtype)
-        return DTensor(rows, DTensorSpec(self.mesh, self.placements, meta), requires_grad=False)
-
 
 def shard_of(param: Any, label: str = "a parameter") -> Shard:
     """How a parameter is cut. Refuses every way but one `Shard(0)` among `Replicate()`s."""
@@ -183,26 +179,19 @@ def shard_of(param: Any, label: str = "a parameter") -> Shard:
         )
     if not is_distributed(param):
         return WHOLE
-    from torch.distributed import tensor as dtensor
-
-    cuts = {axis: p for axis, p in enumerate(param.placements) if not p.is_replicate()}
-    problem, shard = None, WHOLE
-    if len(cuts) > 1 or any(type(p) is not dtensor.Shard or p.dim for p in cuts.values()):
-        problem = (
-            f"is placed as {tuple(param.placements)}. Only one Shard(0) and any number of "
-            "Replicate() are supported, as fully_shard makes them by default"
+    try:
+        split = row_split(param)
+    except PlacementError as error:
+        raise InvalidArgumentError(f"{label} {error}.") from None
+    if param.requires_grad and hasattr(local_of(param), "__tensor_flatten__"):
+        raise InvalidArgumentError(
+            f"{label} is sharded as {type(local_of(param)).__name__}. Shard plain tensors, or "
+            "freeze it."
         )
-    elif param.device_mesh.get_coordinate() is None:
-        problem = "lies on a mesh that this rank is not part of. Leave it out on this rank"
-    elif param.requires_grad and hasattr(local_of(param), "__tensor_flatten__"):
-        problem = (
-            f"is sharded as {type(local_of(param)).__name__}. Shard plain tensors, or freeze it"
-        )
-    elif cuts:
-        rows = shard = Rows(param, *cuts)
-        order = param.device_mesh.get_local_rank(*cuts)
-        if local_of(param).shape != rows.local_shape(param.shape) or order != rows.team.index:
-            problem = "is not cut as torch.chunk would cut it, in the order of the ranks"
-    if problem:
-        raise InvalidArgumentError(f"{label} {problem}.")
+    if split is None:
+        return WHOLE
+    shard = Rows(param, split)
+    # The collectives order the shards by rank, and the mesh may order them otherwise.
+    if param.device_mesh.get_local_rank(split.mesh_axis) != shard.team.index:
+        raise InvalidArgumentError(f"{label} {NOT_CHUNKED}.")
     return shard

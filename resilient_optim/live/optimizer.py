@@ -242,6 +242,7 @@ class LiveOptimizer:
             # Torch's optimizers compute on DTensors, which do not mix with plain ones.
             if by_rows or (not self.ours and slot.shape):
                 local = held_rows(ref, slot_region(self.optimizer, param, slot, ref.shape))
+                local = local.to(param.device).contiguous()
                 return distributed_like(param, local, ref.shape, by_rows=by_rows)
         return self._placed(key, ref.read(), name)
 

@@ -11,6 +11,8 @@ from torch import Tensor
 from ..schema.errors import UnstorableValueError
 from ..schema.slots import Shape
 
+NOT_CHUNKED = "is not cut as torch.chunk would cut it, in the order of the ranks"
+
 
 class Region(NamedTuple):
     """The rows are cut into runs of `chunk`, of which the last ones may be short or empty."""
@@ -20,6 +22,20 @@ class Region(NamedTuple):
     chunk: int
     holders: tuple[tuple[int, ...], ...]
     """For each replica of the tensor, the global rank that holds each run."""
+
+
+class RowSplit(NamedTuple):
+    """How a DTensor's rows are sharded: as by `torch.chunk`, along one axis of its mesh."""
+
+    mesh_axis: int
+    chunk: int
+    """The number of rows on each rank, but for the last ranks, which may have fewer or none."""
+    rows: range
+    """The rows on this rank."""
+
+
+class PlacementError(ValueError):
+    """A DTensor is not sharded by rows. The message continues a sentence that names it."""
 
 
 def is_distributed(tensor: Tensor) -> bool:
@@ -32,31 +48,44 @@ def local_of(tensor: Any) -> Tensor:
     return tensor._local_tensor if is_distributed(tensor) else tensor
 
 
+def row_split(tensor: Any) -> RowSplit | None:
+    """None for a DTensor that is replicated. Raises `PlacementError` for any other placement."""
+    from torch.distributed.tensor import Shard
+
+    mesh, placements = tensor.device_mesh, tensor.placements
+    sharded = {axis: p for axis, p in enumerate(placements) if not p.is_replicate()}
+    # The exact type, since a strided shard may be a subclass.
+    if len(sharded) > 1 or any(type(p) is not Shard or p.dim for p in sharded.values()):
+        raise PlacementError(
+            f"is placed as {tuple(placements)}. Only one Shard(0) and any number of Replicate() "
+            "are supported, as fully_shard makes them by default"
+        )
+    if (coordinate := mesh.get_coordinate()) is None:
+        raise PlacementError(
+            "lies on a mesh that this rank is not part of. Leave it out on this rank"
+        )
+    if not sharded:
+        return None
+    (axis,), length = sharded, tensor.shape[0]
+    chunk = -(-length // mesh.shape[axis])
+    rows = range(length)[chunk * coordinate[axis] :][:chunk]
+    if local_of(tensor).shape != (len(rows), *tensor.shape[1:]):
+        raise PlacementError(NOT_CHUNKED)
+    return RowSplit(axis, chunk, rows)
+
+
 def region_of(tensor: Any, where: str = "A DTensor") -> Region | None:
     """None if every rank holds all of the tensor."""
-    if not is_distributed(tensor):
+    try:
+        split = row_split(tensor) if is_distributed(tensor) else None
+    except PlacementError as error:
+        raise UnstorableValueError(
+            f"{where} {error}. For tensor parallelism, use torch.distributed.checkpoint."
+        ) from None
+    if split is None or not split.chunk:
         return None
-    mesh, placements = tensor.device_mesh, tensor.placements
-    cut = [axis for axis, placement in enumerate(placements) if not placement.is_replicate()]
-    coordinate = mesh.get_coordinate()
-    if coordinate is not None and not cut:
-        return None
-    if coordinate is not None and len(cut) == 1 and _is_by_rows(placements[cut[0]]):
-        holders, length = _holders(mesh, cut[0]), tensor.shape[0]
-        chunk = -(-length // len(holders[0]))
-        rows = range(length)[chunk * coordinate[cut[0]] :][:chunk]
-        if len(rows) == len(local_of(tensor)):
-            return Region(rows, chunk, holders) if len(holders[0]) > 1 and length else None
-    raise UnstorableValueError(
-        f"{where} is placed as {tuple(placements)} on a mesh of shape {tuple(mesh.shape)}. Only "
-        "rows that are cut as by torch.chunk along one axis of a mesh that includes this rank are "
-        "supported, as FSDP2 and HSDP make them. For tensor parallelism, use "
-        "torch.distributed.checkpoint."
-    )
-
-
-def _is_by_rows(placement: Any) -> bool:
-    return type(placement).__name__ == "Shard" and placement.dim == 0  # not a strided subclass
+    holders = _holders(tensor.device_mesh, split.mesh_axis)
+    return Region(split.rows, split.chunk, holders) if len(holders[0]) > 1 else None
 
 
 @lru_cache(maxsize=16)
@@ -72,15 +101,14 @@ def owned_by(owner: int, shape: Shape) -> Region:
 
 
 def distributed_like(param: Any, local: Tensor, shape: Shape, *, by_rows: bool) -> Tensor:
-    """A DTensor on the parameter's mesh: cut as the parameter is, or else replicated."""
-    from torch.distributed.tensor import DTensor, Replicate
+    """Wrap `local` as a DTensor on the parameter's mesh: sharded as it is, or else replicated.
 
-    mesh = param.device_mesh
-    tensor = DTensor.from_local(
-        local.to(param.device).contiguous(),
-        mesh,
-        param.placements if by_rows else [Replicate()] * mesh.ndim,
-        shape=torch.Size(shape),
-        stride=torch.empty(shape, device="meta").stride(),
-    )
-    return tensor.to(param.device)  # offloaded parameters are not on their mesh's device
+    `DTensor.from_local` would copy the shard of an offloaded parameter to the mesh's device.
+    """
+    from torch.distributed.tensor import DTensor, Replicate
+    from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+    mesh, whole = param.device_mesh, torch.empty(shape, device="meta")
+    placements = param.placements if by_rows else (Replicate(),) * mesh.ndim
+    spec = DTensorSpec(mesh, placements, TensorMeta(whole.shape, whole.stride(), local.dtype))
+    return DTensor(local, spec, requires_grad=False)

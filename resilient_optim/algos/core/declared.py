@@ -24,7 +24,7 @@ from ...migration.rules import Rules
 from ...schema.errors import InvalidArgumentError, MismatchError
 from ...schema.slots import KEY, KEY_SLOT, STEP, STEP_SLOT, ResolvedSlot, Role, Shape, Slot
 from ...schema.snapshot import SlotState
-from ...tensors.regions import is_distributed, local_of
+from ...tensors.regions import distributed_like, is_distributed, local_of
 from ..sharding import WHOLE, Rows, Shard, shard_of
 from .param_names import Group, locations
 from .state import State, held_slots, place, settled
@@ -91,7 +91,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
                 continue
             own = replace(slot, shape=rows.local_shape(slot.shape)) if rows else slot
             made = containers[name] = self._container(name, own, found, param, group)
-            parts[name] = {k: rows.spread(v) for k, v in made.parts.items()} if rows else made.parts
+            parts[name] = _as_dtensors(param, made.parts) if rows else made.parts
         for name, tensors in parts.items():
             place(flat, name, tensors)
         return State(flat, param, slots, containers, shard)
@@ -253,3 +253,11 @@ class DeclaredOptimizer(torch.optim.Optimizer):
 
 def _labels(group: Group) -> list[str]:
     return group.get("param_names") or [f"a parameter of {p.shape}" for p in group["params"]]
+
+
+def _as_dtensors(param: Tensor, parts: dict[str, Tensor]) -> dict[str, Tensor]:
+    """This rank's rows of a container's parts, as DTensors that share their memory."""
+    return {
+        name: distributed_like(param, local, (len(param), *local.shape[1:]), by_rows=True)
+        for name, local in parts.items()
+    }
