@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import ClassVar, TypeVar
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ..schema.errors import UnsupportedFormatError
 from ..schema.slots import Shape, Storage
+from ..schema.snapshot import TensorRef
 from ..tensors.refs import torch_dtype
 
 Layout = dict[str, tuple[Shape, str]]
@@ -45,6 +47,19 @@ class Container(ABC):
     @abstractmethod
     def store(self, values: Tensor, noise: Tensor | None = None) -> None:
         """Encode in place: stochastically given 16 bits of noise per element, else to nearest."""
+
+    @classmethod
+    def encode_lazily(cls, storage: Storage, values: TensorRef) -> dict[str, TensorRef] | None:
+        """The parts of `values`, each computed when it is read, without holding all the values.
+
+        Only a container that is not `rowwise` needs this. None means that it has no such way.
+        """
+        return None
+
+    def row_decoder(self) -> Callable[[slice], Tensor]:
+        """A function that decodes some rows into memory of their own."""
+        values = self.decode()
+        return lambda rows: values[rows].clone()
 
     @property
     def codec(self) -> str:

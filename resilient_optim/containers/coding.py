@@ -17,7 +17,6 @@ from ..schema.snapshot import SlotState, TensorRef
 from ..tensors.portable import from_portable
 from ..tensors.refs import Computed, Held, row_chunks, torch_dtype
 from .base import Container, container_type
-from .piecewise import encode_parts, row_decoder
 
 _ENCODED_ELEMENTS = 4 << 20
 
@@ -92,7 +91,7 @@ def decoded(state: SlotState) -> TensorRef:
     def compute(rows: range | None) -> Tensor:
         if rows is None:
             return open_container(state).decode()
-        decode = kept.pop() if kept else row_decoder(open_container(state))
+        decode = kept.pop() if kept else open_container(state).row_decoder()
         kept.extend([decode] * (rows.stop < slot.shape[0]))
         return decode(slice(rows.start, rows.stop))
 
@@ -122,8 +121,8 @@ def encoded(slot: ResolvedSlot, values: TensorRef) -> SlotState:
     """A slot whose parts are encoded from `values` when they are read."""
     if slot.storage == Storage("dense", values.dtype):
         return SlotState(slot, {"": values})
-    parts = encode_parts(slot.storage, values) or _Encoding(slot, values).parts()
-    return SlotState(slot, parts)
+    parts = container_type(slot.storage).encode_lazily(slot.storage, values)
+    return SlotState(slot, parts or _Encoding(slot, values).parts())
 
 
 class _Encoding:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+
 import torch
 from torch import Tensor
 
 from ..kernels import dispatch
-from ..kernels.dct import dct_matrix, fast_dct
+from ..kernels.dct import dct_entries, dct_matrix, fast_dct
 from ..kernels.ops import Value
 from ..kernels.reduction import Reduction
 from ..kernels.update import matrix_shape
 from ..schema.slots import Shape, Storage
+from ..schema.snapshot import TensorRef
+from ..tensors.refs import Computed, cached, row_ranges
 from .base import Container, Layout
 
 BASES = ("dct2", "dct3")
@@ -19,6 +24,8 @@ _FFT_FROM = 384
 """The length from which an FFT beats the matrix product on a CPU."""
 _BAND_ELEMENTS = 1 << 19
 """Transformed at a time on a CPU, so that the FFT's temporaries stay in the cache."""
+_SLAB_ELEMENTS = 16 << 20
+"""Of a wide matrix that is not in memory, this many are held at a time."""
 
 
 def low_rank(rank: int, basis: str = "dct2") -> Storage:
@@ -33,12 +40,6 @@ def upright(tensor: Tensor) -> Tensor:
 
 def _magnitude(grad: Value) -> Value:
     return abs(grad)
-
-
-def _column_norms(matrix: Tensor, backend: str) -> Tensor:
-    _, norms = dispatch.reduce(Reduction(_magnitude, matrix, {}, columns="sum"), backend)
-    assert norms is not None
-    return norms
 
 
 class LowRank(Container):
@@ -67,13 +68,11 @@ class LowRank(Container):
         """Within the basis, whatever a file has held."""
         return self.parts["indices"].clamp(0, min(matrix_shape(self.shape)) - 1)
 
-    def _basis(self, like: Tensor) -> Tensor:
-        matrix = dct_matrix(min(matrix_shape(self.shape)), like.dtype, like.device)
-        return matrix.T if _basis_name(self.storage) == "dct2" else matrix
-
     def vectors(self) -> Tensor:
         """The chosen basis vectors, one to a row."""
-        return self._basis(self.coefficients).T.index_select(0, self.indices)
+        size, device = min(matrix_shape(self.shape)), self.coefficients.device
+        basis = _basis(self.storage, size, self.coefficients.dtype, device)
+        return basis.T.index_select(0, self.indices)
 
     def expand(self, coefficients: Tensor) -> Tensor:
         """The values that other coefficients on the same vectors stand for."""
@@ -86,6 +85,15 @@ class LowRank(Container):
             return self.coefficients.new_zeros(self.shape)
         return self.expand(self.coefficients)
 
+    def row_decoder(self) -> Callable[[slice], Tensor]:
+        if not all(self.shape):
+            return super().row_decoder()
+        (height, width), coefficients = matrix_shape(self.shape), self.coefficients
+        vectors = _some_vectors(self.storage, self.indices.cpu(), min(height, width))
+        vectors = vectors.to(coefficients.device)
+        left, right = (vectors.T, coefficients.T) if height < width else (coefficients, vectors)
+        return lambda rows: (left[rows] @ right).unflatten(1, self.shape[1:])
+
     def store(self, values: Tensor, noise: Tensor | None = None) -> None:
         if values.numel():
             self.fit(values, backend="torch")
@@ -95,22 +103,43 @@ class LowRank(Container):
 
         On a CPU, a long transform is an FFT in any case. That changes nothing but the rounding.
         """
-        matrix = upright(values.float())
-        size, places = matrix.shape[1], None
-        if by_fft or (matrix.is_cpu and size >= _FFT_FROM):
-            inverse = _basis_name(self.storage) == "dct3"
-            transform = fast_dct(size, inverse, matrix.dtype, matrix.device)
-            height = max(1, _BAND_ELEMENTS // size) if matrix.is_cpu else len(matrix)
-            bands, places = list(map(transform.shuffled, matrix.split(height))), transform.places
-        else:
-            bands = [matrix @ self._basis(matrix)]
-        norms = torch.stack([_column_norms(band, backend) for band in bands]).sum(0)
-        norms = norms if places is None else norms[places]
-        indices = self.parts["indices"]
-        indices.copy_(norms.topk(len(indices), sorted=False).indices.sort().values)
-        columns = indices if places is None else places[indices]
+        matrix, indices = upright(values.float()), self.parts["indices"]
+        transform = _Projection(self.storage, matrix.shape[1], matrix.device, by_fft)
+        bands = list(transform.bands(matrix))
+        indices.copy_(transform.strongest(bands, len(indices), backend))
+        columns = transform.columns_of(indices)
         for band, kept in zip(bands, self.coefficients.split(len(bands[0])), strict=True):
             torch.index_select(band, 1, columns, out=kept)
+
+    @classmethod
+    def encode_lazily(cls, storage: Storage, values: TensorRef) -> dict[str, TensorRef] | None:
+        """As `fit`, on the CPU and in two passes: one chooses the vectors, and one projects."""
+        if not all(values.shape):
+            return None
+        height, width = matrix_shape(values.shape)
+        size, length = sorted((height, width))
+        rank = min(storage.option("rank"), size)
+
+        def choose() -> Tensor:
+            transform = _Projection(storage, size, torch.device("cpu"), by_fft=True)
+            bands = chain.from_iterable(map(transform.bands, _upright_slabs(values)))
+            return transform.strongest(bands, rank, "torch")
+
+        indices = cached((rank,), "int64", choose)
+
+        def project(wanted: range | None) -> Tensor:
+            result = torch.zeros(length, rank, dtype=torch.float32, device="cpu")
+            vectors = _some_vectors(storage, indices.read(), size)
+            for rows in row_ranges(values.shape):
+                if height < width:
+                    result.addmm_(
+                        _read_matrix(values, rows).T, vectors[:, rows.start : rows.stop].T
+                    )
+                elif wanted is None or (rows.start < wanted.stop and wanted.start < rows.stop):
+                    result[rows.start : rows.stop] = _read_matrix(values, rows) @ vectors.T
+            return result if wanted is None else result[wanted.start : wanted.stop].clone()
+
+        return {"coefficients": Computed((length, rank), "float32", project), "indices": indices}
 
     def rotate(self, indices: Tensor) -> None:
         """Project onto other vectors: those in common keep their coefficients, new ones get 0."""
@@ -121,3 +150,63 @@ class LowRank(Container):
 
 def _basis_name(storage: Storage) -> int | str:
     return dict(storage.options).get("basis", "dct2")
+
+
+def _basis(storage: Storage, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """The whole basis, one vector to a column. It is cached, since every step needs it."""
+    matrix = dct_matrix(size, dtype, device)
+    return matrix.T if _basis_name(storage) == "dct2" else matrix
+
+
+def _some_vectors(storage: Storage, indices: Tensor, size: int) -> Tensor:
+    """Basis vectors as rows, on the CPU, without the `size ** 2` elements of the whole basis."""
+    every = torch.arange(size, device="cpu")
+    if _basis_name(storage) == "dct2":
+        return dct_entries(indices, every, size).float()
+    return dct_entries(every, indices, size).T.float()
+
+
+class _Projection:
+    """Projects the rows of an upright matrix onto the whole basis, by FFT or by a product."""
+
+    def __init__(self, storage: Storage, size: int, device: torch.device, by_fft: bool) -> None:
+        self._storage, self._size, self._fft = storage, size, None
+        if by_fft or (device.type == "cpu" and size >= _FFT_FROM):
+            self._fft = fast_dct(size, _basis_name(storage) == "dct3", torch.float32, device)
+
+    def bands(self, matrix: Tensor) -> Iterable[Tensor]:
+        """The coefficients, some rows at a time. `columns_of` finds a vector's among them."""
+        if self._fft is None:
+            return [matrix @ _basis(self._storage, self._size, matrix.dtype, matrix.device)]
+        height = max(1, _BAND_ELEMENTS // self._size) if matrix.is_cpu else len(matrix)
+        return map(self._fft.shuffled, matrix.split(height))
+
+    def columns_of(self, indices: Tensor) -> Tensor:
+        return indices if self._fft is None else self._fft.places[indices]
+
+    def strongest(self, bands: Iterable[Tensor], rank: int, backend: str) -> Tensor:
+        """The `rank` vectors whose coefficients have the largest L1 norm, in ascending order."""
+        reductions = (Reduction(_magnitude, band, {}, columns="sum") for band in bands)
+        sums = (dispatch.reduce(reduction, backend)[1] for reduction in reductions)
+        norms = torch.stack([by_column for by_column in sums if by_column is not None]).sum(0)
+        norms = norms if self._fft is None else norms[self._fft.places]
+        return norms.topk(rank, sorted=False).indices.sort().values
+
+
+def _read_matrix(values: TensorRef, rows: range) -> Tensor:
+    return values.read(rows).cpu().float().reshape(len(rows), -1)
+
+
+def _upright_slabs(values: TensorRef) -> Iterator[Tensor]:
+    """The rows of `upright(values)`, some at a time."""
+    height, width = matrix_shape(values.shape)
+    if height >= width:
+        yield from (_read_matrix(values, rows) for rows in row_ranges(values.shape))
+        return
+    # They are columns here, and only whole rows can be read, so each slab takes a pass.
+    step = max(1, _SLAB_ELEMENTS // height)
+    for start in range(0, width, step):
+        slab = torch.empty(height, min(step, width - start), dtype=torch.float32, device="cpu")
+        for rows in row_ranges(values.shape):
+            slab[rows.start : rows.stop] = _read_matrix(values, rows)[:, start : start + step]
+        yield slab.T

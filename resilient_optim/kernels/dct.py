@@ -69,9 +69,3 @@ def fast_dct(size: int, inverse: bool, dtype: torch.dtype, device: torch.device)
             places = torch.where(every < len(k), 2 * every, 2 * (size - every) + 1)
         twiddles = twiddles.to(device, dtype.to_complex())
         return Transform(inverse, order.to(device), twiddles, places.to(device))
-
-
-def makhoul(rows: Tensor, *, inverse: bool = False) -> Tensor:
-    """The product that `Transform` describes, with its columns in order."""
-    transform = fast_dct(rows.shape[1], inverse, rows.dtype, rows.device)
-    return transform.shuffled(rows).index_select(1, transform.places)

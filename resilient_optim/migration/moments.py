@@ -13,7 +13,7 @@ from torch import Tensor
 from ..containers.coding import decoded
 from ..schema.slots import FP32, PLAIN, ResolvedSlot, Role, Shape
 from ..schema.snapshot import ParamState, SlotState, TensorRef
-from ..tensors.refs import Computed, row_chunks
+from ..tensors.refs import Computed, cached, row_ranges
 from .remap import step_of
 
 POWERS: dict[str, tuple[int, ...]] = {
@@ -182,7 +182,6 @@ def pooled(values: TensorRef, slot: ResolvedSlot) -> TensorRef:
     if slot.is_elementwise(values.shape):
         return values
 
-    @cache
     def means() -> Tensor:
         size = math.prod(values.shape)
         if not (values.shape and size):
@@ -190,16 +189,13 @@ def pooled(values: TensorRef, slot: ResolvedSlot) -> TensorRef:
         sums = _block_sums(values, slot)
         return (sums * (sums.numel() / size)).float().reshape(slot.shape)
 
-    def compute(rows: range | None) -> Tensor:
-        return (means() if rows is None else means()[rows.start : rows.stop]).clone()
-
-    return Computed(slot.shape, "float32", compute)
+    return cached(slot.shape, "float32", means)
 
 
 def _block_sums(values: TensorRef, slot: ResolvedSlot) -> Tensor:
     shape, grid = values.shape, _grid(slot, values.shape)
     sums = torch.zeros(grid or slot.shape[0], dtype=torch.float64)
-    for rows in (rows or range(shape[0]) for rows in row_chunks(shape)):
+    for rows in row_ranges(shape):
         chunk = floats(values, rows)
         if grid is None:
             places, chunk = _runs_of(rows, shape, _run(slot, shape)).flatten(), chunk.flatten()

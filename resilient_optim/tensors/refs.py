@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -111,3 +112,14 @@ def rows_of(ref: TensorRef, rows: range) -> TensorRef:
     part = Computed(shape, ref.dtype, compute)
     part.borrowed, part.byproduct = ref.borrowed, ref.byproduct
     return part
+
+
+def row_ranges(shape: Shape) -> list[range]:
+    """As `row_chunks`, for a tensor that has an axis: a small one is the range of all its rows."""
+    return [range(shape[0]) if rows is None else rows for rows in row_chunks(shape)]
+
+
+def cached(shape: Shape, dtype: str, compute: Callable[[], Tensor]) -> TensorRef:
+    """A small tensor that is computed whole, once, when any of it is first read."""
+    whole = cache(compute)
+    return Computed(shape, dtype, lambda rows: Held(whole()).read(rows).clone())

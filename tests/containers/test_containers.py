@@ -1,4 +1,5 @@
 import math
+from functools import partial
 
 import pytest
 import torch
@@ -14,7 +15,8 @@ from resilient_optim.containers import (
     sparse_window,
 )
 from resilient_optim.containers.coding import encode
-from resilient_optim.kernels.dct import dct_matrix, makhoul
+from resilient_optim.kernels.dct import dct_matrix, fast_dct
+from resilient_optim.tensors import refs
 
 STORAGES = [BITS, FACTORED, FACTORED_MAXIMA, low_rank(3), four_bit(4), sparse_window(8, 0.25)]
 
@@ -49,12 +51,24 @@ def test_factored_means_are_exact_at_rank_one_and_maxima_never_too_small(shape):
     assert (encode(FACTORED_MAXIMA, values).decode() >= values).all()
 
 
+@pytest.mark.parametrize(
+    ("storage", "reduce"), [(FACTORED, torch.mean), (FACTORED_MAXIMA, torch.amax)]
+)
+def test_factors_that_are_gathered_in_chunks_are_those_of_the_whole(storage, reduce, monkeypatch):
+    monkeypatch.setattr(refs, "row_chunks", partial(refs.row_chunks, elements=70))
+    values = randn(11, 5, 6).abs()
+    expected = [reduce(values, others) for others in ((1, 2), (0, 2), (0, 1))]
+    torch.testing.assert_close(list(encode(storage, values).parts.values()), expected)
+
+
 @pytest.mark.parametrize("size", [1, 2, 7, 16])
 def test_both_routes_give_the_orthonormal_dct(size):
     matrix = dct_matrix(size, torch.float32, torch.device("cpu"))
     torch.testing.assert_close(matrix @ matrix.T, torch.eye(size))
-    torch.testing.assert_close(makhoul(randn(5, size)), randn(5, size) @ matrix.T)
-    torch.testing.assert_close(makhoul(randn(5, size), inverse=True), randn(5, size) @ matrix)
+    for inverse, factor in ((False, matrix.T), (True, matrix)):
+        transform = fast_dct(size, inverse, matrix.dtype, matrix.device)
+        by_fft = transform.shuffled(randn(5, size))[:, transform.places]
+        torch.testing.assert_close(by_fft, randn(5, size) @ factor)
 
 
 @pytest.mark.parametrize("basis", ["dct2", "dct3"])

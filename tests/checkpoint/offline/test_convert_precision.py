@@ -8,12 +8,13 @@ from safetensors.torch import load_file
 
 import resilient_optim as ro
 from resilient_optim.analysis import updates
-from resilient_optim.containers import coding, piecewise
+from resilient_optim.containers import coding, lowrank
 from resilient_optim.containers.factored import FACTORED
 from resilient_optim.containers.lowrank import low_rank
 from resilient_optim.schema.slots import Role, Slot
 from resilient_optim.schema.snapshot import SlotState
 from resilient_optim.serialization.format.shard_writer import Shard
+from resilient_optim.tensors import refs
 from resilient_optim.tensors.refs import Computed, Held, row_chunks
 from tests.cli.helpers import (
     FIXTURES,
@@ -154,10 +155,10 @@ def test_low_rank_momentum_does_not_blow_up_dead_columns(tmp_path, through_fp32)
 
 
 @pytest.mark.parametrize("shape", [(70, 24), (24, 70), (12, 5, 6)])
-@pytest.mark.parametrize("storage", [FACTORED, low_rank(5)])
+@pytest.mark.parametrize("storage", [FACTORED, low_rank(5), low_rank(5, "dct3")])
 def test_lossy_containers_come_out_the_same_in_pieces(monkeypatch, shape, storage):
-    monkeypatch.setattr(piecewise, "row_chunks", lambda shape: row_chunks(shape, 100))
-    monkeypatch.setattr(piecewise, "_SLAB_ELEMENTS", 300)
+    monkeypatch.setattr(refs, "row_chunks", lambda shape: row_chunks(shape, 100))
+    monkeypatch.setattr(lowrank, "_SLAB_ELEMENTS", 300)
     values = torch.rand(shape)
     slot = Slot(Role.AVERAGE, 2, storage=storage).resolve(shape)
     whole, pieces = coding.encode(storage, values), coding.encoded(slot, Held(values))
