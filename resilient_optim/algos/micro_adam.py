@@ -17,8 +17,8 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ..containers import Nibbles, SparseWindow, four_bit, sparse_window
-from ..kernels.compression import MAX_SELECTION_BLOCK
-from ..kernels.micro_adam import QUANTISATION_ERROR, Packed, micro_adam_step
+from ..kernels.compression import MAX_SELECTION_BLOCK, MicroAdamState
+from ..kernels.micro_adam import QUANTISATION_ERROR, micro_adam_step
 from ..schema.errors import InvalidArgumentError
 from ..schema.slots import Fill, Role, Shape, Slot
 from .adam import ADAM_LIMITS
@@ -105,7 +105,9 @@ class MicroAdam(CohortOptimizer):
         changes = micro_adam_step(
             [shard.gather(gradient(param)) for param in cohort.params],
             [
-                Packed(cast(SparseWindow, s["window"]).packed, cast(Nibbles, s["error"]).packed)
+                MicroAdamState(
+                    cast(SparseWindow, s["window"]).packed, cast(Nibbles, s["error"]).packed
+                )
                 for s in cohort.states
             ],
             step=cohort.first.step,

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ..schema.slots import BLOCK
+from .compression import MicroAdamScalars, MicroAdamState
 from .program import CODECS, DENSE_CODECS, Kinds, Signature
 from .reduction import Reduction, Statistics
 from .update import Operand, Outer, Update, matrix_shape
@@ -29,9 +30,18 @@ class Backend(Protocol):
     ALIGNMENT: int
     """Tensors whose rows are a multiple of this long are kept apart from the others."""
 
-    def trusts(self, signature: Signature, scalars: list[float], device: torch.device) -> bool: ...
+    def trusts(self, signature: Signature, scalars: list[float], device: torch.device) -> bool:
+        """Whether `backend="auto"` may use the kernel that is generated for a signature."""
+
+    def verdict(self, key: Hashable, name: str, agrees: Callable[[], bool]) -> bool:
+        """The same for any kernel. `agrees` compares it with the torch path, once for each key."""
 
     def launch(self, job: Job) -> None: ...
+
+    def run_micro_adam(
+        self, work: Tensor, states: list[MicroAdamState], scalars: MicroAdamScalars
+    ) -> None:
+        """Turn each row of `work` from a gradient into the change of the weights."""
 
     def combine(self, partials: Tensor, how: str) -> Tensor:
         """Reduce the middle one of three axes."""

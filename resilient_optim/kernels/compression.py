@@ -112,3 +112,27 @@ class Selection(NamedTuple):
         indices.copy_(positions)
         self._entries(self.values, row, span).copy_(blocks.gather(1, positions))
         return positions
+
+
+class MicroAdamState(NamedTuple):
+    """One parameter's state."""
+
+    window: Selection
+    error: FourBit
+
+    @property
+    def parts(self) -> tuple[Tensor, ...]:
+        return (*self.window[:2], *self.error[:3])
+
+    def addresses(self) -> list[int]:
+        return list(map(Tensor.data_ptr, self.parts))
+
+
+class MicroAdamScalars(NamedTuple):
+    newest: int
+    """The row of the window that this step fills."""
+    gains: list[tuple[float, float]]
+    """By age, a row's weights in the two moments."""
+    lr: float
+    eps: float
+    alpha: float

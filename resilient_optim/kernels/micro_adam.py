@@ -3,46 +3,21 @@
 from __future__ import annotations
 
 from functools import partial
-from importlib import import_module
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from . import dispatch
-from .compression import FourBit, Selection, kept, spans
+from .batch import Backend
+from .compression import FourBit, MicroAdamScalars, MicroAdamState, Selection, kept, spans
 
 QUANTISATION_ERROR = -2
 """The `alpha` that applies what the 4-bit codes lose to the weights, without a learning rate."""
 
 
-class Packed(NamedTuple):
-    """One parameter's state."""
-
-    window: Selection
-    error: FourBit
-
-    @property
-    def parts(self) -> tuple[Tensor, ...]:
-        return (*self.window[:2], *self.error[:3])
-
-    def addresses(self) -> list[int]:
-        return list(map(Tensor.data_ptr, self.parts))
-
-
-class Numbers(NamedTuple):
-    newest: int
-    """The row of the window that this step fills."""
-    gains: list[tuple[float, float]]
-    """By age, a row's weights in the two moments."""
-    lr: float
-    eps: float
-    alpha: float
-
-
 def micro_adam_step(
     grads: list[Tensor],
-    states: list[Packed],
+    states: list[MicroAdamState],
     *,
     step: int,
     lr: float,
@@ -57,33 +32,32 @@ def micro_adam_step(
     work, rows = stack.view(len(grads), -1), len(states[0].window.values)
     (beta1, beta2), (gain1, gain2) = betas, ((1 - beta) / (1 - beta**step) for beta in betas)
     gains = [(gain1 * beta1**age, gain2 * beta2**age) for age in range(min(step, rows))]
-    numbers = Numbers((step - 1) % rows, gains, float(lr), float(eps), float(alpha))
-    if fused := _fused(work, states, numbers, backend):
-        fused.run(work, states, numbers)
+    scalars = MicroAdamScalars((step - 1) % rows, gains, float(lr), float(eps), float(alpha))
+    if fused := _fused(work, states, scalars, backend):
+        fused.run_micro_adam(work, states, scalars)
         torch.autograd.graph.increment_version([part for state in states for part in state.parts])
     else:
         for row, state in zip(work, states, strict=True):
-            _run(row, state, numbers)
+            _run(row, state, scalars)
     return stack.unbind()
 
 
-def _fused(work: Tensor, states: list[Packed], numbers: Numbers, backend: str) -> Any:
-    """The module whose kernels serve these tensors, if any does."""
-    chosen: Any = dispatch.choose(backend, work.device)
+def _fused(
+    work: Tensor, states: list[MicroAdamState], scalars: MicroAdamScalars, backend: str
+) -> Backend | None:
+    """The backend whose kernels serve these tensors, or None for the torch path."""
+    chosen = dispatch.choose(backend, work.device)
     if chosen is None or not _fit(work, states):
         return None
-    module = import_module(".micro_adam", chosen.__package__)
-    if backend != "auto" or chosen.__package__.endswith("cpu"):
-        return module
-    from .gpu.checking import verdict
-
-    # All that a kernel is specialised for.
-    block, alpha, device = states[0].window.block, numbers.alpha, work.device
-    key = "MicroAdam", block, alpha > 0, alpha < 0, device
-    return module if verdict(key, "MicroAdam", partial(_agrees, block, alpha, device)) else None
+    if backend != "auto":
+        return chosen
+    block, alpha, device = states[0].window.block, scalars.alpha, work.device
+    key = "MicroAdam", block, alpha > 0, alpha < 0, device  # all that a kernel is specialised for
+    agrees = partial(_agrees, block, alpha, device)
+    return chosen if chosen.verdict(key, "MicroAdam", agrees) else None
 
 
-def _fit(work: Tensor, states: list[Packed]) -> bool:
+def _fit(work: Tensor, states: list[MicroAdamState]) -> bool:
     """Whether the tensors are exactly what a kernel, which checks nothing, takes them for."""
     size, device, (window, error) = work.shape[1], work.device, states[0]
     entries = len(window.values), kept(size, window.block, window.density)
@@ -105,7 +79,7 @@ def _agrees(block: int, alpha: float, device: torch.device) -> bool:
         zeros = partial(torch.zeros, device=device)
         entries, grids = (2, kept(size, block, 0.05)), -(-size // 5000)
         states = [
-            Packed(
+            MicroAdamState(
                 Selection(zeros(entries).short(), zeros(entries).bfloat16(), block, 0.05),
                 FourBit(
                     zeros((size + 1) // 2).byte(),
@@ -128,8 +102,8 @@ def _agrees(block: int, alpha: float, device: torch.device) -> bool:
     )
 
 
-def _run(work: Tensor, state: Packed, numbers: Numbers) -> None:
-    (window, error), (newest, gains, lr, eps, alpha) = state, numbers
+def _run(work: Tensor, state: MicroAdamState, scalars: MicroAdamScalars) -> None:
+    (window, error), (newest, gains, lr, eps, alpha) = state, scalars
     for span in spans(work, error.block):
         span.of(work).add_(error.decode(span))
     for span in spans(work, window.block):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from resilient_optim.kernels import micro_adam
-from resilient_optim.kernels.compression import FourBit, Selection, kept
-from resilient_optim.kernels.micro_adam import Packed, micro_adam_step
+from resilient_optim.kernels.compression import FourBit, MicroAdamState, Selection, kept
+from resilient_optim.kernels.micro_adam import micro_adam_step
 from tests.kernels.targets import (
     CPU,
     NOT_FINITE,
@@ -27,7 +27,7 @@ def run(target, grads, block=1000, error_block=64, density=0.05, alpha=0.0, dama
         values = torch.zeros(3, kept(size, block, density), device=target.device).bfloat16()
         extremes = values.new_zeros(2, -(-size // error_block))
         error = FourBit(values.new_zeros((size + 1) // 2).byte(), *extremes, error_block)
-        states.append(Packed(Selection(values.short(), values, block, density), error))
+        states.append(MicroAdamState(Selection(values.short(), values, block, density), error))
     options = {"lr": 0.1, "betas": (0.9, 0.99), "eps": 1e-8, "alpha": alpha}
     with pytest.MonkeyPatch.context() as patch:
         if target.backend != "torch":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Callable, Hashable
 from functools import lru_cache
 
 import numpy as np
@@ -12,6 +13,7 @@ from torch import Tensor
 from ..batch import Job
 from ..program import Signature, trace
 from .compiler import compile_kernel
+from .micro_adam import run_micro_adam as run_micro_adam
 from .reducing import TILE as TILE
 from .threads import run_parallel
 
@@ -25,6 +27,10 @@ def obstacle(device: torch.device) -> str | None:
 
 
 def trusts(signature: Signature, scalars: list[float], device: torch.device) -> bool:
+    return True
+
+
+def verdict(key: Hashable, name: str, agrees: Callable[[], bool]) -> bool:
     return True
 
 

@@ -15,8 +15,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from ..codecs import INFINITY, MAGNITUDE, NAN
-from ..compression import LEVELS, kept
-from ..micro_adam import Numbers, Packed
+from ..compression import LEVELS, MicroAdamScalars, MicroAdamState, kept
 from .compiler import claim, compile_module
 from .threads import run_parallel
 
@@ -233,9 +232,9 @@ def _kernel() -> int:
     return compile_module(_MODULE, {"serve": _serve}, f"micro_adam {LEVELS}").address
 
 
-def run(work: Tensor, states: list[Packed], numbers: Numbers) -> None:
+def run_micro_adam(work: Tensor, states: list[MicroAdamState], scalars: MicroAdamScalars) -> None:
     """Turn each row of `work` from a gradient into the change."""
-    (window, error), (newest, gains, lr, eps, alpha) = states[0], numbers
+    (window, error), (newest, gains, lr, eps, alpha) = states[0], scalars
     size, by_age = work.shape[1], np.array(gains, _F32)
     shares = (kept(n, window.block, window.density) for n in (window.block, size % window.block))
     selection = window.block, *shares, *reversed(window.values.shape), newest, len(gains)

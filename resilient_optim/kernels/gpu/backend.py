@@ -2,24 +2,21 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any
-
 import numpy as np
 import torch
-import triton
 from torch import Tensor
 
 from ..batch import Job
-from . import device as library
 from . import source
 from .checking import trusts as trusts
+from .checking import verdict as verdict
 from .compiler import VECTOR, kernel_for
+from .launching import INTERPRETED, on, upload
+from .micro_adam import run_micro_adam as run_micro_adam
 from .source import TILE as TILE
 
 BLOCKS_PER_UNIT = source.BLOCKS * source.ROUNDS
 ALIGNMENT = VECTOR
-INTERPRETED = not isinstance(library.locate, triton.JITFunction)
 
 
 def obstacle(device: torch.device) -> str | None:
@@ -28,16 +25,6 @@ def obstacle(device: torch.device) -> str | None:
     if not INTERPRETED and device.type != "cuda":
         return "Triton needs a CUDA device, or TRITON_INTERPRET=1. Move the model to a GPU"
     return None
-
-
-def on(device: torch.device) -> AbstractContextManager[Any]:
-    """Triton launches on the current device, wherever the tensors are."""
-    return nullcontext() if INTERPRETED else torch.cuda.device(device)
-
-
-def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, the copy waits for nothing."""
-    return tensor if INTERPRETED else tensor.pin_memory().to(device, non_blocking=True)
 
 
 def launch(job: Job) -> None:

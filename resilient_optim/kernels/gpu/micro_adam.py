@@ -13,10 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import compression
-from ..compression import kept
-from ..micro_adam import Numbers, Packed
-from .backend import on, upload
+from ..compression import MicroAdamScalars, MicroAdamState, kept
 from .device import INFINITY, MAGNITUDE, NAN, SIGN, as_bits, as_float, decode_bfloat16, ordered
+from .launching import on, upload
 
 INDICES, VALUES, CODES, LOW, HIGH, PARTS = map(tl.constexpr, range(6))
 LEVELS = tl.constexpr(compression.LEVELS)
@@ -252,23 +251,23 @@ def descend_kernel(
         unit += tl.num_programs(0)
 
 
-def run(work: Tensor, states: list[Packed], numbers: Numbers) -> None:
+def run_micro_adam(work: Tensor, states: list[MicroAdamState], scalars: MicroAdamScalars) -> None:
     """Turn each row of `work` from a gradient into the change."""
     (window, error), (tensors, size), device = states[0], work.shape, work.device
-    block, (rows, width), alpha = window.block, window.values.shape, numbers.alpha
+    block, (rows, width), alpha = window.block, window.values.shape, scalars.alpha
     counts = [kept(n, block, window.density) for n in (block, size % block)]
     units = tensors * triton.cdiv(size, block)
     programs, room = min(units, _DESCENDING_PROGRAMS), triton.next_power_of_2(block)
     warps, exact = 16 if room > 8192 else 4, {"enable_fp_fusion": False}
     with on(device), np.errstate(all="ignore"):  # the interpreter computes in NumPy
         table = upload(torch.tensor([state.addresses() for state in states], device="cpu"), device)
-        gains = upload(torch.tensor(numbers.gains, dtype=torch.float32, device="cpu"), device)
-        selection = size, block, error.block, *counts, numbers.newest * width, room
+        gains = upload(torch.tensor(scalars.gains, dtype=torch.float32, device="cpu"), device)
+        selection = size, block, error.block, *counts, scalars.newest * width, room
         select_kernel[(units,)](work, table, *selection, num_warps=warps, **exact)
-        encoding = size, error.block, numbers.lr * alpha, 1 - alpha, (alpha > 0) - (alpha < 0)
+        encoding = size, error.block, scalars.lr * alpha, 1 - alpha, (alpha > 0) - (alpha < 0)
         encode_kernel[(tensors * len(error.min_vals),)](work, table, *encoding, **exact)
         scratch = work.new_zeros(programs, min(size, block), 2)
-        layout = units, size, block, *counts, width, rows, numbers.newest, len(gains)
+        layout = units, size, block, *counts, width, rows, scalars.newest, len(gains)
         descend_kernel[(programs,)](
-            work, table, scratch, gains, *layout, numbers.lr, numbers.eps, **exact
+            work, table, scratch, gains, *layout, scalars.lr, scalars.eps, **exact
         )

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .backend import INTERPRETED, on
+from .launching import INTERPRETED, on
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 SIDE = tl.constexpr(64)

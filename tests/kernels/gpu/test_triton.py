@@ -147,9 +147,9 @@ def test_auto_checks_an_interpreted_kernel_before_it_trusts_it(fault, monkeypatc
 @pytest.mark.skipif(not INTERPRETED, reason="runs within test_under_the_interpreter")
 @pytest.mark.parametrize("faulty", [False, True])
 def test_auto_checks_the_interpreted_micro_adam(faulty, monkeypatch, recwarn):
-    from resilient_optim.kernels.gpu import backend, checking, micro_adam
+    from resilient_optim.kernels.gpu import backend, checking
 
-    sizes, run = [], micro_adam.run
+    sizes, run = [], backend.run_micro_adam
 
     def spy(work, states, numbers):
         sizes.append(work.shape[1])
@@ -158,7 +158,7 @@ def test_auto_checks_the_interpreted_micro_adam(faulty, monkeypatch, recwarn):
     monkeypatch.setattr(dispatch, "choose", lambda name, _: None if name == "torch" else backend)
     monkeypatch.setattr(checking, "_verdicts", {})
     monkeypatch.setattr(checking, "_SHAPES", [(3, 300)])
-    monkeypatch.setattr(micro_adam, "run", spy)
+    monkeypatch.setattr(backend, "run_micro_adam", spy)
     model = torch.nn.Linear(10, 10, bias=False)
     steps(model, ro.MicroAdam(model, selection_block_size=4096), range(1))
     assert (100 in sizes) != faulty
