@@ -104,7 +104,7 @@ class Shard:
 WHOLE = Shard()
 
 
-class Rows(Shard):
+class RowShard(Shard):
     """One of the runs of rows that `torch.chunk` makes. The last ones may be short or empty."""
 
     team: Team
@@ -190,7 +190,7 @@ def shard_of(param: Any, label: str = "a parameter") -> Shard:
         )
     if split is None:
         return WHOLE
-    shard = Rows(param, split)
+    shard = RowShard(param, split)
     # The collectives order the shards by rank, and the mesh may order them otherwise.
     if param.device_mesh.get_local_rank(split.mesh_axis) != shard.team.index:
         raise InvalidArgumentError(f"{label} {NOT_CHUNKED}.")

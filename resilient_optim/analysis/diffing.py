@@ -63,7 +63,7 @@ def diff(
     size = sum(held.nbytes for state in params for held in state.slots.values())
     size += sum(ref.nbytes for weight in one.weights.values() for ref in weight.parts.values())
     with progress("Comparing", size) as advance:
-        comparison = _Comparison(param, tolerance, advance)
+        comparison = _Differences(param, tolerance, advance)
         comparison.snapshots(one, other)
     found = comparison.found
     notes = [s.metadata["unnamed"] for s in (one, other) if s.metadata.get("unnamed")]
@@ -72,7 +72,7 @@ def diff(
     }
 
 
-class _Comparison:
+class _Differences:
     def __init__(self, glob: str | None, tolerance: float, advance: Advance) -> None:
         self.glob, self.tolerance, self.advance = glob, tolerance, advance
         self.found: dict[str, list[Any]] = {key: [] for key in _TITLES}

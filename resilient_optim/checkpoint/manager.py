@@ -27,10 +27,10 @@ from ..serialization.format.reader import Checkpoint
 from ..serialization.opening import Location, StorageOptions
 from ..serialization.progress import progress
 from ..serialization.rules_file import Migrate, as_policy
-from ..serialization.runs.listing import METRICS, Saved, scan
+from ..serialization.runs.listing import METRICS, CheckpointInfo, scan
 from ..serialization.runs.retention import Retention
 from ..serialization.store import open_store
-from ..serialization.writing.run_history import Ledger
+from ..serialization.writing.run_history import RunHistory
 from .background import Background
 from .ranks.coordinator import TIMEOUT, ProcessGroup, find_peers
 from .ranks.loading import JointLoad
@@ -94,7 +94,7 @@ class CheckpointManager:
         retention = Retention(
             keep_last, keep_every, keep_best, keep_optimizer_last, best_metric, best_mode
         )
-        self._ledger = Ledger(open_store(url, storage_options), retention)
+        self._ledger = RunHistory(open_store(url, storage_options), retention)
         self.url = self._ledger.store.url
         self.optimizer, self.model, self.extras = optimizer, model, extras
         self._peers = find_peers(process_group, timeout)
@@ -130,7 +130,7 @@ class CheckpointManager:
         self._check_open()
         self.wait()
 
-        def attempt(saved: Saved) -> Report:
+        def attempt(saved: CheckpointInfo) -> Report:
             try:
                 checkpoint = Checkpoint(saved.store)
             except FileNotFoundError:

@@ -9,23 +9,23 @@ from ..migration.report import Report
 from ..schema.errors import CheckpointNotFoundError, CorruptCheckpointError, MismatchError
 from ..schema.text import plural
 from ..serialization.format.manifest import NewerFormatError
-from ..serialization.runs.listing import Saved, newest_first
+from ..serialization.runs.listing import CheckpointInfo, newest_first
 
-Attempt = Callable[[Saved], Report]
+Attempt = Callable[[CheckpointInfo], Report]
 """Loads one checkpoint, or raises and changes nothing."""
 
 
 class Resumption(NamedTuple):
-    saved: Saved | None
+    saved: CheckpointInfo | None
     """None on a new run."""
     report: Report
     warnings: list[str]
-    damaged: list[Saved]
+    damaged: list[CheckpointInfo]
 
 
-def resume_newest(url: str, run: list[Saved], attempt: Attempt) -> Resumption:
+def resume_newest(url: str, run: list[CheckpointInfo], attempt: Attempt) -> Resumption:
     skipped: list[str] = []
-    damaged: list[Saved] = []
+    damaged: list[CheckpointInfo] = []
     for saved in newest_first(run):
         if saved.status == "unsupported":
             raise NewerFormatError(f"{saved.problem} To pass over it, call resume(step=...).")
@@ -48,7 +48,7 @@ def resume_newest(url: str, run: list[Saved], attempt: Attempt) -> Resumption:
     )
 
 
-def _doubts(chosen: Saved, run: list[Saved]) -> list[str]:
+def _doubts(chosen: CheckpointInfo, run: list[CheckpointInfo]) -> list[str]:
     if chosen.history != "current":
         return [f"Step {chosen.step} is not of the latest history, none of which could be loaded."]
     further = [saved.step for saved in run if saved.history == "other" and saved.step > chosen.step]
@@ -61,7 +61,7 @@ def _doubts(chosen: Saved, run: list[Saved]) -> list[str]:
     ]
 
 
-def resume_step(url: str, run: list[Saved], step: int, attempt: Attempt) -> Resumption:
+def resume_step(url: str, run: list[CheckpointInfo], step: int, attempt: Attempt) -> Resumption:
     """The step that was asked for, or an error. A non-finite one loads, with a warning."""
     committed = {saved.step: saved for saved in run if saved.status != "unfinished"}
     if step not in committed:

@@ -14,8 +14,8 @@ from ..schema.text import plural, printable
 from ..serialization.format.document import flatten
 from ..serialization.format.filenames import step_name
 from ..serialization.format.index import Index
-from ..serialization.runs.listing import Saved
-from ..serialization.writing.run_history import Ledger, Placement
+from ..serialization.runs.listing import CheckpointInfo
+from ..serialization.writing.run_history import Placement, RunHistory
 from ..serialization.writing.run_writer import RunWriter
 from ..serialization.writing.writer import Draft
 from .background import Job
@@ -28,7 +28,7 @@ from .staging import Staging, finish
 class SaveJobs:
     """Without a `staging`, a job reads the live tensors, and must be done before they change."""
 
-    def __init__(self, ledger: Ledger, state_format: str | None, *, check_finite: bool) -> None:
+    def __init__(self, ledger: RunHistory, state_format: str | None, *, check_finite: bool) -> None:
         self._ledger, self._state_format = ledger, state_format
         self._writer = RunWriter(ledger, check_finite=check_finite)
         self.surveyed = False
@@ -104,7 +104,7 @@ class SaveJobs:
             self._ledger.make_room()
         return placement
 
-    def _prune(self, saved: Saved) -> list[str]:
+    def _prune(self, saved: CheckpointInfo) -> list[str]:
         """Returns warnings, since this may not be the caller's thread."""
         remarks = []
         if saved.status == "non-finite":

@@ -22,7 +22,7 @@ from ..schema.errors import CheckpointNotFoundError, InvalidArgumentError
 from ..serialization.opening import Location, StorageOptions, open_checkpoint
 from ..serialization.rules_file import Migrate
 from . import folders, multi_optimizer
-from .folders import Folder
+from .folders import TrainerFolder
 
 _OWN_FORMATS = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM)
 _STEP = "accelerator_step"
@@ -50,7 +50,7 @@ class ResilientAccelerator(Accelerator):
         config, model = self.project_configuration, self._whole_model()
         if config.automatic_checkpoint_naming:
             output_dir = f"{self._run(storage_options).url}/checkpoint_{self.save_iteration}"
-        target = Folder(os.fspath(_required(output_dir)), storage_options)
+        target = TrainerFolder(os.fspath(_required(output_dir)), storage_options)
         for hook in self._save_model_state_pre_hook.values():
             if not target.store.remote:
                 os.makedirs(target.store.url, exist_ok=True)
@@ -92,7 +92,7 @@ class ResilientAccelerator(Accelerator):
         if input_dir is None and config.automatic_checkpoint_naming:
             number, input_dir = self._newest(storage_options)
             iteration = max(iteration, number + 1)
-        source = Folder(os.fspath(_required(input_dir)), storage_options)
+        source = TrainerFolder(os.fspath(_required(input_dir)), storage_options)
         ours = open_checkpoint(source.url, storage_options) is not None
         named = multi_optimizer.for_loading(
             source.url, self._optimizers, self._own_schedulers(), model, storage_options
@@ -143,7 +143,7 @@ class ResilientAccelerator(Accelerator):
 
     # A plain Accelerator's checkpoint
 
-    def _read_registered(self, source: Folder) -> dict[str, Any]:
+    def _read_registered(self, source: TrainerFolder) -> dict[str, Any]:
         paths = {name: os.path.join(source.store.url, f"{name}.pkl") for name in self._registered()}
         if missing := [path for path in paths.values() if not os.path.isfile(path)]:
             raise CheckpointNotFoundError(
@@ -152,7 +152,9 @@ class ResilientAccelerator(Accelerator):
             )
         return {name: torch.load(path, "cpu", weights_only=True) for name, path in paths.items()}
 
-    def _load_the_rest(self, source: Folder, registered: dict[str, Any], report: Report) -> None:
+    def _load_the_rest(
+        self, source: TrainerFolder, registered: dict[str, Any], report: Report
+    ) -> None:
         """The files that the importer leaves behind."""
         for name, each in self._registered().items():
             each.load_state_dict(registered[name])
@@ -164,10 +166,12 @@ class ResilientAccelerator(Accelerator):
 
     # Automatic names
 
-    def _run(self, storage_options: StorageOptions) -> Folder:
-        return Folder(f"{os.fspath(self.project_dir).rstrip('/')}/checkpoints", storage_options)
+    def _run(self, storage_options: StorageOptions) -> TrainerFolder:
+        return TrainerFolder(
+            f"{os.fspath(self.project_dir).rstrip('/')}/checkpoints", storage_options
+        )
 
-    def _numbered(self, storage_options: StorageOptions) -> list[tuple[int, Folder]]:
+    def _numbered(self, storage_options: StorageOptions) -> list[tuple[int, TrainerFolder]]:
         """The finished checkpoints, newest first."""
         newest_first = reversed(self._run(storage_options).checkpoints("_").items())
         return [(n, f) for n, f in newest_first if f.saved or f.has("random_states_0.pkl")]

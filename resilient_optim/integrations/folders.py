@@ -14,7 +14,7 @@ from ..schema.text import printable
 from ..serialization.format.filenames import SHARD_NAME, numbered_folders
 from ..serialization.format.manifest import MANIFEST
 from ..serialization.opening import StorageOptions
-from ..serialization.runs.listing import Saved, look_at
+from ..serialization.runs.listing import CheckpointInfo, look_at
 from ..serialization.store import Store, open_store
 
 TRAINER_STATE = "trainer_state.json"
@@ -23,7 +23,7 @@ _CHUNK_BYTES = 16 << 20
 
 
 @dataclass
-class Folder:
+class TrainerFolder:
     """`url` is as the user spelt it: unlike the store's, it still has its credentials."""
 
     url: str
@@ -34,18 +34,18 @@ class Folder:
         return open_store(self.url, self.options)
 
     @cached_property
-    def saved(self) -> Saved | None:
+    def saved(self) -> CheckpointInfo | None:
         """Our checkpoint in it, if a manifest was committed."""
         saved = look_at(self.store, 0)
         return saved if saved and saved.status != "unfinished" else None
 
-    def child(self, name: str) -> Folder:
-        return Folder(f"{self.url.rstrip('/')}/{name}", self.options)
+    def child(self, name: str) -> TrainerFolder:
+        return TrainerFolder(f"{self.url.rstrip('/')}/{name}", self.options)
 
-    def checkpoint(self, step: int) -> Folder:
+    def checkpoint(self, step: int) -> TrainerFolder:
         return self.child(f"checkpoint-{step}")
 
-    def checkpoints(self, separator: str = "-") -> dict[int, Folder]:
+    def checkpoints(self, separator: str = "-") -> dict[int, TrainerFolder]:
         """The numbered checkpoints in it, in ascending order. Accelerate's separator is `_`."""
         names = (entry.name for entry in self.store.entries() if entry.is_dir)
         return {n: self.child(name) for n, name in numbered_folders(names, separator).items()}
@@ -72,13 +72,13 @@ class Folder:
         return None if self.trainer_state() else "Its save was cut short."
 
 
-def merged(local: Folder, remote: Folder | None) -> dict[int, Folder]:
+def merged(local: TrainerFolder, remote: TrainerFolder | None) -> dict[int, TrainerFolder]:
     """The checkpoints of both. Of a step that is committed remotely, the remote one."""
     here, there = local.checkpoints(), remote.checkpoints() if remote else {}
     return there | {s: f for s, f in here.items() if s not in there or not there[s].saved}
 
 
-def newest(checkpoints: dict[int, Folder]) -> Folder | None:
+def newest(checkpoints: dict[int, TrainerFolder]) -> TrainerFolder | None:
     """None if no save was ever finished."""
     spoilt = None
     for _, folder in sorted(checkpoints.items(), reverse=True):
@@ -95,7 +95,7 @@ def newest(checkpoints: dict[int, Folder]) -> Folder | None:
     return None
 
 
-def set_aside(run: Folder, after: int) -> list[str]:
+def set_aside(run: TrainerFolder, after: int) -> list[str]:
     """Rename the local folders that a resume passed over, and return their new paths.
 
     The Trainer's rotation would take one for the newest, and delete a sound one in its place.
@@ -103,14 +103,14 @@ def set_aside(run: Folder, after: int) -> list[str]:
     moved = []
     for step, folder in run.checkpoints().items():
         if step > after and folder.why_skipped():
-            aside = Folder(os.path.join(run.url, f"skipped-{folder.store.name}"))
+            aside = TrainerFolder(os.path.join(run.url, f"skipped-{folder.store.name}"))
             remove(aside.store)
             os.rename(folder.url, aside.url)
             moved.append(aside.url)
     return moved
 
 
-def rotate(run: Folder, limit: int | None, protected: Collection[int]) -> None:
+def rotate(run: TrainerFolder, limit: int | None, protected: Collection[int]) -> None:
     """The Trainer's rule, for a URL: the oldest go first, and earlier unfinished ones too."""
     if not limit or limit < 0:
         return

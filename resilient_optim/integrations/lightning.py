@@ -30,7 +30,7 @@ from ..serialization.rules_file import Migrate, as_policy
 from ..tensors.portable import from_portable
 from ..tensors.refs import own
 from . import folders, multi_optimizer
-from .folders import Folder
+from .folders import TrainerFolder
 
 Module = TypeVar("Module", bound=LightningModule)
 _EXTRA = "lightning"
@@ -80,7 +80,7 @@ class ResilientStrategyMixin(_Base):
         if not checkpoint.get("optimizer_states"):  # weights alone stay a file of Lightning's own
             super().save_checkpoint(checkpoint, os.fspath(filepath), storage_options)
             return
-        target = Folder(os.fspath(filepath), storage_options or self._storage_options)
+        target = TrainerFolder(os.fspath(filepath), storage_options or self._storage_options)
         named = multi_optimizer.for_saving(self.optimizers, self._schedulers())
         links, others = _divided(checkpoint["state_dict"], self._module)
         rest = {key: value for key, value in checkpoint.items() if key not in _BY_NAME}
@@ -101,12 +101,12 @@ class ResilientStrategyMixin(_Base):
         if replaced:
             target.store.parent().remove(replaced)
 
-    def _move_file_aside(self, target: Folder) -> str | None:
+    def _move_file_aside(self, target: TrainerFolder) -> str | None:
         """Our folder may have to take the name of a file, such as the `last.ckpt` just resumed."""
         store, name = target.store, None
-        if self.is_global_zero and Folder(os.path.dirname(target.url) or ".", target.options).has(
-            store.name
-        ):
+        if self.is_global_zero and TrainerFolder(
+            os.path.dirname(target.url) or ".", target.options
+        ).has(store.name):
             name = store.name
             if not store.remote:  # on an object store, a file and a folder can share a name
                 name += ".replaced"
@@ -115,7 +115,7 @@ class ResilientStrategyMixin(_Base):
         return name
 
     def remove_checkpoint(self, filepath: Location) -> None:
-        target = Folder(os.fspath(filepath), self._storage_options)
+        target = TrainerFolder(os.fspath(filepath), self._storage_options)
         if not self.is_global_zero:
             return
         if target.saved:

@@ -12,14 +12,14 @@ from ..serialization.format.manifest import MANIFEST
 from ..serialization.format.reader import Checkpoint
 from ..serialization.store import Store
 from . import folders
-from .folders import TRAINER_STATE, Folder
+from .folders import TRAINER_STATE, TrainerFolder
 
 STATE_EXTRA = "trainer_state"
 STOCK_FILES = ("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state.pth")
 _GENERATORS = re.compile(r"rng_state(_[0-9]+)?\.pth")
 
 
-def find(place: Folder) -> Folder:
+def find(place: TrainerFolder) -> TrainerFolder:
     """The checkpoint that a location means, with all that a resume needs, or an error."""
     if not place.saved and (run := place.checkpoints()):
         place = folders.newest(run) or place
@@ -35,7 +35,7 @@ def find(place: Folder) -> Folder:
     return place
 
 
-def _refuse_overwritten(place: Folder) -> None:
+def _refuse_overwritten(place: TrainerFolder) -> None:
     """A stock Trainer that reuses the folder leaves our older checkpoint in it."""
     times = {entry.name: entry.modified or 0 for entry in place.store.entries()}
     if times.get("optimizer.pt", 0) > times.get(MANIFEST, 0):
@@ -46,7 +46,7 @@ def _refuse_overwritten(place: Folder) -> None:
         )
 
 
-def _incomplete(place: Folder, what: str) -> CorruptCheckpointError:
+def _incomplete(place: TrainerFolder, what: str) -> CorruptCheckpointError:
     return CorruptCheckpointError(
         f"{place.store.url} has no {what}, so the run cannot go on as it was. Nothing was changed. "
         "Name another checkpoint, or pass the checkpoint_url that it was saved with. To start a "
@@ -54,7 +54,7 @@ def _incomplete(place: Folder, what: str) -> CorruptCheckpointError:
     )
 
 
-def stage(source: Folder, stand_in: Folder) -> dict[str, Any]:
+def stage(source: TrainerFolder, stand_in: TrainerFolder) -> dict[str, Any]:
     """Return the Trainer's state. The stock Trainer's generators are copied to `stand_in`."""
     extra = Checkpoint(source.store).snapshot.extras.get(STATE_EXTRA) if source.saved else None
     text = extra.load() if extra else source.trainer_state()
@@ -66,7 +66,7 @@ def stage(source: Folder, stand_in: Folder) -> dict[str, Any]:
     return json.loads(text)
 
 
-def fetch_model(source: Store, local: Folder) -> None:
+def fetch_model(source: Store, local: TrainerFolder) -> None:
     """Bring a checkpoint's model files here, whole or not at all, unless the folder exists."""
     if os.path.isdir(local.url) or not source.entries():
         return

@@ -38,7 +38,7 @@ from ..serialization.rules_file import Migrate, as_policy
 from . import folders, trainer_resume
 from .adapters import weights_to_save
 from .decay import with_decay_groups
-from .folders import Folder
+from .folders import TrainerFolder
 
 _Base = Trainer if TYPE_CHECKING else object
 
@@ -73,9 +73,9 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         self._load_options = {"migrate": as_policy(migrate), "hyperparameters": hyperparameters}
         self._storage_options = storage_options
         self._remote = (
-            Folder(os.fspath(checkpoint_url), storage_options) if checkpoint_url else None
+            TrainerFolder(os.fspath(checkpoint_url), storage_options) if checkpoint_url else None
         )
-        self._resuming: Folder | None = None
+        self._resuming: TrainerFolder | None = None
         self._restore_generators: Callable[[], None] | None = None
         if optimizer is not None:
             self._choose_optimizer(optimizer)
@@ -108,7 +108,7 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             raise InvalidArgumentError(
                 "save_only_model=True makes no checkpoint to keep at checkpoint_url. Drop one."
             )
-        if self._remote.store.url == Folder(self.args.output_dir).store.url:
+        if self._remote.store.url == TrainerFolder(self.args.output_dir).store.url:
             self._remote = None
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
@@ -136,7 +136,7 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         return json.dumps(dataclasses.asdict(state))
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        step, local = self.state.global_step, Folder(output_dir)
+        step, local = self.state.global_step, TrainerFolder(output_dir)
         remote = self._remote and self._run_of(output_dir)
         target = remote.checkpoint(step) if remote else local
         if remote and self.is_world_process_zero():
@@ -158,13 +158,13 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         if remote and self.is_world_process_zero():
             self._rotate(remote, step)
 
-    def _run_of(self, output_dir: str) -> Folder:
+    def _run_of(self, output_dir: str) -> TrainerFolder:
         """The remote counterpart of a checkpoint's parent. Each trial of a search has its own."""
         assert self._remote is not None
         trial = os.path.relpath(os.path.dirname(output_dir), self.args.output_dir)
         return self._remote if trial == os.curdir else self._remote.child(trial)
 
-    def _rotate(self, run: Folder, step: int) -> None:
+    def _rotate(self, run: TrainerFolder, step: int) -> None:
         try:
             protected = {step, self.state.best_global_step or step}
             folders.rotate(run, self.args.save_total_limit, protected)
@@ -182,7 +182,7 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
 
     def last_checkpoint(self) -> str | None:
         """The newest finished checkpoint, or None on a new run. Pass either to `train`."""
-        found = folders.newest(folders.merged(Folder(self.args.output_dir), self._remote))
+        found = folders.newest(folders.merged(TrainerFolder(self.args.output_dir), self._remote))
         return found.url if found else None
 
     def train(
@@ -200,10 +200,10 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
                 f"There is no finished checkpoint in {' or '.join(places)}. To resume only if "
                 "there is one, call train(trainer.last_checkpoint())."
             )
-        source = trainer_resume.find(Folder(os.fspath(location), self._storage_options))
+        source = trainer_resume.find(TrainerFolder(os.fspath(location), self._storage_options))
         # The Trainer opens its small files by path, and the checkpoint may be remote or read-only.
         with tempfile.TemporaryDirectory() as stand_in:
-            state = trainer_resume.stage(source, Folder(stand_in))
+            state = trainer_resume.stage(source, TrainerFolder(stand_in))
             self._find_best(state, source)
             with open(os.path.join(stand_in, folders.TRAINER_STATE), "w") as file:
                 json.dump(state, file)
@@ -213,12 +213,12 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             finally:
                 self._resuming = self._restore_generators = None
 
-    def _find_best(self, state: dict[str, Any], source: Folder) -> None:
+    def _find_best(self, state: dict[str, Any], source: TrainerFolder) -> None:
         """The path that was recorded may be another machine's."""
         step, recorded = state.get("best_global_step"), state.get("best_model_checkpoint")
         if not step or os.path.isdir(recorded or ""):
             return
-        local = Folder(self.args.output_dir).checkpoint(step)
+        local = TrainerFolder(self.args.output_dir).checkpoint(step)
         if self.args.load_best_model_at_end and self.args.should_save:
             with suppress(FileNotFoundError):
                 trainer_resume.fetch_model(source.store.parent().child(local.store.name), local)
@@ -250,7 +250,9 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         self._forget_best_if_edited(report)
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
-            moved = folders.set_aside(Folder(self.args.output_dir), after=self.state.global_step)
+            moved = folders.set_aside(
+                TrainerFolder(self.args.output_dir), after=self.state.global_step
+            )
             report.notes += [f"A checkpoint that cannot be resumed is now {at}." for at in moved]
         if self.is_world_process_zero() and set(report.counts()) - {"kept"}:
             print(report)

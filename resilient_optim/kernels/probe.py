@@ -20,7 +20,7 @@ _BLOCKWISE = {
 }
 
 
-class Stored:
+class SampleContainer:
     """Values in any codec that the kernels know: the least that an `Update` needs."""
 
     def __init__(self, codec: str, values: Tensor) -> None:
@@ -81,6 +81,6 @@ def sample(
     grad = draw(shape, signed=True).to(getattr(torch, signature.grad))
     if signature.reduces:
         return Reduction(signature.rule, grad, operands, *signature.reduces)
-    weight = Stored(signature.weight, draw(shape, signed=True) / 16)
-    states = {name: Stored(codec, draw(shape, codec)) for name, codec in signature.states}
+    weight = SampleContainer(signature.weight, draw(shape, signed=True) / 16)
+    states = {name: SampleContainer(codec, draw(shape, codec)) for name, codec in signature.states}
     return Update(signature.rule, weight, grad, states, operands, seed=0x9ABCDEF0)

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from ..containers.coding import initial
 from ..migration.groups import PROGRESS, GroupPlan
 from ..migration.matching.links import Link
-from ..migration.matching.routes import Piece, Route
+from ..migration.matching.routes import Route, SourceMap
 from ..migration.names import strip_wrappers
 from ..migration.remap import carry, redeclare
 from ..schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
@@ -271,7 +271,7 @@ class LiveOptimizer:
                     f"{key} was parked as {parked.state.shape}, and is now {tuple(param.shape)}.",
                     advice="No weight was changed. Call resilient_optim.rebind(optimizer, model).",
                 )
-            route = Route(Link((key,), "same"), [Piece(key, [None] * param.ndim)])
+            route = Route(Link((key,), "same"), [SourceMap(key, [None] * param.ndim)])
             declared = self.declare(
                 name, options_of(group, "the group"), parked.state, tuple(param.shape)
             )

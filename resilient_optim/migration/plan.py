@@ -24,7 +24,7 @@ from .matching.routes import Route
 from .moments import restrained
 from .remap import carry, redeclare
 from .report import Entry, Report
-from .report_builder import Ledger, amended
+from .report_builder import ReportBuilder, amended
 from .rules import Rules
 from .weights import plan_weights
 
@@ -95,7 +95,7 @@ class Planner:
         self.routes, self.reset = router.routes(), router.reset
         self.report = Report(saved.step or 0, saved.source, notes=list(saved.notes))
         self._doubts = raise_doubts(matching, self.routes)
-        self.ledger = Ledger(matching, self.routes)
+        self.ledger = ReportBuilder(matching, self.routes)
         self.conflicts: list[str] = []
         """What not even a migration passes over."""
 
@@ -261,7 +261,7 @@ class _OptimizerPlanner:
             self.ledger.differs(name, "is trained now, but was frozen or in no optimizer")
         elif not trained:
             entry = amended(self.ledger.entry(name), "no state yet")
-        elif len(trained) != len(route.pieces):
+        elif len(trained) != len(route.source_maps):
             entry = amended(self.ledger.entry(name), "all state reset")
         else:
             entry, live = self._carry(name, route, live, options)

@@ -26,7 +26,7 @@ from ..schema.snapshot import ParamState, SlotState, TensorRef
 from ..tensors.refs import Computed, Held, row_chunks, torch_dtype
 from .gather import Source, gather
 from .matching.indices import NEW, IndexMap, simplified
-from .matching.routes import Piece, Route, transposed
+from .matching.routes import Route, SourceMap, transposed
 
 _FILLS = {
     Fill.NEWBORN: "get a step count of their own",
@@ -163,8 +163,10 @@ def _carry_slot(
     grows = any(route.added(axis) is not None for axis in range(len(shape)))
     if slot.axes in ("opaque", ()) or slot.storage == PLAIN or (slot.fill is Fill.RESET and grows):
         return None
-    found = [_source(name, slot, p, s, shape) for p, s in zip(route.pieces, sources, strict=True)]
-    pieces = [piece for piece in found if piece is not None]
+    found = [
+        _source(name, slot, p, s, shape) for p, s in zip(route.source_maps, sources, strict=True)
+    ]
+    pieces = [source_map for source_map in found if source_map is not None]
     if len(pieces) < len(found) or (grows and slot.fill is Fill.WEIGHTS and weight is None):
         return None
     _note_conversion(pieces[0][0].slot, slot, result)
@@ -189,23 +191,23 @@ def _note_conversion(old: ResolvedSlot, new: ResolvedSlot, result: Carried) -> N
 
 
 def _source(
-    name: str, slot: ResolvedSlot, piece: Piece, state: ParamState, shape: Shape
+    name: str, slot: ResolvedSlot, source_map: SourceMap, state: ParamState, shape: Shape
 ) -> tuple[SlotState, Source] | None:
     """The saved slot that follows the same axes, with the piece's maps turned into its own."""
     assert slot.axes != "opaque"
     if state.shape is None:
         return None
-    old_shape = state.shape[::-1] if piece.transposed else state.shape
+    old_shape = state.shape[::-1] if source_map.transposed else state.shape
 
     def axes_of(held: ResolvedSlot) -> list[int | None]:
         axes = [] if held.axes == "opaque" else held.axes
-        return [1 - a if piece.transposed and a is not None else a for a in axes]
+        return [1 - a if source_map.transposed and a is not None else a for a in axes]
 
     # After a transpose, the statistics of the rows are those that were kept for the columns.
     twins = [
         s for s in state.slots.values() if (s.slot.role, s.slot.power) == (slot.role, slot.power)
     ]
-    for held in [*filter(None, [state.slots.get(name)]), *(twins if piece.transposed else ())]:
+    for held in [*filter(None, [state.slots.get(name)]), *(twins if source_map.transposed else ())]:
         axes = axes_of(held.slot)
         if held.slot.storage == PLAIN or list(slot.axes) not in (axes, axes[::-1]):
             continue
@@ -213,7 +215,7 @@ def _source(
         maps: list[IndexMap] = []
         for axis, old, new in zip(slot.axes, values.shape, slot.shape, strict=True):
             if axis is not None:
-                maps.append(_per_run(piece.maps[axis], old_shape[axis], shape[axis], old, new))
+                maps.append(_per_run(source_map.maps[axis], old_shape[axis], shape[axis], old, new))
             elif old == new:
                 maps.append(None)
             else:
@@ -249,7 +251,7 @@ def _by_rows(
 ) -> SlotState | None:
     """Move whole rows of codes and scales, if that is all the route asks for."""
     kind = container_type(slot.storage)
-    if not kind.rowwise or slot.storage.kind == "dense" or route.pieces[0].transposed:
+    if not kind.rowwise or slot.storage.kind == "dense" or route.source_maps[0].transposed:
         return None
     for held, (_, maps) in pieces:
         if held.slot.storage != slot.storage or any(m is not None for m in maps[1:]):
@@ -269,9 +271,9 @@ def _births(route: Route, sources: Sequence[ParamState], shape: Shape) -> dict[s
     births = {}
     for axis, length in enumerate(shape):
         born = torch.full((length,), max(steps), dtype=torch.int64)
-        for piece, source, step in zip(route.pieces, sources, steps, strict=True):
-            held = source.slots.get(birth_name(1 - axis if piece.transposed else axis))
-            indices = piece.maps[axis]
+        for source_map, source, step in zip(route.source_maps, sources, steps, strict=True):
+            held = source.slots.get(birth_name(1 - axis if source_map.transposed else axis))
+            indices = source_map.maps[axis]
             delay = max(steps) - step if indices is not None else 0
             indices = torch.arange(length) if indices is None else indices
             old = decoded(held).read().cpu().long()[indices.clamp(min=0)] if held else 0

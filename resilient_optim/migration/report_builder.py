@@ -30,7 +30,7 @@ def amended(entry: Entry, *remarks: str) -> Entry:
     return replace(entry, detail="; ".join(filter(None, dict.fromkeys((entry.detail, *remarks)))))
 
 
-class Ledger:
+class ReportBuilder:
     def __init__(self, matching: Matching, routes: dict[str, Route]) -> None:
         self.matching, self.routes = matching, routes
         self.taken = matching.taken()

@@ -11,17 +11,21 @@ from .gather import gather
 from .matching.fingerprint import holds
 from .matching.routes import Route, transposed
 from .report import Report
-from .report_builder import Ledger, amended
+from .report_builder import ReportBuilder, amended
 
 
 def plan_weights(
-    saved: Snapshot, live: Snapshot, ledger: Ledger, report: Report
+    saved: Snapshot, live: Snapshot, ledger: ReportBuilder, report: Report
 ) -> dict[str, Weight]:
     """The weights that get saved values. New entries in them keep the model's own."""
     loaded, unsaved = {}, []
     for name, weight in live.weights.items():
         entry, route = ledger.entry(name), ledger.routes.get(name)
-        sources = [ledger.matching.saved[piece.source] for piece in route.pieces] if route else []
+        sources = (
+            [ledger.matching.saved[source_map.source] for source_map in route.source_maps]
+            if route
+            else []
+        )
         if route and sources and all(source.parts for source in sources):
             parts = _parts(name, route, sources, weight)
             loaded[name] = replace(weight, parts=parts, fingerprint="", live=None)
@@ -70,7 +74,7 @@ def _parts(name: str, route: Route, sources: list[Weight], live: Weight) -> dict
     if route.is_identity:
         return {"": cast(refs[0], live.dtype)}
     pieces = [
-        (transposed(ref) if piece.transposed else ref, piece.maps)
-        for ref, piece in zip(refs, route.pieces, strict=True)
+        (transposed(ref) if source_map.transposed else ref, source_map.maps)
+        for ref, source_map in zip(refs, route.source_maps, strict=True)
     ]
     return {"": gather(live.shape, live.dtype, pieces, live.parts[""])}

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from resilient_optim.kernels import dispatch
-from resilient_optim.kernels.probe import Stored, sample
+from resilient_optim.kernels.probe import SampleContainer, sample
 from resilient_optim.kernels.reduction import Reduction
 from resilient_optim.kernels.update import Outer, Update
 from tests.kernels.targets import (
@@ -90,7 +90,7 @@ def test_an_operand_of_the_wrong_length_is_an_error_not_a_wild_read(target):
 def test_cube_root_over_the_whole_range(target):
     sweep = torch.linspace(1, 0x7F7FFFFF, 4000, dtype=torch.float64).int().view(torch.float32)
     x = torch.cat([sweep, SPECIAL, NOT_FINITE[:3]]).to(target.device)
-    root = Stored("float32", x)
+    root = SampleContainer("float32", x)
     run_fused([Update(cbrt_rule, root, x, {}, {}, 0)], target)
     expected = (x.double() ** (1 / 3)).float()
     torch.testing.assert_close(root.decode(), expected, rtol=4e-7, atol=0, equal_nan=True)

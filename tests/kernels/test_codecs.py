@@ -5,7 +5,7 @@ import torch
 
 from resilient_optim.kernels import codecs, dispatch, transcoding
 from resilient_optim.kernels.noise import noise, step_seed
-from resilient_optim.kernels.probe import Stored
+from resilient_optim.kernels.probe import SampleContainer
 from resilient_optim.kernels.update import Update
 from tests.kernels.targets import (
     CPU,
@@ -61,10 +61,10 @@ def test_noise_is_even_and_differs_between_lanes_and_steps():
 
 @both_codes
 def test_encoding_decoded_values_changes_nothing(code):
-    first = Stored(code, hard_blocks())
+    first = SampleContainer(code, hard_blocks())
     values = first.decode()
     for dither in None, 16, 65519:  # float32 loses the last bits of the noise
-        again = Stored(code, values)
+        again = SampleContainer(code, values)
         again.store(values, None if dither is None else torch.full_like(values, dither).int())
         assert_identical(again.decode(), values)
         if dither is None:
@@ -73,7 +73,7 @@ def test_encoding_decoded_values_changes_nothing(code):
 
 def test_a_nonzero_second_moment_never_becomes_zero():
     values = hard_blocks().abs()
-    stored = Stored("positive", values)
+    stored = SampleContainer("positive", values)
     for dither in 0, 65535:
         stored.store(values, torch.full_like(values, dither).int())
         assert torch.equal(stored.decode() == 0, values == 0)
@@ -82,7 +82,7 @@ def test_a_nonzero_second_moment_never_becomes_zero():
 @both_codes
 def test_codes_are_unbiased(code):
     row = torch.rand(32) + 0.1
-    stored = Stored(code, row.expand(4096, 32))
+    stored = SampleContainer(code, row.expand(4096, 32))
     stored.store(row.expand(4096, 32), (EVERY_NOISE[8::16, None]).expand(4096, 32))
     # Levels are evenly spaced in the bit pattern, so one that straddles a power of two is bent.
     torch.testing.assert_close(stored.decode().mean(0), row, rtol=0.02, atol=0)
@@ -93,9 +93,9 @@ def test_codes_are_unbiased(code):
 def test_a_nan_spoils_only_itself(code):
     values = torch.rand(1, 256) + 0.5
     values[0, :4] = values[0, 4]
-    clean = Stored(code, values).decode()
+    clean = SampleContainer(code, values).decode()
     values[0, :4] = NOT_FINITE
-    decoded = Stored(code, values).decode()
+    decoded = SampleContainer(code, values).decode()
     assert decoded[0, :4].isnan().all()
     assert torch.equal(decoded[0, 4:], clean[0, 4:])
 
@@ -104,7 +104,10 @@ def test_a_nan_spoils_only_itself(code):
 @pytest.mark.parametrize("codec", ["signed", "positive", "bfloat16", "float16"])
 def test_kernels_store_the_same_bits(target, codec):
     values = hard_blocks()
-    ours, theirs = Stored(codec, values.to(target.device) * 0), Stored(codec, values * 0)
+    ours, theirs = (
+        SampleContainer(codec, values.to(target.device) * 0),
+        SampleContainer(codec, values * 0),
+    )
     run_fused([Update(copy_rule, ours, values.to(target.device), {}, {}, 12345)], target)
     dispatch.run([Update(copy_rule, theirs, values, {}, {}, 12345)], "torch")
     assert_identical(ours.parts, theirs.parts)
@@ -114,8 +117,8 @@ def test_kernels_store_the_same_bits(target, codec):
 def test_large_tensors_are_transcoded_by_kernels_to_the_same_bits(code, monkeypatch):
     pytest.importorskip("numba")
     values = hard_blocks()
-    small = Stored(code, values)
+    small = SampleContainer(code, values)
     assert_identical(transcoding.encode(code, values), list(small.parts.values()))
     assert_identical(transcoding.decode(code, *small.parts.values()), expected := small.decode())
     monkeypatch.delattr(codecs, "_blocks")  # which only the torch path uses
-    assert_identical(Stored(code, values.repeat(20, 1)).decode(), expected.repeat(20, 1))
+    assert_identical(SampleContainer(code, values.repeat(20, 1)).decode(), expected.repeat(20, 1))

@@ -36,7 +36,7 @@ from resilient_optim.schema.snapshot import (
     Snapshot,
     Weight,
 )
-from resilient_optim.serialization.format.shard_writer import Shard
+from resilient_optim.serialization.format.shard_writer import ShardWriter
 from resilient_optim.tensors.refs import Computed, Held
 
 from .common import gpt2_shapes
@@ -88,7 +88,7 @@ def write_adam(path: Path, shapes: Mapping[str, Shape]) -> None:
 
 def write_model(path: Path, shapes: Mapping[str, Shape]) -> None:
     """A safetensors file of zeros, which takes no space where files may have holes."""
-    shard = Shard(path.name, {name: noise(shape, 1) for name, shape in shapes.items()})
+    shard = ShardWriter(path.name, {name: noise(shape, 1) for name, shape in shapes.items()})
     path.write_bytes(shard.header)
     os.truncate(path, shard.size)
 

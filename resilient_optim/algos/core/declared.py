@@ -25,7 +25,7 @@ from ...schema.errors import InvalidArgumentError, MismatchError
 from ...schema.slots import KEY, KEY_SLOT, STEP, STEP_SLOT, ResolvedSlot, Role, Shape, Slot
 from ...schema.snapshot import SlotState
 from ...tensors.regions import distributed_like, is_distributed, local_of
-from ..sharding import WHOLE, Rows, Shard, shard_of
+from ..sharding import WHOLE, RowShard, Shard, shard_of
 from .param_names import Group, locations
 from .state import State, held_slots, place, settled
 
@@ -84,7 +84,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         containers = {}
         parts: dict[str, dict[str, Tensor]] = {}
         for name, slot in slots.items():
-            rows = shard if isinstance(shard, Rows) and shard.cuts(slot) else None
+            rows = shard if isinstance(shard, RowShard) and shard.cuts(slot) else None
             found = self._taken(held[name][1], rows, param) if name in held else None
             if absent and slot.shape:
                 parts[name] = {}
@@ -156,7 +156,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         owner = self.owner_of(param)
         return owner is not None and owner != dist.get_rank()
 
-    def _taken(self, held: Container, rows: Rows | None, param: Tensor) -> Container:
+    def _taken(self, held: Container, rows: RowShard | None, param: Tensor) -> Container:
         if any(is_distributed(p) and not (rows and rows.matches(p)) for p in held.parts.values()):
             raise MismatchError(
                 f"The state of {self.label(param)} is not sharded as the parameter is.",

@@ -8,7 +8,7 @@ from typing import Any
 from ...migration.names import without_adapter_name, without_wrappers
 from ...schema.errors import CheckpointNotFoundError, InvalidArgumentError, UnsupportedFormatError
 from ...schema.snapshot import Snapshot, TensorRef, Weight
-from ...serialization.format.shard_writer import Shard
+from ...serialization.format.shard_writer import ShardWriter
 from ...serialization.opening import Location, StorageOptions, open_snapshot
 from ...serialization.store import Store, open_store
 from ...serialization.writing.guards import output_folder
@@ -53,7 +53,7 @@ def export(
     else:
         file, *settings = _MODEL
     texts = _read_settings(open_store(config, storage_options), settings)
-    shard = Shard(file, {name: _values(name, w, snapshot) for name, w in weights.items()})
+    shard = ShardWriter(file, {name: _values(name, w, snapshot) for name, w in weights.items()})
     # The weights' file cannot appear at once, so the config, which every loader needs, comes last.
     for name in (*texts, file):
         store.remove(name)

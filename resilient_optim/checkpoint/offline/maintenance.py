@@ -28,7 +28,7 @@ from ...serialization.opening import (
 )
 from ...serialization.progress import progress
 from ...serialization.runs.listing import (
-    Saved,
+    CheckpointInfo,
     describe,
     latest_written,
     list_run,
@@ -73,7 +73,7 @@ def _result(
     return {"url": store.url, "step": step, "status": status, "problems": problems, "bytes": size}
 
 
-def _unreadable(saved: Saved) -> dict[str, Any]:
+def _unreadable(saved: CheckpointInfo) -> dict[str, Any]:
     return _result(saved.store, saved.step, saved.status, [saved.problem])
 
 
@@ -161,7 +161,7 @@ def copy(
     return copies
 
 
-def _is_copied(saved: Saved, home: Store) -> bool:
+def _is_copied(saved: CheckpointInfo, home: Store) -> bool:
     try:
         return Checkpoint(home).snapshot.metadata.get(_ORIGINAL) == saved.id
     except (FileNotFoundError, CorruptCheckpointError):
@@ -184,7 +184,7 @@ def _copied(checkpoint: Checkpoint, target: Store) -> dict[str, Any]:
     }
 
 
-def _run_at(url: Location, storage_options: StorageOptions) -> list[Saved]:
+def _run_at(url: Location, storage_options: StorageOptions) -> list[CheckpointInfo]:
     if run := list_run(url, storage_options):
         return run
     raise CheckpointNotFoundError(
@@ -233,7 +233,7 @@ def prune(
     }
 
 
-def _damaged_newest(run: list[Saved]) -> set[str]:
+def _damaged_newest(run: list[CheckpointInfo]) -> set[str]:
     """The ids of those that a resume would try in vain."""
     damaged = set()
     for saved in newest_first(run):

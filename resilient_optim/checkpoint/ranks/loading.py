@@ -24,7 +24,7 @@ from ...serialization.opening import (
     open_snapshot,
 )
 from ...serialization.rules_file import Migrate, as_policy
-from ...serialization.runs.listing import Saved
+from ...serialization.runs.listing import CheckpointInfo
 from ...serialization.store import Store
 from ..resuming import Attempt, Resumption
 from .coordinator import Meeting, unanimous
@@ -90,7 +90,7 @@ class JointLoad:
             reports.append(self._restore(lambda: _open(home, order["id"]).snapshot))
             return reports[0]
 
-        def attempt(saved: Saved) -> Report:
+        def attempt(saved: CheckpointInfo) -> Report:
             return follow(meeting.lead(lambda: {"try": saved.store.name, "id": saved.id}))
 
         if meeting.leads:
@@ -158,9 +158,9 @@ def _same_plan(digests: list[str]) -> None:
 def _digest(plan: Plan) -> str:
     digest = xxhash.xxh3_64()
     for name, route in sorted(plan.routes.items()):
-        for piece in route.pieces:
-            digest.update(ascii((name, piece.source, piece.transposed)).encode())
-            for indices in piece.maps:
+        for source_map in route.source_maps:
+            digest.update(ascii((name, source_map.source, source_map.transposed)).encode())
+            for indices in source_map.maps:
                 digest.update(b"same" if indices is None else indices.cpu().numpy().tobytes())
     outcomes = [*plan.report.entries.items(), *plan.report.weights.items()]
     digest.update(ascii(sorted((name, entry.action) for name, entry in outcomes)).encode())

@@ -56,7 +56,7 @@ def store_float16(values: Lanes, noise: Lanes) -> Lanes:
     return (code | ((values.bits() >> 16) & 0x8000)).convert("trunc", I16)
 
 
-class Block(NamedTuple):
+class CodeBlock(NamedTuple):
     """One block of an 8-bit slot. Its arrays reach to `length`, a multiple of `WIDE`."""
 
     codes: Array
@@ -85,7 +85,7 @@ Decoder = Callable[[Lanes, bool], Lanes]
 """From codes, and whether their block needs care, to float32 bit patterns."""
 
 
-def decode_signed(block: Block) -> tuple[Lanes, Decoder]:
+def decode_signed(block: CodeBlock) -> tuple[Lanes, Decoder]:
     """Whether the block holds a zero or a NaN, and so needs care, and its decoder."""
     base = block.scales.load() - (SIGNED_LEVELS << SHIFT)
     least, _ = _extremes(block.length, lambda i: block.codes.load(i, WIDE) & SIGNED_LEVELS)
@@ -98,7 +98,7 @@ def decode_signed(block: Block) -> tuple[Lanes, Decoder]:
     return least == 0, decode
 
 
-def encode_signed(block: Block, noise: Noise) -> Callable[[], None]:
+def encode_signed(block: CodeBlock, noise: Noise) -> Callable[[], None]:
     """Find the block's extremes, and return what does the rest."""
 
     def sizes(i: Lanes, finite: bool = False) -> Lanes:
@@ -125,7 +125,7 @@ def encode_signed(block: Block, noise: Noise) -> Callable[[], None]:
     return lambda: branch((largest >= INFINITY) | (largest <= (SIGNED_LEVELS + 1) << SHIFT), encode)
 
 
-def decode_positive(block: Block) -> tuple[Lanes, Decoder]:
+def decode_positive(block: CodeBlock) -> tuple[Lanes, Decoder]:
     top, bottom = block.scales.load(0), block.scales.load(1)
     stride = (top - bottom) // POSITIVE_STEPS
     # Adding one turns the codes for NaN and zero into 0 and 1.
@@ -141,7 +141,7 @@ def decode_positive(block: Block) -> tuple[Lanes, Decoder]:
     return least.convert("zext", I32) <= 1, decode
 
 
-def encode_positive(block: Block, noise: Noise) -> Callable[[], None]:
+def encode_positive(block: CodeBlock, noise: Noise) -> Callable[[], None]:
     def cleaned(i: Lanes) -> tuple[Lanes, Lanes]:
         bits = (block.values.load(i, WIDE).as_float() + 0.0).bits()  # clears the sign of -0
         valid = (bits >= 0) & (bits < INFINITY)

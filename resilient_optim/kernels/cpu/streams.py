@@ -12,7 +12,7 @@ from ..expr import ARITHMETIC, Expr, in_order
 from ..ops import RCBRT_BITS
 from ..program import HEADER, SCALES, Program
 from . import codecs
-from .codecs import WIDE, Block
+from .codecs import WIDE, CodeBlock
 from .lanes import F32, F64, I8, I16, I32, I64, Array, Lanes, branch, constant, loop
 
 NARROW = 16
@@ -93,7 +93,7 @@ class Stream:
             self.home.copy_from(self.spare, self.count)
 
 
-class _Columns(Stream):
+class _ColumnStream(Stream):
     def open(self, place: Place) -> None:
         self._open(place.column, place.size, place.length)
 
@@ -101,7 +101,7 @@ class _Columns(Stream):
         return self.data.load(i, NARROW)
 
 
-class _Rows(Stream):
+class _RowStream(Stream):
     def open(self, place: Place) -> None:
         self.value = self.whole.load(place.line)
 
@@ -109,7 +109,7 @@ class _Rows(Stream):
         return self.value
 
 
-class _Codes(Stream):
+class _CodeStream(Stream):
     """Eight bits and scales, which are encoded from a buffer once a block is complete."""
 
     def __init__(self, builder: Any, codec: str, addresses: Iterator[Any]) -> None:
@@ -122,7 +122,7 @@ class _Codes(Stream):
         shift = BLOCK.bit_length() - 1
         number = place.line * ((place.columns + (BLOCK - 1)) >> shift) + (place.column >> shift)
         scales = self.scales.at(number * SCALES[self.codec])
-        self.block = Block(self.data, scales, self.values, place.length)
+        self.block = CodeBlock(self.data, scales, self.values, place.length)
         self.special, self.decode = _BLOCKWISE[self.codec][0](self.block)
         for ahead in range(PREFETCH, PREFETCH + BLOCK, 64):
             self.home.prefetch(constant(self.builder, I64, ahead))
@@ -143,7 +143,7 @@ class _Codes(Stream):
         super().close()
 
 
-class _Bits(Stream):
+class _BitStream(Stream):
     """One bit for each element, least significant first. Every row starts on a new byte."""
 
     def open(self, place: Place) -> None:
@@ -170,7 +170,9 @@ class _Bits(Stream):
         super().close()
 
 
-_STREAMS = {"rows": _Rows, "columns": _Columns, "bits": _Bits} | dict.fromkeys(SCALES, _Codes)
+_STREAMS = {"rows": _RowStream, "columns": _ColumnStream, "bits": _BitStream} | dict.fromkeys(
+    SCALES, _CodeStream
+)
 
 
 class Walk:
@@ -201,7 +203,7 @@ class Walk:
         for stream in self.streams.values():
             stream.open(place)
         streams = (self.streams[item] for item in self._read)
-        if special := [stream.special for stream in streams if isinstance(stream, _Codes)]:
+        if special := [stream.special for stream in streams if isinstance(stream, _CodeStream)]:
             branch(reduce(or_, special), walk)
         else:
             walk(False)

@@ -46,7 +46,9 @@ def raise_doubts(matching: Matching, routes: Mapping[str, Route]) -> list[str]:
 
 
 def _changes_rank(name: str, route: Route) -> bool:
-    return ".lora_A." in name and any(piece.maps[0] is not None for piece in route.pieces)
+    return ".lora_A." in name and any(
+        source_map.maps[0] is not None for source_map in route.source_maps
+    )
 
 
 def _stacks(names: Iterable[str]) -> dict[str, set[int]]:

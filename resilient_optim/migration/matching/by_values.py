@@ -15,7 +15,7 @@ from ...tensors.refs import is_whole
 from .fingerprint import SAMPLE, holds, is_distinctive
 from .indices import NEW, Comparison, IndexMap, find_maps, leading
 from .links import Matching
-from .routes import Piece, Route, transposed
+from .routes import Route, SourceMap, transposed
 
 _SMALL_MODEL = 1 << 22
 """Elements up to which a model is searched for permutations even if no weight is recognised."""
@@ -59,7 +59,7 @@ def descends(live: Weight, saved: Weight) -> bool:
     )
 
 
-class Evidence:
+class ValueMatcher:
     def __init__(self, matching: Matching) -> None:
         self.matching = matching
         size = sum(math.prod(weight.shape) for weight in matching.live.values())
@@ -69,27 +69,27 @@ class Evidence:
 
     def settle(self, name: str, route: Route) -> bool:
         """Take the route's maps from the weights, if they show them."""
-        piece = route.pieces[0]
-        saved, live = self.matching.saved[piece.source], self.matching.live[name]
-        unedited = saved.shape == live.shape and not piece.transposed
+        source_map = route.source_maps[0]
+        saved, live = self.matching.saved[source_map.source], self.matching.live[name]
+        unedited = saved.shape == live.shape and not source_map.transposed
         if unedited and saved.fingerprint:
             route.agrees = holds(live, saved)
         pair = _comparable(saved, live)
         if pair is None or (unedited and not self._worth_a_look(route, saved, live)):
             return False
         if not (is_distinctive(saved) and live.dtype.startswith(("float", "bfloat"))):
-            return self._borrow(name, piece)
-        old = transposed(pair[0]) if piece.transposed else pair[0]
+            return self._borrow(name, source_map)
+        old = transposed(pair[0]) if source_map.transposed else pair[0]
         comparison = Comparison(old, pair[1])
         maps = find_maps(comparison, self._guesses(name, old.shape, live.shape))
-        if maps is None or not self._is_an_edit(maps, piece.maps, old.shape, live):
+        if maps is None or not self._is_an_edit(maps, source_map.maps, old.shape, live):
             route.agrees = self._flip(route, old, pair[1])
             return route.agrees
-        if not all(map(_same, maps, piece.maps)):
+        if not all(map(_same, maps, source_map.maps)):
             route.remarks.append("indices found from the weights")
         if comparison.twins:
             route.remarks.append(f"{comparison.twins} ambiguous indices start afresh")
-        piece.maps, route.agrees = maps, True
+        source_map.maps, route.agrees = maps, True
         for indices, before in zip(maps, old.shape, strict=True):
             if indices is not None:
                 for module in _enclosing(name):
@@ -128,8 +128,8 @@ class Evidence:
         fits = len(new.shape) == 2 and old.shape == new.shape[::-1]
         if not (fits and Comparison(transposed(old), new).agrees([None, None])):
             return False
-        piece = route.pieces[0]
-        piece.maps, piece.transposed = [None, None], not piece.transposed
+        source_map = route.source_maps[0]
+        source_map.maps, source_map.transposed = [None, None], not source_map.transposed
         route.remarks.append("transposed, as the weights show")
         return True
 
@@ -145,13 +145,13 @@ class Evidence:
         ]
         return [list(maps) for maps in itertools.islice(itertools.product(*options), 9)] + others
 
-    def _borrow(self, name: str, piece: Piece) -> bool:
+    def _borrow(self, name: str, source_map: SourceMap) -> bool:
         """A constant vector takes the map that its own module's weight has."""
-        old, new = self.matching.saved[piece.source].shape, self.matching.live[name].shape
+        old, new = self.matching.saved[source_map.source].shape, self.matching.live[name].shape
         found = self.seen.get((_enclosing(name)[0], old[0], new[0]))
         if len(new) != 1 or not found or old == new:
             return False
-        piece.maps = [found[0]]
+        source_map.maps = [found[0]]
         return True
 
 

@@ -82,9 +82,9 @@ class Comparison:
                     values = values.index_select(other, picks[other])
             slices = values.movedim(axis, 0).contiguous().numpy()
             if axis == 0:
-                keys += [xxhash.xxh3_128_digest(piece.tobytes()) for piece in slices]
-            for running, piece in zip(hashes, slices, strict=False):
-                running.update(piece.tobytes())
+                keys += [xxhash.xxh3_128_digest(part.tobytes()) for part in slices]
+            for running, part in zip(hashes, slices, strict=False):
+                running.update(part.tobytes())
         return keys if axis == 0 else [running.digest() for running in hashes]
 
     def _picks(self, maps: list[IndexMap]) -> tuple[list[Tensor], list[Tensor]]:

@@ -11,10 +11,10 @@ from torch import Tensor
 from ...schema.slots import Shape
 from ..rules import Pattern, Rules, Sections
 from .by_rules import refuse_rules, sides
-from .by_values import Evidence
+from .by_values import ValueMatcher
 from .indices import NEW, IndexMap, leading, simplified
 from .links import Link, Matching
-from .routes import Piece, Route
+from .routes import Route, SourceMap
 from .sections import UNEQUAL, by_section, fused_sections
 
 
@@ -30,7 +30,7 @@ class Router:
             for text, value in getattr(rules, kind).items():
                 for _, name in live.select(kind, Pattern(text)):
                     self.ruled[name].append((kind, value))
-        self.evidence = Evidence(matching)
+        self.evidence = ValueMatcher(matching)
 
     def routes(self) -> dict[str, Route]:
         links, live = self.matching.links, self.matching.live
@@ -56,7 +56,7 @@ class Router:
         if len(old) != len(new):
             return Route(link, [], ["the number of axes changed"])
         maps = [leading(a, b) for a, b in zip(old, new, strict=True)]
-        route = Route(link, [Piece(link.source, maps, flipped)], ["transposed"] * flipped)
+        route = Route(link, [SourceMap(link.source, maps, flipped)], ["transposed"] * flipped)
         if name in self.ruled:
             for kind, value in self.ruled[name]:
                 self._apply(kind, value, name, old, maps)
@@ -69,7 +69,7 @@ class Router:
         """With no evidence, an axis changes at its end, or at the end of each of its sections."""
         sections = fused_sections(name, old, new, self.matching.saved, route.link.source)
         if isinstance(sections, Sections):
-            route.pieces[0].maps[sections.axis] = by_section(sections)
+            route.source_maps[0].maps[sections.axis] = by_section(sections)
             route.remarks.append(f"in {len(sections.old)} sections")
         if sections == UNEQUAL:
             route.doubt = "sections"
@@ -132,17 +132,17 @@ class Router:
         axis = axes[0]
         starts = list(itertools.accumulate((part[axis] for part in parts), initial=0))
 
-        def piece(source: str, indices: Tensor) -> Piece:
-            return Piece(
+        def piece(source: str, indices: Tensor) -> SourceMap:
+            return SourceMap(
                 source, [indices if a == axis else None for a in range(len(whole))], flipped
             )
 
         if link.section:
             start, stop = starts[link.section[0] : link.section[0] + 2]
-            return Route(link, [piece(link.source, torch.arange(start, stop))], ["split off"])
+            return Route(link, [source_map(link.source, torch.arange(start, stop))], ["split off"])
         pieces = []
         for source, start, stop in zip(link.sources, starts, starts[1:], strict=False):
             indices = torch.full((whole[axis],), NEW)
             indices[start:stop] = torch.arange(stop - start)
-            pieces.append(piece(source, indices))
+            pieces.append(source_map(source, indices))
         return Route(link, pieces, ["fused with " + ", ".join(link.sources[1:])])

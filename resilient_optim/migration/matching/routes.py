@@ -18,7 +18,7 @@ Doubt = Literal["stack", "shrank", "sections", "in place", "values"]
 
 
 @dataclass
-class Piece:
+class SourceMap:
     """One saved tensor's share. `maps` has one entry per axis, and applies after `transposed`."""
 
     source: str
@@ -28,10 +28,10 @@ class Piece:
 
 @dataclass
 class Route:
-    """No `pieces` means that the shapes have nothing in common."""
+    """No `source_maps` means that the shapes have nothing in common."""
 
     link: Link
-    pieces: list[Piece]
+    source_maps: list[SourceMap]
     remarks: list[str] = field(default_factory=list)
     doubt: Doubt | None = None
     agrees: bool | None = None
@@ -39,13 +39,13 @@ class Route:
 
     @property
     def is_identity(self) -> bool:
-        return len(self.pieces) == 1 and not (
-            self.pieces[0].transposed or any(m is not None for m in self.pieces[0].maps)
+        return len(self.source_maps) == 1 and not (
+            self.source_maps[0].transposed or any(m is not None for m in self.source_maps[0].maps)
         )
 
     def added(self, axis: int) -> Tensor | None:
         """Which indices along an axis are new; None if none is."""
-        maps = [piece.maps[axis] for piece in self.pieces]
+        maps = [source_map.maps[axis] for source_map in self.source_maps]
         if any(indices is None for indices in maps):
             return None
         mask = torch.stack([indices < 0 for indices in maps if indices is not None]).all(0)

@@ -30,7 +30,7 @@ _ALIGNMENT = 64
 _UPLOAD_BYTES = 8 << 20
 
 
-class _Storage:
+class _StorageRecord:
     def __init__(self, key: int, ref: TensorRef) -> None:
         self.key, self.ref = key, ref
 
@@ -40,20 +40,20 @@ class _Pickler(pickle.Pickler):
 
     def __init__(self, file: IO[bytes]) -> None:
         super().__init__(file, protocol=2)
-        self.storages: list[_Storage] = []
+        self.storages: list[_StorageRecord] = []
 
     def reducer_override(self, obj: Any) -> Any:
         ref = Held(obj) if isinstance(obj, Tensor) and not obj.is_sparse else obj
         if not isinstance(ref, TensorRef):
             return NotImplemented
-        self.storages.append(_Storage(len(self.storages), ref))
+        self.storages.append(_StorageRecord(len(self.storages), ref))
         shape = tuple(ref.shape)
         stride = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         view: tuple[Any, ...] = (0, shape, stride, False, OrderedDict(), torch_dtype(ref.dtype))
         return torch._utils._rebuild_tensor_v3, (self.storages[-1], *view)
 
     def persistent_id(self, obj: Any) -> Any:
-        if not isinstance(obj, _Storage):
+        if not isinstance(obj, _StorageRecord):
             return None
         return "storage", torch.UntypedStorage, str(obj.key), "cpu", obj.ref.nbytes
 

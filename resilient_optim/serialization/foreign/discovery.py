@@ -15,7 +15,7 @@ from .models import weights
 from .models.model_info import Roster, some
 from .optimizers.parsed import is_optimizer
 from .parsing import archives, dcp
-from .parsing.files import File, Folder, nothing_at
+from .parsing.files import ForeignFile, ForeignFolder, nothing_at
 from .parsing.pickles import Opaque, objects
 
 _OPTIMIZER = re.compile(r"optim(?:izer)?(?P<tail>[_-].*)?\.(?:pt|pth|bin)")
@@ -44,11 +44,13 @@ class Found:
     notes: list[str] = field(default_factory=list)
 
 
-def find(place: File | Folder) -> Found:
-    return _in_folder(place, 0) if isinstance(place, Folder) else _in_files([place], place.url)
+def find(place: ForeignFile | ForeignFolder) -> Found:
+    return (
+        _in_folder(place, 0) if isinstance(place, ForeignFolder) else _in_files([place], place.url)
+    )
 
 
-def _in_folder(folder: Folder, depth: int) -> Found:
+def _in_folder(folder: ForeignFolder, depth: int) -> Found:
     run = numbered_folders(folder.names(folders=True))
     files = _checkpoint_files(folder, only_optimizers=bool(run))
     if files:
@@ -75,12 +77,12 @@ def _some(names: list[str]) -> str:
     return some(map(repr, names))
 
 
-def _holds_one(folder: Folder, name: str) -> bool:
+def _holds_one(folder: ForeignFolder, name: str) -> bool:
     names = folder.child(name).names()
     return any(n == dcp.METADATA or _OPTIMIZER.fullmatch(n) or n.endswith(".ckpt") for n in names)
 
 
-def _checkpoint_files(folder: Folder, *, only_optimizers: bool) -> list[File]:
+def _checkpoint_files(folder: ForeignFolder, *, only_optimizers: bool) -> list[ForeignFile]:
     names = [name for name in folder.names() if _OPTIMIZER.fullmatch(name)]
     if names:
         return [file for name in names if (file := folder.find(name))]
@@ -92,7 +94,7 @@ def _checkpoint_files(folder: Folder, *, only_optimizers: bool) -> list[File]:
     return [] if only_optimizers else [file for name in names if (file := folder.find(name))]
 
 
-def _no_optimizer(folder: Folder) -> ResilientOptimError:
+def _no_optimizer(folder: ForeignFolder) -> ResilientOptimError:
     names = folder.names()
     if unfinished := [name for name in names if name.endswith(_UNFINISHED)]:
         cause = f"holds an unfinished download or save, {_some(unfinished)}. Get it again."
@@ -109,7 +111,7 @@ def _no_optimizer(folder: Folder) -> ResilientOptimError:
     return UnsupportedFormatError(f"{folder.url} {cause}")
 
 
-def _in_files(files: list[File], source: str) -> Found:
+def _in_files(files: list[ForeignFile], source: str) -> Found:
     found = Found(source)
     for file in files:
         tree = dcp.load(file) if file.name == dcp.METADATA else archives.load(file)
@@ -123,7 +125,7 @@ def _in_files(files: list[File], source: str) -> Found:
                 found.optimizers[SOLE if alone else ".".join(words)] = state_dict, file.url
             if isinstance(tree, dict) and () not in held:
                 _add_contents(found, tree, file, {path[0] for path in held})
-    folder, name = Folder(files[0].store), files[0].name
+    folder, name = ForeignFolder(files[0].store), files[0].name
     if name == dcp.METADATA:  # It saves tied weights as if they were two.
         found.roster = found.roster and weights.completed(found.roster, folder)
         return found
@@ -148,7 +150,7 @@ def _optimizers(node: Any, path: tuple[Any, ...], depth: int) -> Iterator[tuple[
             yield from _optimizers(member, (*path, key), depth + 1)
 
 
-def _why_none(tree: Any, file: File) -> ResilientOptimError:
+def _why_none(tree: Any, file: ForeignFile) -> ResilientOptimError:
     for kind in objects(tree):
         if "optim" in kind.lower() or isinstance(tree, Opaque):
             return file.unsupported(
@@ -162,7 +164,7 @@ def _why_none(tree: Any, file: File) -> ResilientOptimError:
     return file.unsupported("holds no optimizer state: nothing in it has param_groups.")
 
 
-def _add_contents(found: Found, tree: dict[Any, Any], file: File, taken: set[Any]) -> None:
+def _add_contents(found: Found, tree: dict[Any, Any], file: ForeignFile, taken: set[Any]) -> None:
     """The rest of a training dictionary."""
     rest = {key: value for key, value in tree.items() if key not in taken}
     if not (models := weights.model_keys(rest)) and len(taken) == 1:
@@ -190,7 +192,7 @@ def _add_contents(found: Found, tree: dict[Any, Any], file: File, taken: set[Any
             found.step = step
 
 
-def _add_neighbours(found: Found, folder: Folder, *, owned: bool) -> None:
+def _add_neighbours(found: Found, folder: ForeignFolder, *, owned: bool) -> None:
     """The weights and config beside the optimizer. `owned` if they are sure to be of its step."""
     roster = None
     try:
@@ -205,7 +207,7 @@ def _add_neighbours(found: Found, folder: Folder, *, owned: bool) -> None:
         found.roster = None
 
 
-def _add_companions(found: Found, folder: Folder) -> None:
+def _add_companions(found: Found, folder: ForeignFolder) -> None:
     """What the Trainer and Accelerate write beside the optimizer."""
     if file := folder.find("trainer_state.json"):
         found.trainer = True

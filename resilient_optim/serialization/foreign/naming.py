@@ -13,8 +13,8 @@ from . import positions
 from .models import adapters, weights
 from .models.model_info import Roster, informed, of_module
 from .models.ordering import Order
-from .optimizers.parsed import Saved, SavedGroup
-from .positions import Evidence, UnsettledError
+from .optimizers.parsed import ParsedGroup, ParsedOptimizer
+from .positions import NamingEvidence, UnsettledError
 
 _ADVICE = (
     "Pass model= the live module, frozen as it was in training; or give --model the model's folder "
@@ -49,7 +49,7 @@ def combined(own: Roster | None, given: Roster | None) -> Roster | None:
 
 
 def give_names(
-    optimizers: dict[str, Saved],
+    optimizers: dict[str, ParsedOptimizer],
     own: Roster | None,
     given: Roster | None,
     live: Snapshot | None,
@@ -59,10 +59,10 @@ def give_names(
     rosters = [roster for roster in (own, given, of_optimizers(live)) if roster is not None]
     lives = [o for o in live.optimizers.values() if o.named] if live else []
 
-    def settle(members: list[Saved]) -> None:
+    def settle(members: list[ParsedOptimizer]) -> None:
         groups = [group for saved in members for group in saved.groups]
         roster = _explaining(rosters, groups)
-        evidence = Evidence(roster, given and given.aligned(roster), lives, trainer)
+        evidence = NamingEvidence(roster, given and given.aligned(roster), lives, trainer)
         answer, basis = positions.settle(groups, evidence)
         for group, names in zip(groups, answer, strict=True):
             for entry, name in zip(group.entries, names, strict=True):
@@ -92,7 +92,7 @@ def give_names(
     return printable(" ".join([headline, failure, *dict.fromkeys(doubts), _ADVICE]))
 
 
-def _explaining(rosters: list[Roster], groups: list[SavedGroup]) -> Roster:
+def _explaining(rosters: list[Roster], groups: list[ParsedGroup]) -> Roster:
     """The most trusted roster that has the shapes of the state."""
     for roster in rosters:
         if (roster.listed is not None and not roster.weights) or positions.could_hold(

@@ -20,7 +20,7 @@ from ...schema.slots import Shape
 from ...schema.snapshot import OptimizerState
 from .models.model_info import Roster, alignment
 from .models.ordering import Order, UndecidedError, deal
-from .optimizers.parsed import SavedGroup, portable_options
+from .optimizers.parsed import ParsedGroup, portable_options
 
 Answer = list[list[str]]
 """The names, by group and position."""
@@ -41,7 +41,7 @@ class UnsettledError(Exception):
 
 
 @dataclass
-class Evidence:
+class NamingEvidence:
     roster: Roster
     """The model as it was saved, or else as it was given."""
     given: Roster | None
@@ -50,7 +50,7 @@ class Evidence:
     trainer: bool
 
 
-def could_hold(roster: Roster, groups: list[SavedGroup]) -> bool:
+def could_hold(roster: Roster, groups: list[ParsedGroup]) -> bool:
     shapes = [entry.shape for group in groups for entry in group.entries]
     available = Counter(weight.shape for weight in roster.parameters.values())
     return (
@@ -59,7 +59,7 @@ def could_hold(roster: Roster, groups: list[SavedGroup]) -> bool:
     )
 
 
-def settle(groups: list[SavedGroup], evidence: Evidence) -> tuple[Answer, str]:
+def settle(groups: list[ParsedGroup], evidence: NamingEvidence) -> tuple[Answer, str]:
     """The names, and what they rest on."""
     roster = evidence.roster
     if roster.listed is not None:
@@ -90,7 +90,7 @@ def settle(groups: list[SavedGroup], evidence: Evidence) -> tuple[Answer, str]:
     return answers[0], basis
 
 
-def listed(groups: list[SavedGroup], roster: Roster) -> Answer:
+def listed(groups: list[ParsedGroup], roster: Roster) -> Answer:
     """Names that someone wrote down, by group or in one list, if nothing speaks against them."""
     names = roster.listed if isinstance(roster.listed, list) else []
     sizes = [len(group.entries) for group in groups]
@@ -108,7 +108,7 @@ def listed(groups: list[SavedGroup], roster: Roster) -> Answer:
     return names
 
 
-def _pools(evidence: Evidence) -> Iterator[tuple[Pool, str]]:
+def _pools(evidence: NamingEvidence) -> Iterator[tuple[Pool, str]]:
     """What may have been trained: anything at first, then what the given model trains."""
     given = evidence.given
     weights = evidence.roster.parameters
@@ -121,7 +121,9 @@ def _pools(evidence: Evidence) -> Iterator[tuple[Pool, str]]:
         yield thawed, ", taking the same parameters to have been frozen as are now"
 
 
-def _search(groups: list[SavedGroup], evidence: Evidence, order: Order) -> tuple[list[Answer], str]:
+def _search(
+    groups: list[ParsedGroup], evidence: NamingEvidence, order: Order
+) -> tuple[list[Answer], str]:
     roster = evidence.roster
     open_: list[Answer] = []
     for pool, proviso in _pools(evidence):
@@ -138,7 +140,7 @@ def _search(groups: list[SavedGroup], evidence: Evidence, order: Order) -> tuple
     return open_, ""
 
 
-def _possible(groups: list[SavedGroup], pool: Pool, order: Order) -> list[Answer]:
+def _possible(groups: list[ParsedGroup], pool: Pool, order: Order) -> list[Answer]:
     """Up to two answers in which each group is in model order."""
     shapes = [[entry.shape for entry in group.entries] for group in groups]
     wanted = Counter(shape for run in shapes for shape in run)
@@ -168,7 +170,7 @@ def _possible(groups: list[SavedGroup], pool: Pool, order: Order) -> list[Answer
     return answers
 
 
-def _runs(groups: list[SavedGroup]) -> Iterator[list[tuple[int, int]]]:
+def _runs(groups: list[ParsedGroup]) -> Iterator[list[tuple[int, int]]]:
     """The (group, index) of positions that are in model order among themselves."""
     for g, group in enumerate(groups):
         runs: dict[Any, list[tuple[int, int]]] = {}
@@ -197,7 +199,7 @@ def _trainer_rule(roster: Roster) -> Callable[[str, Shape], bool]:
     return lambda name, shape: name in norms or bool(_TRAINER_EXEMPT.search(name.lower()))
 
 
-def _customary(groups: list[SavedGroup], pool: Pool, order: Order, roster: Roster) -> list[Answer]:
+def _customary(groups: list[ParsedGroup], pool: Pool, order: Order, roster: Roster) -> list[Answer]:
     decays = [bool(group.options.get("weight_decay")) for group in groups]
     if sorted(decays) != [False, True]:
         return []
@@ -209,7 +211,7 @@ def _customary(groups: list[SavedGroup], pool: Pool, order: Order, roster: Roste
 
 
 def _split(
-    groups: list[SavedGroup],
+    groups: list[ParsedGroup],
     pool: Pool,
     order: Order,
     exempt: Callable[[str, Shape], bool],
@@ -224,7 +226,7 @@ def _split(
     return answers
 
 
-def _as_live(groups: list[SavedGroup], evidence: Evidence) -> Answer | None:
+def _as_live(groups: list[ParsedGroup], evidence: NamingEvidence) -> Answer | None:
     """The live optimizer's names, if its groups are the saved ones for all that can be seen."""
     shapes = {name: weight.shape for name, weight in evidence.roster.parameters.items()}
     filled = [group for group in groups if group.entries]
@@ -259,7 +261,7 @@ def _swapped(saved: list[dict[str, Any]], live: list[dict[str, Any]]) -> bool:
     return False
 
 
-def _fits(answer: Answer, groups: list[SavedGroup], shapes: Pool) -> bool:
+def _fits(answer: Answer, groups: list[ParsedGroup], shapes: Pool) -> bool:
     return all(
         len(names) == len(group.entries)
         and all(
@@ -270,7 +272,7 @@ def _fits(answer: Answer, groups: list[SavedGroup], shapes: Pool) -> bool:
     )
 
 
-def _in_order(answer: Answer, groups: list[SavedGroup], order: Order) -> bool:
+def _in_order(answer: Answer, groups: list[ParsedGroup], order: Order) -> bool:
     return all(order.allows([answer[g][i] for g, i in run]) for run in _runs(groups))
 
 

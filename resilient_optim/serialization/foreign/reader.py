@@ -20,7 +20,7 @@ from .discovery import Found
 from .models import adapters, weights
 from .models.model_info import Roster, alignment, is_state_dict
 from .optimizers import identify
-from .optimizers.parsed import Saved, parse, portable_options, stored_sizes
+from .optimizers.parsed import ParsedOptimizer, parse, portable_options, stored_sizes
 from .parsing.file_tensors import loaded
 from .parsing.files import locate
 
@@ -83,7 +83,7 @@ def _well_formed(source: str) -> Iterator[None]:
         raise CorruptCheckpointError(printable(message)) from e
 
 
-def _with_live_prefix(optimizers: list[Saved], live: Snapshot) -> None:
+def _with_live_prefix(optimizers: list[ParsedOptimizer], live: Snapshot) -> None:
     """A LightningModule, say, holds as `model.` the network that is now trained on its own."""
     entries = [entry for saved in optimizers for entry in saved.entries]
     names = [entry.name or "" for entry in entries]
@@ -98,7 +98,9 @@ def _with_live_prefix(optimizers: list[Saved], live: Snapshot) -> None:
         optimizers[0].notes.append(f"Read {names[0]} as {entries[0].name}, and the rest likewise.")
 
 
-def _with_live_keys(optimizers: dict[str, Saved], live: Snapshot | None) -> dict[str, Saved]:
+def _with_live_keys(
+    optimizers: dict[str, ParsedOptimizer], live: Snapshot | None
+) -> dict[str, ParsedOptimizer]:
     """Our keys come from file names; those of the live optimizers with the same parameters win."""
     if live is None or len(live.optimizers) < 2:
         return optimizers
@@ -114,7 +116,9 @@ def _shared(names: list[str], others: list[str]) -> bool:
     return not set(map(without_wrappers, names)).isdisjoint(map(without_wrappers, others))
 
 
-def _add_optimizer(snapshot: Snapshot, key: str, saved: Saved, rosters: list[Roster]) -> None:
+def _add_optimizer(
+    snapshot: Snapshot, key: str, saved: ParsedOptimizer, rosters: list[Roster]
+) -> None:
     named = saved.named
     names = [
         entry.name if named and entry.name else str(i) for i, entry in enumerate(saved.entries)

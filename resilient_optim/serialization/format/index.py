@@ -7,7 +7,7 @@ from typing import Any
 
 from .manifest import SPREAD
 from .reader import StoredTensor
-from .shard_writer import Shard
+from .shard_writer import ShardWriter
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Index:
     indexes: list[dict[str, Any] | None] = field(default_factory=list)
     """With `writers`, where the pieces of the tensors are listed that have a `split` instead."""
 
-    def add_written(self, shard: Shard) -> None:
+    def add_written(self, shard: ShardWriter) -> None:
         self.files[shard.name] = shard.record()
         for key, ref in shard.tensors.items():
             piece = {

@@ -17,7 +17,7 @@ from ..store import Store
 from .document import unflatten
 from .filenames import section_of
 from .manifest import MANIFEST, SPREAD, checksum, read_manifest
-from .shard_reader import File
+from .shard_reader import ShardReader
 from .shard_writer import CHECKSUM_BLOCK, RawTensor, bytes_of
 
 if TYPE_CHECKING:
@@ -27,20 +27,20 @@ Result = TypeVar("Result")
 _SPARE_BLOCKS = 8
 
 
-class Piece(NamedTuple):
+class StoredChunk(NamedTuple):
     """A run of a tensor's rows that lies in one file. `start` and `size` are in bytes."""
 
-    file: File
+    file: ShardReader
     offset: int
     start: int
     size: int
     checksums: str
 
 
-class _Block(NamedTuple):
+class _ChecksumBlock(NamedTuple):
     """What one checksum covers. `start` is its place in the tensor, and `offset` in the file."""
 
-    file: File
+    file: ShardReader
     offset: int
     start: int
     size: int
@@ -54,7 +54,7 @@ class StoredTensor(RawTensor):
         self._row_bytes = math.prod(self.shape[1:]) * DTYPES[self.dtype][1]
 
     @cached_property
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[StoredChunk]:
         """Checked only when they are needed, which keeps inspecting quick."""
         pieces, done = [], 0
         try:
@@ -71,15 +71,17 @@ class StoredTensor(RawTensor):
             raise self._checkpoint.malformed(error) from None
         return pieces
 
-    def _piece(self, file: File, offset: Any, start: int, stop: int, checksums: Any) -> Piece:
-        piece = Piece(file, count(offset), start, stop - start, expect(checksums, str))
+    def _piece(
+        self, file: ShardReader, offset: Any, start: int, stop: int, checksums: Any
+    ) -> StoredChunk:
+        piece = StoredChunk(file, count(offset), start, stop - start, expect(checksums, str))
         if stop < start or not file.header_size <= piece.offset <= file.size - piece.size:
             raise ValueError(f"a piece of {self.key!r} is out of place")
         if len(checksums) != 16 * -(-piece.size // CHECKSUM_BLOCK):
             raise ValueError(f"{self.key!r} lacks checksums")
         return piece
 
-    def pieces_over(self, start: int, stop: int) -> list[Piece]:
+    def pieces_over(self, start: int, stop: int) -> list[StoredChunk]:
         """At least those that hold the given bytes."""
         return self.pieces
 
@@ -119,7 +121,7 @@ class StoredTensor(RawTensor):
         tensor = host_tensor(shape, getattr(torch, self.dtype))
         buffer, spare = bytes_of(tensor), self._checkpoint.spare
 
-        def fill(block: _Block) -> None:
+        def fill(block: _ChecksumBlock) -> None:
             wanted = buffer[max(block.start - start, 0) : block.start + block.size - start]
             if len(wanted) == block.size:
                 self._fetch(block, wanted)
@@ -145,7 +147,7 @@ class StoredTensor(RawTensor):
     def blocks(self) -> Iterator[memoryview]:
         return iter(self._each(self._fetch, self._blocks(0, self.nbytes)))
 
-    def _blocks(self, start: int, stop: int) -> list[_Block]:
+    def _blocks(self, start: int, stop: int) -> list[_ChecksumBlock]:
         blocks = []
         for piece in self.pieces_over(start, stop):
             low, high = max(start - piece.start, 0), min(stop - piece.start, piece.size)
@@ -159,18 +161,20 @@ class StoredTensor(RawTensor):
                 )
                 size = min(CHECKSUM_BLOCK, piece.size - at)
                 blocks.append(
-                    _Block(piece.file, piece.offset + at, piece.start + at, size, expected)
+                    _ChecksumBlock(piece.file, piece.offset + at, piece.start + at, size, expected)
                 )
         return blocks
 
-    def _each(self, task: Callable[[_Block], Result], blocks: list[_Block]) -> Iterable[Result]:
+    def _each(
+        self, task: Callable[[_ChecksumBlock], Result], blocks: list[_ChecksumBlock]
+    ) -> Iterable[Result]:
         if len(blocks) < 2 or not self._checkpoint.store.remote:
             return map(task, blocks)
         from ..store.threads import in_order
 
         return in_order(task, blocks)
 
-    def _fetch(self, block: _Block, buffer: memoryview | None = None) -> memoryview:
+    def _fetch(self, block: _ChecksumBlock, buffer: memoryview | None = None) -> memoryview:
         buffer = memoryview(bytearray(block.size)) if buffer is None else buffer
         block.file.read_into(block.offset, buffer)
         if checksum(buffer) != block.checksum:
@@ -183,10 +187,10 @@ class SplitTensor(StoredTensor):
     """Its pieces are listed by the ranks that wrote them, and looked up only for what is read."""
 
     @property
-    def pieces(self) -> list[Piece]:  # type: ignore[override]
+    def pieces(self) -> list[StoredChunk]:  # type: ignore[override]
         return self.pieces_over(0, self.nbytes)
 
-    def pieces_over(self, start: int, stop: int) -> list[Piece]:
+    def pieces_over(self, start: int, stop: int) -> list[StoredChunk]:
         checkpoint, pieces = self._checkpoint, []
         try:
             split, size = self.record["split"], self.nbytes
@@ -213,12 +217,12 @@ class Checkpoint:
         self.document = read_manifest(store)
         self.advance: Advance = unseen
         """Told of all the bytes that are read."""
-        self.spare: dict[_Block, memoryview] = {}
+        self.spare: dict[_ChecksumBlock, memoryview] = {}
         """Verified blocks whose last rows have not been asked for yet."""
         self._listings: dict[int, dict[str, Any]] = {}
         self._lock = threading.Lock()
         try:
-            self.files = [File(store, record) for record in self.document["files"]]
+            self.files = [ShardReader(store, record) for record in self.document["files"]]
             records = self.document["tensors"].items()
             self.numbers = {file.name: number for number, file in enumerate(self.files)}
             self.tensors = {
@@ -245,7 +249,7 @@ class Checkpoint:
 
     def problems(self) -> Iterator[CorruptCheckpointError]:
         """Read everything in bounded memory, and yield the first fault of each file."""
-        broken: set[File] = set()
+        broken: set[ShardReader] = set()
         for file in self.files:
             try:
                 file.check()
@@ -259,7 +263,7 @@ class Checkpoint:
         yield from self._faults([t for t in tensors if listed or "split" not in t.record], broken)
 
     def _faults(
-        self, tensors: list[StoredTensor], broken: set[File]
+        self, tensors: list[StoredTensor], broken: set[ShardReader]
     ) -> Iterator[CorruptCheckpointError]:
         for tensor in tensors:
             files = {piece.file for piece in tensor.pieces}

@@ -19,7 +19,7 @@ _MAX_HEADER = 100_000_008
 _WINDOW = 1 << 20
 
 
-class File:
+class ShardReader:
     """One shard. Its size and header are checked before the first read."""
 
     def __init__(self, store: Store, record: dict[str, Any]) -> None:

@@ -72,7 +72,7 @@ class Digest:
         self.checksums = "".join(done) + hasher.hexdigest() * (room < CHECKSUM_BLOCK)
 
 
-class Shard:
+class ShardWriter:
     """One file to be written. `digests` fills as `chunks` is consumed."""
 
     def __init__(self, name: str, tensors: Mapping[str, TensorRef], shared: bool = False) -> None:

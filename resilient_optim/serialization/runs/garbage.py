@@ -17,7 +17,7 @@ from functools import cache
 from ...schema.errors import StorageError
 from ..format.filenames import SHARD_NAME, SHARED, SHARED_NAME, STEP_NAME, TEMPORARY_NAME
 from ..format.manifest import checksum
-from ..store import Entry, Store
+from ..store import DirEntry, Store
 from .listing import look_at
 
 IDLE_SECONDS = 3600.0
@@ -66,9 +66,9 @@ def _exists(process: int) -> bool:
     return True
 
 
-def of_ended_saves(entries: Iterable[Entry], pattern: re.Pattern[str]) -> set[str]:
+def of_ended_saves(entries: Iterable[DirEntry], pattern: re.Pattern[str]) -> set[str]:
     """Ask this before reading the manifests: a save that ends in between may have committed."""
-    saves: dict[str, list[Entry]] = {}
+    saves: dict[str, list[DirEntry]] = {}
     for entry in entries:
         if not entry.is_dir and (match := pattern.fullmatch(entry.name)):
             saves.setdefault(match["save"], []).append(entry)
@@ -80,7 +80,7 @@ def of_ended_saves(entries: Iterable[Entry], pattern: re.Pattern[str]) -> set[st
     }
 
 
-def find_leftovers(store: Store, released: Collection[str] = ()) -> list[Entry]:
+def find_leftovers(store: Store, released: Collection[str] = ()) -> list[DirEntry]:
     """What no save needs in a checkpoint's directory. An earlier manifest listed `released`."""
     entries = [entry for entry in store.entries() if not entry.is_dir]
     shards = {entry.name for entry in entries if SHARD_NAME.fullmatch(entry.name)}

@@ -22,7 +22,7 @@ History = Literal["current", "abandoned", "other", "unknown"]
 
 
 @dataclass(frozen=True)
-class Saved:
+class CheckpointInfo:
     """One step's directory, as far as its manifest tells. No shard has been looked at."""
 
     step: int
@@ -52,7 +52,7 @@ class Saved:
 
 def list_run(
     url: str | os.PathLike[str], storage_options: dict[str, Any] | None = None
-) -> list[Saved]:
+) -> list[CheckpointInfo]:
     """A run's checkpoints by step. Empty if the location is no run, or cannot be listed."""
     store = open_store(url, storage_options)
     try:
@@ -68,7 +68,7 @@ def _is_checkpoint(store: Store) -> bool:
     return saved is not None and bool(saved.id)
 
 
-def scan(run: Store, known: Iterable[Saved] = ()) -> list[Saved]:
+def scan(run: Store, known: Iterable[CheckpointInfo] = ()) -> list[CheckpointInfo]:
     """List a run by step. The readable manifests among `known` are not fetched again."""
     names = (STEP_NAME.fullmatch(entry.name) for entry in run.entries() if entry.is_dir)
     stores = {int(name[1]): run.child(name[0]) for name in names if name}
@@ -84,7 +84,7 @@ def scan(run: Store, known: Iterable[Saved] = ()) -> list[Saved]:
     return placed([found[step] for step in sorted(found)])
 
 
-def look_at(store: Store, step: int) -> Saved | None:
+def look_at(store: Store, step: int) -> CheckpointInfo | None:
     """None if the directory holds nothing of ours."""
     try:
         return describe(store, step, read_manifest(store))
@@ -92,14 +92,14 @@ def look_at(store: Store, step: int) -> Saved | None:
         if not any(SHARD_NAME.fullmatch(entry.name) for entry in store.entries()):
             return None
         problem = f"It has no {MANIFEST}: its save was cut short, or is still running."
-        return Saved(step, store, "unfinished", problem)
+        return CheckpointInfo(step, store, "unfinished", problem)
     except NewerFormatError as error:
-        return Saved(step, store, "unsupported", str(error))
+        return CheckpointInfo(step, store, "unsupported", str(error))
     except (CorruptCheckpointError, UnsupportedFormatError) as error:
-        return Saved(step, store, "damaged", str(error))
+        return CheckpointInfo(step, store, "damaged", str(error))
 
 
-def describe(store: Store, step: int, document: Mapping[str, Any]) -> Saved:
+def describe(store: Store, step: int, document: Mapping[str, Any]) -> CheckpointInfo:
     try:
         metadata = document["metadata"]
         files: dict[bool, dict[str, int]] = {False: {}, True: {}}
@@ -107,7 +107,7 @@ def describe(store: Store, step: int, document: Mapping[str, Any]) -> Saved:
             files[file.get("shared", False)][expect(file["name"], str)] = count(file["size"])
         # A directory that was renamed or copied by hand is no longer where its manager put it.
         managed = RUN in metadata and document["step"] == step
-        return Saved(
+        return CheckpointInfo(
             step,
             store,
             *_health(document),
@@ -120,7 +120,7 @@ def describe(store: Store, step: int, document: Mapping[str, Any]) -> Saved:
         )
     except MALFORMED as error:
         problem = f"{MANIFEST} in {store.url} is malformed ({error!r:.200})."
-        return Saved(step, store, "damaged", problem)
+        return CheckpointInfo(step, store, "damaged", problem)
 
 
 def _finite(value: Any) -> float | None:
@@ -136,7 +136,7 @@ def _health(document: Mapping[str, Any]) -> tuple[Status, str]:
     return "ok", ""
 
 
-def _head(run: list[Saved]) -> Saved | None:
+def _head(run: list[CheckpointInfo]) -> CheckpointInfo | None:
     """The checkpoint that was written last. Clocks count only where no manager did."""
     managed = max((s for s in run if s.managed), key=_age, default=None)
     plain = max((s for s in run if s.id and not s.managed), key=_age, default=None)
@@ -146,17 +146,17 @@ def _head(run: list[Saved]) -> Saved | None:
     return plain if later else managed
 
 
-def _age(saved: Saved) -> tuple[int, float, int]:
+def _age(saved: CheckpointInfo) -> tuple[int, float, int]:
     return saved.lineage.sequence, saved.created if saved.managed else 0.0, saved.step
 
 
-def placed(run: list[Saved], lineage: Lineage | None = None) -> list[Saved]:
+def placed(run: list[CheckpointInfo], lineage: Lineage | None = None) -> list[CheckpointInfo]:
     """The run with `history` filled in, as seen from a lineage: by default the newest one's."""
     if lineage is None:
         head = _head(run)
         lineage = head.lineage if head else UNMANAGED
 
-    def history(saved: Saved) -> History:
+    def history(saved: CheckpointInfo) -> History:
         if not saved.id:
             return "unknown"
         if lineage.includes(saved.lineage, saved.step):
@@ -166,11 +166,11 @@ def placed(run: list[Saved], lineage: Lineage | None = None) -> list[Saved]:
     return [replace(saved, history=history(saved)) for saved in run]
 
 
-def latest_written(run: Iterable[Saved]) -> list[Saved]:
+def latest_written(run: Iterable[CheckpointInfo]) -> list[CheckpointInfo]:
     return sorted(run, key=_age, reverse=True)
 
 
-def newest_first(run: list[Saved]) -> list[Saved]:
+def newest_first(run: list[CheckpointInfo]) -> list[CheckpointInfo]:
     """The order in which to try checkpoints: the current history backwards, then the rest.
 
     One whose manifest cannot be read may be of the current history, and goes there by its step.
@@ -183,6 +183,6 @@ def newest_first(run: list[Saved]) -> list[Saved]:
     ]
 
 
-def newest(run: list[Saved]) -> Saved | None:
+def newest(run: list[CheckpointInfo]) -> CheckpointInfo | None:
     """The checkpoint that a run's location stands for."""
     return next((saved for saved in newest_first(run) if saved.status == "ok"), None)

@@ -9,12 +9,12 @@ from ..format.filenames import SHARED, SHARED_NAME, STEP_NAME, section_of
 from ..format.index import Index
 from ..format.manifest import MANIFEST, SPREAD, seal
 from ..format.reader import Checkpoint
-from ..store import Entry, Store
+from ..store import DirEntry, Store
 from .garbage import abort_dead_uploads, find_leftovers, of_ended_saves, sweep
-from .listing import WEIGHTS_ONLY, Saved, look_at
+from .listing import WEIGHTS_ONLY, CheckpointInfo, look_at
 from .retention import Verdict
 
-Leftover = tuple[Store, Entry]
+Leftover = tuple[Store, DirEntry]
 
 
 def carry_out(verdicts: Iterable[Verdict]) -> set[str]:
@@ -61,7 +61,10 @@ def step_directories(run: Store) -> list[Store]:
 
 
 def leftovers_in(
-    run: Store, directories: Iterable[Store], kept: Iterable[Saved], released: Collection[str] = ()
+    run: Store,
+    directories: Iterable[Store],
+    kept: Iterable[CheckpointInfo],
+    released: Collection[str] = (),
 ) -> list[Leftover]:
     """What dead saves left in some directories, and the shared files that nothing refers to."""
     found = [(d, entry) for d in directories if not d.is_link() for entry in find_leftovers(d)]
@@ -90,7 +93,7 @@ def _references(run: Store) -> dict[str, set[str]] | None:
 
 
 def tidy(
-    run: Store, kept: list[Saved], released: Collection[str] = (), *, thorough: bool
+    run: Store, kept: list[CheckpointInfo], released: Collection[str] = (), *, thorough: bool
 ) -> list[Leftover]:
     """Clear leftovers, and return them. Unless `thorough`, committed steps are not looked into."""
     unfinished = [saved.store for saved in kept if saved.status == "unfinished"]

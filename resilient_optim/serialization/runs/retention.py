@@ -8,13 +8,13 @@ from typing import Literal, NamedTuple
 
 from ...schema.errors import InvalidArgumentError
 from ..format.filenames import section_of
-from .listing import Saved, latest_written
+from .listing import CheckpointInfo, latest_written
 
 Action = Literal["keep", "remove", "remove state"]
 
 
 class Verdict(NamedTuple):
-    saved: Saved
+    saved: CheckpointInfo
     action: Action
     reason: str
 
@@ -44,7 +44,7 @@ class Retention:
     def removes(self) -> bool:
         return bool(self.keep_last or self.keep_every or self.keep_best)
 
-    def judge(self, run: list[Saved], distrusted: Collection[str] = ()) -> list[Verdict]:
+    def judge(self, run: list[CheckpointInfo], distrusted: Collection[str] = ()) -> list[Verdict]:
         """A verdict on each step. `distrusted` has the ids of those with damaged shards."""
         family = latest_written(s for s in run if s.history in ("current", "abandoned"))
         sound = [s for s in family if s.status != "non-finite" and s.id not in distrusted]
@@ -56,7 +56,7 @@ class Retention:
         unranked = only_best and all(s.metrics.get(self.best_metric) is None for s in sound)
         whole = {saved.step for saved in resumable[:count] + family[:count]}
 
-        def verdict(saved: Saved) -> tuple[Action, str]:
+        def verdict(saved: CheckpointInfo) -> tuple[Action, str]:
             if not saved.id:
                 return "keep", saved.status
             if saved.history == "other":
@@ -76,7 +76,7 @@ class Retention:
         return [Verdict(saved, *verdict(saved)) for saved in run]
 
     def _reasons(
-        self, family: list[Saved], sound: list[Saved], line: list[Saved]
+        self, family: list[CheckpointInfo], sound: list[CheckpointInfo], line: list[CheckpointInfo]
     ) -> dict[int, str]:
         last = self.keep_last or 1
         # The abandoned and the unhealthy take no place from the others, and leave as they age.
@@ -90,5 +90,5 @@ class Retention:
         return reasons | {step: f"among the best by {self.best_metric}" for _, step in best}
 
 
-def _has_weights(saved: Saved) -> bool:
+def _has_weights(saved: CheckpointInfo) -> bool:
     return any(section_of(name) == "model" for name in saved.files | saved.shared)

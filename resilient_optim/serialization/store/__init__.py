@@ -8,10 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...schema.errors import InvalidArgumentError
-from .base import Entry, ListingUnsupportedError, PendingUpload, Store
+from .base import DirEntry, ListingUnsupportedError, PendingUpload, Store
 from .local import LocalStore
 
-__all__ = ["Entry", "ListingUnsupportedError", "PendingUpload", "Store", "open_store"]
+__all__ = ["DirEntry", "ListingUnsupportedError", "PendingUpload", "Store", "open_store"]
 
 # Two characters at least, since C://run is a Windows path.
 _URL = re.compile(r"(?:[a-z]\w+::)*[a-z][\w+.-]+://", re.IGNORECASE)

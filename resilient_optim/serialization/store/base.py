@@ -14,7 +14,7 @@ class ListingUnsupportedError(StorageError):
     """The store serves files by name, but cannot say which there are."""
 
 
-class Entry(NamedTuple):
+class DirEntry(NamedTuple):
     name: str
     is_dir: bool
     size: int
@@ -53,7 +53,7 @@ class Store(ABC):
     def parent(self) -> Store: ...
 
     @abstractmethod
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[DirEntry]:
         """What the directory holds now; empty if it does not exist or is a file."""
 
     @abstractmethod

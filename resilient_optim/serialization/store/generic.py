@@ -13,7 +13,7 @@ from typing import Any
 from fsspec import AbstractFileSystem
 
 from ...schema.errors import StorageError
-from .base import Entry, is_plain_name, slices, temporary_name
+from .base import DirEntry, is_plain_name, slices, temporary_name
 from .connection import CLEANUP_SECONDS, RefusedError, Result, layers
 from .remote import RANGE_BYTES, RemoteStore, part_size
 
@@ -23,7 +23,7 @@ _LOCKS: dict[int, threading.RLock] = {}
 
 
 class FsspecStore(RemoteStore):
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[DirEntry]:
         return self._call("list", None, self._entries)
 
     def write(self, name: str, chunks: Iterable[bytes | memoryview], size: int) -> None:
@@ -131,7 +131,7 @@ class FsspecStore(RemoteStore):
                         raise
             raise FileNotFoundError from None
 
-    def _entries(self) -> list[Entry]:
+    def _entries(self) -> list[DirEntry]:
         path, listing = self._path(), []
         with suppress(FileNotFoundError), self._in_existing_bucket():
             listing = self._fs.ls(path, detail=True)
@@ -142,7 +142,9 @@ class FsspecStore(RemoteStore):
             outside = path and directory == path.rpartition("/")[0]
             if not outside and is_plain_name(name):
                 is_dir = info["type"] == "directory"
-                found.append(Entry(name, is_dir, 0 if is_dir else int(info["size"]), _time(info)))
+                found.append(
+                    DirEntry(name, is_dir, 0 if is_dir else int(info["size"]), _time(info))
+                )
         return sorted(found, key=lambda entry: entry.name)
 
     def _size(self, name: str) -> int:

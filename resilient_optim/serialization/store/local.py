@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from ...schema.errors import StorageError
 from ...schema.text import printable
 from . import syscalls
-from .base import Entry, Store, byte_view, checked_name, slices, temporary_name
+from .base import DirEntry, Store, byte_view, checked_name, slices, temporary_name
 
 WRITEBACK_BYTES = 8 << 20
 STALE_CLAIM_SECONDS = 30.0
@@ -36,7 +36,7 @@ class LocalStore(Store):
     def parent(self) -> LocalStore:
         return LocalStore(os.path.dirname(self.path))
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[DirEntry]:
         found = []
         with _reporting("list", self.path), suppress(*_ABSENT), os.scandir(self.path) as listing:
             for item in listing:
@@ -48,7 +48,7 @@ class LocalStore(Store):
                     raise
                 is_dir = stat.S_ISDIR(status.st_mode)
                 size = 0 if is_dir else status.st_size
-                found.append(Entry(item.name, is_dir, size, status.st_mtime))
+                found.append(DirEntry(item.name, is_dir, size, status.st_mtime))
         return sorted(found)
 
     def size(self, name: str) -> int:

@@ -34,10 +34,10 @@ class Part:
 
     def reader(self) -> io.RawIOBase:
         """One for each attempt, since an abandoned attempt may still be reading."""
-        return _Reader(self)
+        return _PartReader(self)
 
 
-class _Reader(io.RawIOBase):
+class _PartReader(io.RawIOBase):
     def __init__(self, part: Part) -> None:
         self._part, self._position = part, 0
 

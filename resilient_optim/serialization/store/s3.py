@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from ...schema.errors import StorageError
-from .base import Entry, PendingUpload, is_plain_name
+from .base import DirEntry, PendingUpload, is_plain_name
 from .connection import CLEANUP_SECONDS, RefusedError
 from .parts import Part, send_parts
 from .remote import RemoteStore, part_size
@@ -30,14 +30,14 @@ _CURSORS = {
 class S3Store(RemoteStore):
     _connection: S3Connection
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[DirEntry]:
         prefix, found = self._key(""), []
         for page in self._pages("list_objects_v2", Prefix=prefix, Delimiter="/"):
             for item in page.get("CommonPrefixes", ()):
-                found.append(Entry(item["Prefix"][len(prefix) : -1], True, 0, None))
+                found.append(DirEntry(item["Prefix"][len(prefix) : -1], True, 0, None))
             for item in page.get("Contents", ()):
                 modified = item["LastModified"].timestamp()
-                found.append(Entry(item["Key"][len(prefix) :], False, item["Size"], modified))
+                found.append(DirEntry(item["Key"][len(prefix) :], False, item["Size"], modified))
         return sorted({entry for entry in found if is_plain_name(entry.name)})
 
     def write(self, name: str, chunks: Iterable[bytes | memoryview], size: int) -> None:

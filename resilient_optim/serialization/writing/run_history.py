@@ -16,7 +16,7 @@ from ..format.manifest import MANIFEST, manifest_bytes
 from ..format.reader import Checkpoint
 from ..runs.garbage import IDLE_SECONDS
 from ..runs.lineage import Lineage
-from ..runs.listing import Saved, placed, scan
+from ..runs.listing import CheckpointInfo, placed, scan
 from ..runs.pruning import carry_out, tidy
 from ..runs.retention import Retention
 from ..store import Store
@@ -37,13 +37,13 @@ class Placement(NamedTuple):
     """The step that was saved or resumed last."""
 
 
-class Ledger:
+class RunHistory:
     def __init__(self, store: Store, retention: Retention) -> None:
         self.store, self.retention = store, retention
         self.lineage = Lineage.start()
         self.step: int | None = None
         """The step that was saved or resumed last."""
-        self._listing: list[Saved] = []
+        self._listing: list[CheckpointInfo] = []
         self._ours: set[str] = set()
         """What was written here, or was there at the resume. The rest is another writer's."""
         self._distrusted: set[str] = set()
@@ -52,7 +52,7 @@ class Ledger:
     def home(self, step: int) -> Store:
         return self.store.child(step_name(step))
 
-    def survey(self) -> list[Saved]:
+    def survey(self) -> list[CheckpointInfo]:
         """The run as it is now, with every manifest read afresh."""
         if any(entry.name == MANIFEST for entry in self.store.entries()):
             raise InvalidArgumentError(
@@ -73,7 +73,7 @@ class Ledger:
             and (not entry.is_dir or self.store.child(entry.name).entries())
         ]
 
-    def resumed(self, saved: Saved | None, damaged: Iterable[Saved] = ()) -> None:
+    def resumed(self, saved: CheckpointInfo | None, damaged: Iterable[CheckpointInfo] = ()) -> None:
         """Go on from a checkpoint of the last survey, or from nothing."""
         self.lineage = saved.lineage.fork(saved.step) if saved else Lineage.start()
         self.step = saved.step if saved else None
@@ -97,7 +97,7 @@ class Ledger:
         healthy = bool(there and overwrite and there.status == "ok" and there.history == "current")
         return Placement(step, lineage, manifest if there else None, healthy, self.step)
 
-    def _may_replace(self, saved: Saved) -> bool:
+    def _may_replace(self, saved: CheckpointInfo) -> bool:
         if not saved.id:
             return saved.status == "damaged"
         if saved.id in self._ours:
@@ -110,7 +110,7 @@ class Ledger:
         except (CorruptCheckpointError, FileNotFoundError):
             return True
 
-    def _advice(self, saved: Saved) -> str:
+    def _advice(self, saved: CheckpointInfo) -> str:
         if saved.status == "unsupported":
             return saved.problem
         if saved.id not in self._ours:
@@ -122,7 +122,7 @@ class Ledger:
             return "It is of another start in this location. Move it, or pass overwrite=True."
         return "Save a later step, roll back with resume(step=...), or pass overwrite=True."
 
-    def committed(self, placement: Placement, saved: Saved) -> None:
+    def committed(self, placement: Placement, saved: CheckpointInfo) -> None:
         self.lineage, self.step = placement.lineage, placement.step
         self._ours |= {s.id for s in self._listing if s.lineage.branch == self.lineage.branch}
         self._ours.add(saved.id)

@@ -1,4 +1,4 @@
-"""Add a checkpoint to a run, at the place that a `Ledger` chose: write, then commit."""
+"""Add a checkpoint to a run, at the place that a `RunHistory` chose: write, then commit."""
 
 from __future__ import annotations
 
@@ -8,17 +8,17 @@ from ..format.document import Flat
 from ..format.finite import demands
 from ..format.index import Index
 from ..runs.lineage import RUN
-from ..runs.listing import Saved, describe
+from ..runs.listing import CheckpointInfo, describe
 from .frozen_weights import Sharing
-from .run_history import Ledger, Placement
+from .run_history import Placement, RunHistory
 from .writer import Draft, drafting, exists_error
 
 
 class RunWriter:
-    def __init__(self, ledger: Ledger, *, check_finite: bool) -> None:
+    def __init__(self, ledger: RunHistory, *, check_finite: bool) -> None:
         self._ledger, self.check_finite, self.sharing = ledger, check_finite, Sharing()
 
-    def add(self, flat: Flat, placement: Placement) -> Saved:
+    def add(self, flat: Flat, placement: Placement) -> CheckpointInfo:
         with drafting(self._ledger.home(placement.step)) as draft:
             index = self.write(draft, flat, placement)
             return self.commit(draft, flat.document, index, placement)
@@ -33,7 +33,7 @@ class RunWriter:
 
     def commit(
         self, draft: Draft, document: dict[str, Any], index: Index, placement: Placement
-    ) -> Saved:
+    ) -> CheckpointInfo:
         if index.nonfinite and placement.replaces_healthy:
             raise exists_error(
                 draft.store, f"What should replace it is non-finite in {index.nonfinite[0]}."

@@ -17,7 +17,7 @@ from ..format.filenames import FROZEN, SHARED, STEP_NAME, shard_name
 from ..format.finite import Demand, demands
 from ..format.index import Index
 from ..format.manifest import MANIFEST, SPREAD, manifest_bytes, seal
-from ..format.shard_writer import SMALL, Shard
+from ..format.shard_writer import SMALL, ShardWriter
 from ..progress import progress
 from ..runs.garbage import abort_dead_uploads, running_save, sweep
 from ..runs.lineage import RUN
@@ -88,7 +88,7 @@ class Draft:
 
     def __init__(self, store: Store, save: str, rank: int = 0) -> None:
         self.store, self.save, self._rank = store, save, rank
-        self._shards: list[Shard] = []
+        self._shards: list[ShardWriter] = []
         self.may_stand = False
         """The commit has taken effect, or may yet, so no file must be removed."""
 
@@ -98,21 +98,23 @@ class Draft:
     def write(self, sections: Sections, demands: Mapping[str, Demand], index: Index) -> Index:
         """Write tensors, and add them to the index. The section "frozen" is shared by the run."""
         shards = [
-            Shard(shard_name(kind, self.save, number, self._rank), tensors, shared=kind == FROZEN)
+            ShardWriter(
+                shard_name(kind, self.save, number, self._rank), tensors, shared=kind == FROZEN
+            )
             for kind, everything in sections.items()
             for number, tensors in enumerate(_split(everything))
         ]
         self._shards += shards
         size, failed = sum(shard.size for shard in shards), threading.Event()
 
-        def chunks(shard: Shard) -> Iterator[bytes | memoryview]:
+        def chunks(shard: ShardWriter) -> Iterator[bytes | memoryview]:
             for chunk in shard.chunks(demands):
                 if failed.is_set():
                     raise CancelledError
                 yield chunk
                 advance(len(chunk))
 
-        def send(shard: Shard) -> None:
+        def send(shard: ShardWriter) -> None:
             self._home(shard.shared).write(shard.name, chunks(shard), shard.size)
 
         with progress(f"Writing {self.store.name}", size) as advance:
@@ -186,7 +188,7 @@ class Draft:
                 self.store.remove_if_empty()
 
 
-def _is_in_host_memory(shard: Shard) -> bool:
+def _is_in_host_memory(shard: ShardWriter) -> bool:
     """Other tensors are computed or fetched as they are read, which is best done one by one."""
     held = ((ref, getattr(ref, "tensor", None)) for ref in shard.tensors.values())
     return all(getattr(tensor, "is_cpu", ref.nbytes <= SMALL) for ref, tensor in held)

@@ -13,7 +13,7 @@ from resilient_optim.containers.factored import FACTORED
 from resilient_optim.containers.lowrank import low_rank
 from resilient_optim.schema.slots import Role, Slot
 from resilient_optim.schema.snapshot import SlotState
-from resilient_optim.serialization.format.shard_writer import Shard
+from resilient_optim.serialization.format.shard_writer import ShardWriter
 from resilient_optim.tensors import refs
 from resilient_optim.tensors.refs import Computed, Held, row_chunks
 from tests.cli.helpers import (
@@ -178,7 +178,7 @@ def test_8bit_output_reads_each_row_once_and_never_the_whole(monkeypatch):
 
     slot = Slot(Role.AVERAGE, 2).resolve(values.shape, "8bit")
     parts = coding.encoded(slot, Computed(values.shape, "float32", read)).parts
-    order = Shard("", parts).tensors
+    order = ShardWriter("", parts).tensors
     assert_same(
         {n: ref.read() for n, ref in order.items()}, coding.encode(slot.storage, values).parts
     )

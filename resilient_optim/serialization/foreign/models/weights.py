@@ -10,7 +10,7 @@ from typing import Any
 from ....schema.errors import ResilientOptimError, UnsupportedFormatError
 from ....schema.snapshot import Weight
 from ..parsing import archives, dcp
-from ..parsing.files import File, Folder, locate, nothing_at
+from ..parsing.files import ForeignFile, ForeignFolder, locate, nothing_at
 from . import adapters, architectures
 from .model_info import Roster, is_state_dict, joined, of_tensors
 from .ordering import Order
@@ -46,7 +46,7 @@ def in_order(roster: Roster) -> dict[str, Weight]:
 def of_location(url: Any, storage_options: dict[str, Any] | None) -> Roster:
     """A weights file, a model's folder, a config, or a JSON list of names."""
     place = locate(url, storage_options)
-    if isinstance(place, Folder):
+    if isinstance(place, ForeignFolder):
         roster = in_folder(place) or Roster(place.url, {})
         if not roster.weights and not place.find(CONFIG):
             if not place.listing:
@@ -58,10 +58,10 @@ def of_location(url: Any, storage_options: dict[str, Any] | None) -> Roster:
         if isinstance(content, dict):
             return architectures.with_config(Roster(place.url, {}), content, place.url)
         return Roster(place.url, {}, listed=content)
-    return completed(of_file(place), Folder(place.store))
+    return completed(of_file(place), ForeignFolder(place.store))
 
 
-def in_folder(folder: Folder) -> Roster | None:
+def in_folder(folder: ForeignFolder) -> Roster | None:
     """The weights that a folder holds under one of the usual names."""
     file = folder.find(*FILES, dcp.METADATA)
     if file is None:
@@ -73,12 +73,12 @@ def in_folder(folder: Folder) -> Roster | None:
     return joined(rosters)
 
 
-def of_file(file: File) -> Roster:
+def of_file(file: ForeignFile) -> Roster:
     if file.name.endswith(".index.json"):
         tensors: dict[str, Any] = {}
         with file.parsing("JSON"):
             for name in sorted(set(file.json()["weight_map"].values())):
-                tensors |= archives.load(Folder(file.store).require(name, file))
+                tensors |= archives.load(ForeignFolder(file.store).require(name, file))
         return of_tensors(tensors, file.url, ordered=False)
     content = dcp.load(file) if file.name == dcp.METADATA else archives.load(file)
     roster = in_tree(content, file.url)
@@ -105,7 +105,7 @@ def in_tree(tree: Any, source: str) -> Roster | None:
     return of_tensors(tree, source) if is_state_dict(tree) else None
 
 
-def completed(roster: Roster, folder: Folder) -> Roster:
+def completed(roster: Roster, folder: ForeignFolder) -> Roster:
     """Add what the nearest config tells: the live names, their order, ties and buffers."""
     if roster.parts:
         return roster
@@ -130,16 +130,16 @@ def completed(roster: Roster, folder: Folder) -> Roster:
     return architectures.with_config(roster, settings, config.url)
 
 
-def _if_readable(file: File | None) -> File | None:
+def _if_readable(file: ForeignFile | None) -> ForeignFile | None:
     return file if file and _settings(file) else None
 
 
-def _settings(file: File) -> dict[str, Any]:
+def _settings(file: ForeignFile) -> dict[str, Any]:
     content = file.json()
     return content if isinstance(content, dict) else {}
 
 
-def _base_config(name: Any) -> File | None:
+def _base_config(name: Any) -> ForeignFile | None:
     """In a folder on this machine, or in the Hugging Face cache. Nothing is downloaded."""
     if not isinstance(name, str):
         return None
@@ -150,6 +150,8 @@ def _base_config(name: Any) -> File | None:
 
             path = str(try_to_load_from_cache(name, CONFIG))
     with suppress(ResilientOptimError):
-        if os.path.isfile(path) and isinstance(file := locate(os.path.abspath(path), None), File):
+        if os.path.isfile(path) and isinstance(
+            file := locate(os.path.abspath(path), None), ForeignFile
+        ):
             return file
     return None

@@ -11,7 +11,7 @@ from ....schema.slots import STEP, Shape
 from ....schema.snapshot import Snapshot, TensorRef
 from ....tensors.refs import Held
 from . import originals, ours
-from .parsed import Entry, Saved, refusal
+from .parsed import ParsedOptimizer, ParsedParam, refusal
 from .quantised import Coded
 
 _STOCK = (
@@ -33,7 +33,7 @@ _NOT_ADAM = ("trust_clip", "always_adapt", "max_grad_norm", "delta", "wd_ratio",
 """Options of LAMB, AdamP, GaLore and others that keep Adam's slots but take other steps."""
 
 
-def recognise(saved: Saved, live: Snapshot | None) -> None:
+def recognise(saved: ParsedOptimizer, live: Snapshot | None) -> None:
     """Set the name and family, rename slots and options, and work out the parameters' shapes."""
     if ours.recognise(saved):
         return
@@ -49,7 +49,7 @@ def recognise(saved: Saved, live: Snapshot | None) -> None:
             entry.values[STEP] = Held(torch.tensor(float(step), dtype=torch.float32, device="cpu"))
 
 
-def _stock(saved: Saved) -> bool:
+def _stock(saved: ParsedOptimizer) -> bool:
     for name, family, marks in _STOCK:
         if all(set(marks.split()) <= set(group.options) for group in saved.groups):
             saved.name, saved.family = name, family
@@ -57,7 +57,7 @@ def _stock(saved: Saved) -> bool:
     return False
 
 
-def _adam_like(saved: Saved) -> bool:
+def _adam_like(saved: ParsedOptimizer) -> bool:
     slots, options = saved.slot_names, saved.option_names
     if not {"betas", "eps"} <= options or not options.isdisjoint(_NOT_ADAM):
         return False
@@ -75,7 +75,7 @@ def _adam_like(saved: Saved) -> bool:
     return True
 
 
-def _adam(saved: Saved) -> None:
+def _adam(saved: ParsedOptimizer) -> None:
     values = (value for entry in saved.entries for value in entry.values.values())
     label = next((value.label for value in values if isinstance(value, Coded)), "")
     first = saved.groups[0].options
@@ -101,7 +101,7 @@ def _adam(saved: Saved) -> None:
         )
 
 
-def _bitsandbytes(saved: Saved) -> None:
+def _bitsandbytes(saved: ParsedOptimizer) -> None:
     """All its optimizers share two layouts, and pass their own options off as `betas`."""
     first = saved.groups[0].options
     if first.get("alpha") or len(first["betas"]) != 2:
@@ -136,7 +136,7 @@ def _bitsandbytes_options(kind: str, options: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in options.items() if key not in unused.split()} | own
 
 
-def _adopt_undeclared(saved: Saved, live: Snapshot | None) -> None:
+def _adopt_undeclared(saved: ParsedOptimizer, live: Snapshot | None) -> None:
     """An optimizer that we do not know is the live one if it has exactly its options."""
     scheduled = {"initial_lr"}
     for optimizer in live.optimizers.values() if live else ():
@@ -148,7 +148,7 @@ def _adopt_undeclared(saved: Saved, live: Snapshot | None) -> None:
             return
 
 
-def _shape(entry: Entry, family: str) -> Shape | None:
+def _shape(entry: ParsedParam, family: str) -> Shape | None:
     shapes = {n: value.shape for n, value in entry.values.items() if isinstance(value, TensorRef)}
     if "exp_avg_sq_row" in shapes and "exp_avg_sq_col" in shapes:
         return (*shapes["exp_avg_sq_row"], *shapes["exp_avg_sq_col"][-1:])

@@ -14,10 +14,10 @@ from ....schema.slots import STEP, STEP_SLOT
 from ....schema.snapshot import SlotState, Snapshot
 from ....tensors.refs import Held
 from ..parsing.file_tensors import loaded
-from .parsed import Entry, Saved, counter, live_options, refusal
+from .parsed import ParsedOptimizer, ParsedParam, counter, live_options, refusal
 
 
-def adopt(saved: Saved, live: Snapshot | None) -> None:
+def adopt(saved: ParsedOptimizer, live: Snapshot | None) -> None:
     states = [entry.values for entry in saved.entries if entry.values]
     if any(state["I"].dtype != "int16" for state in states):
         raise refusal(saved.source, "has MicroAdam positions that a resume has cast and corrupted.")
@@ -28,7 +28,7 @@ def adopt(saved: Saved, live: Snapshot | None) -> None:
     for group in saved.groups:
         group.options |= geometry | {"optim_steps": step}
 
-    def describe(entry: Entry, options: dict[str, Any]) -> dict[str, SlotState]:
+    def describe(entry: ParsedParam, options: dict[str, Any]) -> dict[str, SlotState]:
         state = entry.values
         shape = (_length(state),) if entry.shape is None else entry.shape
         if -(-math.prod(shape) // 2) != state["error"].shape[0]:
@@ -94,7 +94,7 @@ def _quantised_by(size: int, state: dict[str, Any], length: int) -> bool:
     )
 
 
-def _step(states: list[dict[str, Any]], rows: int, saved: Saved) -> int:
+def _step(states: list[dict[str, Any]], rows: int, saved: ParsedOptimizer) -> int:
     """The file has only the next row of the ring, which is the step count modulo its length."""
     indices = {int(loaded(state["index"])) for state in states}
     if len(indices) > 1:

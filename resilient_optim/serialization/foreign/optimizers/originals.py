@@ -23,12 +23,12 @@ from ....schema.snapshot import SlotState, Snapshot, TensorRef
 from ..models.model_info import some
 from ..parsing.file_tensors import loaded, reshaped
 from . import micro_adam
-from .parsed import Entry, Saved, SavedGroup, counter, live_options, stock_slots
+from .parsed import ParsedGroup, ParsedOptimizer, ParsedParam, counter, live_options, stock_slots
 
-Declare = Callable[[Entry, dict[str, Any]], dict[str, Slot]]
+Declare = Callable[[ParsedParam, dict[str, Any]], dict[str, Slot]]
 
 
-def recognise(saved: Saved, live: Snapshot | None) -> bool:
+def recognise(saved: ParsedOptimizer, live: Snapshot | None) -> bool:
     slots, options = saved.slot_names, saved.option_names
     if "lr_mask" in slots:
         _adopt(saved, Automagic, live, "ai-toolkit Automagic")
@@ -53,7 +53,7 @@ def recognise(saved: Saved, live: Snapshot | None) -> bool:
     return True
 
 
-def _adopt(saved: Saved, kind: Any, live: Snapshot | None, name: str = "") -> None:
+def _adopt(saved: ParsedOptimizer, kind: Any, live: Snapshot | None, name: str = "") -> None:
     """Give the slots the declarations of our class, which has the same names for them."""
     param = nn.Parameter(torch.zeros(1, 1, device="cpu"))
     template = kind([param])
@@ -64,8 +64,8 @@ def _adopt(saved: Saved, kind: Any, live: Snapshot | None, name: str = "") -> No
     _declare(saved, lambda e, options: template.slots_of(param, _shape(e), defaults | options))
 
 
-def _declare(saved: Saved, declare: Declare) -> None:
-    def describe(entry: Entry, options: dict[str, Any]) -> dict[str, SlotState]:
+def _declare(saved: ParsedOptimizer, declare: Declare) -> None:
+    def describe(entry: ParsedParam, options: dict[str, Any]) -> dict[str, SlotState]:
         declared = {STEP: STEP_SLOT, **declare(entry, options)}
         slots = stock_slots("", entry, options)
         for name in declared.keys() & slots.keys():
@@ -78,16 +78,16 @@ def _declare(saved: Saved, declare: Declare) -> None:
     saved.describe = describe
 
 
-def _shape(entry: Entry) -> Shape:
+def _shape(entry: ParsedParam) -> Shape:
     return (_largest_shape(entry) or ()) if entry.shape is None else entry.shape
 
 
-def _largest_shape(entry: Entry) -> Shape | None:
+def _largest_shape(entry: ParsedParam) -> Shape | None:
     shapes = (v.shape for v in entry.values.values() if isinstance(v, TensorRef))
     return max(shapes, key=lambda shape: (len(shape), math.prod(shape)), default=None)
 
 
-def _count(groups: list[SavedGroup], steps: int) -> None:
+def _count(groups: list[ParsedGroup], steps: int) -> None:
     """The original has one counter where we have one for each parameter."""
     for group in groups:
         group.options["optim_steps"] = steps
@@ -96,7 +96,7 @@ def _count(groups: list[SavedGroup], steps: int) -> None:
                 entry.values.setdefault(STEP, steps)
 
 
-def _trion(saved: Saved) -> None:
+def _trion(saved: ParsedOptimizer) -> None:
     steps = max(int(group.options.pop("step", 0)) for group in saved.groups)
     for group in saved.groups:
         group.sorted_by_shape = bool(group.options["use_muon"])
@@ -112,7 +112,7 @@ def _trion(saved: Saved) -> None:
     _count(saved.groups, steps)
 
 
-def _sm3(saved: Saved) -> None:
+def _sm3(saved: ParsedOptimizer) -> None:
     for entry in filter(lambda entry: entry.values, saved.entries):
         if not isinstance(entry.values.get("momentum_buffer"), TensorRef):
             entry.values.pop("momentum_buffer", None)  # 0.0, where there is no momentum
@@ -123,13 +123,13 @@ def _sm3(saved: Saved) -> None:
 _MINI_SLOTS = {STEP, "iteration", "m", "v", "vmean"}
 
 
-def _adam_mini(saved: Saved) -> None:
+def _adam_mini(saved: ParsedOptimizer) -> None:
     partition = {"partition": "gist" if "iteration" in saved.slot_names else "official"}
     saved.name = saved.family = "AdamMini"
     if dropped := sorted(saved.slot_names - _MINI_SLOTS):
         saved.notes.append(f"Adam-mini's bookkeeping is not needed: {some(dropped)}.")
     decay = max(group.options["weight_decay"] for group in saved.groups)
-    merged: dict[str, SavedGroup] = {}
+    merged: dict[str, ParsedGroup] = {}
     for group in saved.groups:
         (entry,), options = group.entries, group.options
         entry.name = strip_wrappers(options.pop("name"))
@@ -145,12 +145,12 @@ def _adam_mini(saved: Saved) -> None:
         if not is_decayed(entry.name, partition):
             options["weight_decay"] = decay
         key = repr(sorted(options.items()))
-        merged.setdefault(key, SavedGroup([], options)).entries.append(entry)
+        merged.setdefault(key, ParsedGroup([], options)).entries.append(entry)
     saved.groups = list(merged.values())
     _declare(saved, _mini_slots)
 
 
-def _mini_slots(entry: Entry, options: dict[str, Any]) -> dict[str, Slot]:
+def _mini_slots(entry: ParsedParam, options: dict[str, Any]) -> dict[str, Slot]:
     """By the blocks that were saved, which a partition of ours need not be able to name."""
     m, v = adam_slots(options).values()
     shape = _shape(entry)

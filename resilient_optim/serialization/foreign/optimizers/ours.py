@@ -9,10 +9,10 @@ from ....live.optimizer import HEADER
 from ....live.state_dict import read_state_dict
 from ....schema.slots import part_key
 from ....schema.snapshot import SOLE, SlotState
-from .parsed import Entry, Saved
+from .parsed import ParsedOptimizer, ParsedParam
 
 
-def recognise(saved: Saved) -> bool:
+def recognise(saved: ParsedOptimizer) -> bool:
     """Take the declarations that ride along in its groups, without reading any state."""
     if HEADER not in saved.option_names:
         return False
@@ -32,7 +32,7 @@ def recognise(saved: Saved) -> bool:
     for group in saved.groups:
         group.options.pop(HEADER, None)
 
-    def describe(entry: Entry, options: dict[str, Any]) -> dict[str, SlotState]:
+    def describe(entry: ParsedParam, options: dict[str, Any]) -> dict[str, SlotState]:
         return {
             name: replace(held, parts={p: entry.values[part_key(name, p)] for p in held.parts})
             for name, held in params[id(entry)].slots.items()

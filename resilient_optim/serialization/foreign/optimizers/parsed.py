@@ -23,7 +23,7 @@ from .quantised import Coded, decoded_slots
 
 
 @dataclass
-class Entry:
+class ParsedParam:
     """One position of an optimizer. `values` is empty if it never had a gradient."""
 
     values: dict[str, Any]
@@ -37,20 +37,20 @@ class Entry:
 
 
 @dataclass
-class SavedGroup:
-    entries: list[Entry]
+class ParsedGroup:
+    entries: list[ParsedParam]
     options: dict[str, Any]
     sorted_by_shape: bool = False
     """The optimizer put the largest shapes first, so only equal ones are in model order."""
 
 
-Describe = Callable[[Entry, dict[str, Any]], dict[str, SlotState]]
+Describe = Callable[[ParsedParam, dict[str, Any]], dict[str, SlotState]]
 
 
 @dataclass
-class Saved:
+class ParsedOptimizer:
     source: str
-    groups: list[SavedGroup]
+    groups: list[ParsedGroup]
     shared: dict[Any, Any]
     notes: list[str] = field(default_factory=list)
     step: int | None = None
@@ -62,7 +62,7 @@ class Saved:
     """Gives an entry's slots, where the declarations are not those of a stock family."""
 
     @property
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[ParsedParam]:
         return [entry for group in self.groups for entry in group.entries]
 
     @property
@@ -77,7 +77,7 @@ class Saved:
     def option_names(self) -> set[str]:
         return {option for group in self.groups for option in group.options}
 
-    def slots(self, entry: Entry, options: dict[str, Any]) -> dict[str, SlotState]:
+    def slots(self, entry: ParsedParam, options: dict[str, Any]) -> dict[str, SlotState]:
         if not entry.values:
             return {}
         if self.describe:
@@ -85,7 +85,7 @@ class Saved:
         return stock_slots(self.family, entry, options)
 
 
-def stock_slots(family: str, entry: Entry, options: dict[str, Any]) -> dict[str, SlotState]:
+def stock_slots(family: str, entry: ParsedParam, options: dict[str, Any]) -> dict[str, SlotState]:
     """`stock.describe`, without reading any tensor."""
     refs = {name: value for name, value in entry.values.items() if isinstance(value, TensorRef)}
     slots = stock.describe(family, entry.shape or (), options, entry.stand_ins(), "state")
@@ -107,10 +107,10 @@ def is_optimizer(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("param_groups"), list | tuple)
 
 
-def parse(state_dict: dict[Any, Any], source: str) -> Saved:
+def parse(state_dict: dict[Any, Any], source: str) -> ParsedOptimizer:
     state = state_dict.get("state", {})
     state = dict(enumerate(state) if isinstance(state, list) else state)
-    saved = Saved(source, [], {})
+    saved = ParsedOptimizer(source, [], {})
     listed = [key for group in state_dict["param_groups"] for key in group.get("params", ())]
     if len(set(listed)) < len(listed):
         raise refusal(source, "lists one parameter twice, so its state cannot be told apart.")
@@ -118,10 +118,10 @@ def parse(state_dict: dict[Any, Any], source: str) -> Saved:
         keys = list(group.get("params", ()))
         # A distributed checkpoint turns every key into a str.
         held = [state.pop(key) if key in state else state.pop(str(key), {}) for key in keys]
-        entries = [Entry(_values(values, source)) for values in held]
+        entries = [ParsedParam(_values(values, source)) for values in held]
         for entry, name in zip(entries, _names(keys, group), strict=True):
             entry.name = name
-        saved.groups.append(SavedGroup(entries, _options(group, saved.notes)))
+        saved.groups.append(ParsedGroup(entries, _options(group, saved.notes)))
     if strays := [key for key, value in state.items() if isinstance(value, dict) and value]:
         saved.notes.append(f"Left behind, as it is of no group's parameter: {some(strays)}.")
     saved.shared = {
@@ -162,11 +162,11 @@ def _options(group: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     return options
 
 
-def portable_options(group: SavedGroup) -> dict[str, Any]:
+def portable_options(group: ParsedGroup) -> dict[str, Any]:
     return dict(to_portable(group.options, "param_groups", scalars=True))
 
 
-def stored_sizes(entry: Entry) -> dict[str, list[Any]]:
+def stored_sizes(entry: ParsedParam) -> dict[str, list[Any]]:
     coded = ((name, value) for name, value in entry.values.items() if isinstance(value, Coded))
     return {name: [value.label, value.stored_bytes] for name, value in coded}
 

@@ -15,7 +15,7 @@ from ....schema.slots import Shape
 from ....schema.snapshot import TensorRef
 from ....tensors.refs import row_chunks
 from ..parsing.file_tensors import flat
-from ..parsing.pickles import Subclass
+from ..parsing.pickles import TensorSubclass
 
 BNB_KEY = "__bnb_optimizer_quant_state__"
 _BNB_BLOCKS = (256, 2048, 4096)
@@ -107,7 +107,7 @@ def decoded_slots(state: dict[str, Any]) -> dict[str, Any]:
 
 def _decoded(value: Any) -> Any:
     if (
-        isinstance(value, Subclass)
+        isinstance(value, TensorSubclass)
         and value.kind.startswith("torchao.")
         and "OptimState" in value.kind
     ):

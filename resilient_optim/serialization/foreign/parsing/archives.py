@@ -9,21 +9,21 @@ from typing import Any
 
 from ....schema.errors import StorageError
 from ....schema.snapshot import DTYPES
-from .file_tensors import Blob, Member, Stored
-from .files import MAX_JSON_BYTES, File
+from .file_tensors import Blob, FileTensor, ZipMember
+from .files import MAX_JSON_BYTES, ForeignFile
 from .pickles import unpickle
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 _SAFETENSORS_DTYPES = {code: name for name, (code, _) in DTYPES.items()}
 
 
-class Safetensors(dict[str, Stored]):
+class Safetensors(dict[str, FileTensor]):
     """The tensors of a safetensors file. Their order means nothing."""
 
     metadata: dict[str, str]
 
 
-def load(file: File) -> Any:
+def load(file: ForeignFile) -> Any:
     """What a file holds, whichever of the formats it has."""
     head = file.head()
     if head.startswith(b"PK"):
@@ -37,7 +37,7 @@ def load(file: File) -> Any:
     raise file.unsupported("is not a checkpoint: neither torch.save nor safetensors wrote it.")
 
 
-def _load_zip(file: File) -> Any:
+def _load_zip(file: ForeignFile) -> Any:
     with file.parsing("zip"):
         try:
             with zipfile.ZipFile(file.stream()) as archive:
@@ -46,7 +46,7 @@ def _load_zip(file: File) -> Any:
             if isinstance(error.__context__, StorageError):  # zipfile blames the file for these.
                 raise error.__context__ from None
             raise file.cut_short() from None
-    members = {info.filename.partition("/")[2]: Member(file, info) for info in infos}
+    members = {info.filename.partition("/")[2]: ZipMember(file, info) for info in infos}
     if "data.pkl" not in members or "constants.pkl" in members:
         raise file.unsupported("is a zip archive, but not one from torch.save. Unpack it first.")
 
@@ -58,7 +58,7 @@ def _load_zip(file: File) -> Any:
     return unpickle(io.BytesIO(content("data.pkl")), file, lambda key, _: members[f"data/{key}"])
 
 
-def _load_pickle(file: File) -> Any:
+def _load_pickle(file: ForeignFile) -> Any:
     """A bare pickle, or torch's format before 1.6: five pickles, then each storage in turn."""
     stream = file.stream()
     first = unpickle(stream, file)
@@ -81,7 +81,7 @@ def _load_pickle(file: File) -> Any:
     return value
 
 
-def _load_safetensors(file: File) -> Safetensors:
+def _load_safetensors(file: ForeignFile) -> Safetensors:
     length = int.from_bytes(file.bytes(0, 8), "little")
     tensors = Safetensors()
     with file.parsing("safetensors"):
@@ -92,5 +92,5 @@ def _load_safetensors(file: File) -> Safetensors:
                 raise file.unsupported(f"holds {name} as {entry['dtype']}, which is not supported.")
             begin, end = entry["data_offsets"]
             blob = Blob(file.window(8 + length + begin, end - begin), end - begin)
-            tensors[name] = Stored(blob, _SAFETENSORS_DTYPES[entry["dtype"]], entry["shape"])
+            tensors[name] = FileTensor(blob, _SAFETENSORS_DTYPES[entry["dtype"]], entry["shape"])
     return tensors

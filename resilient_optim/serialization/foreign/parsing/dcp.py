@@ -13,8 +13,8 @@ from ....schema.slots import Shape
 from ....schema.snapshot import TensorRef
 from ....tensors.refs import dtype_name, torch_dtype
 from . import archives
-from .files import File, Folder
-from .pickles import Opaque, Subclass, unpickle
+from .files import ForeignFile, ForeignFolder
+from .pickles import Opaque, TensorSubclass, unpickle
 
 METADATA = ".metadata"
 
@@ -22,13 +22,13 @@ METADATA = ".metadata"
 class _Chunk:
     """A box within a tensor, saved as a `torch.save` archive of its own."""
 
-    def __init__(self, file: File, corner: Shape, shape: Shape) -> None:
+    def __init__(self, file: ForeignFile, corner: Shape, shape: Shape) -> None:
         self.file, self.corner, self.shape = file, corner, shape
 
     @cached_property
     def tensor(self) -> TensorRef:
         tensor = archives.load(self.file)
-        if isinstance(tensor, Subclass):
+        if isinstance(tensor, TensorSubclass):
             raise self.file.unsupported(f"holds shards of {tensor.kind}, which are not supported.")
         if not isinstance(tensor, TensorRef) or tensor.shape != self.shape:
             raise self.file.corrupt(f"does not hold what {METADATA} says: they are of two saves.")
@@ -69,7 +69,7 @@ class _Sharded(TensorRef):
         return values
 
 
-def load(file: File) -> dict[Any, Any]:
+def load(file: ForeignFile) -> dict[Any, Any]:
     """`file` is the folder's `.metadata`."""
     file.head()
     metadata = unpickle(file.stream(), file)
@@ -88,9 +88,11 @@ def load(file: File) -> dict[Any, Any]:
         return _with_lists(tree)
 
 
-def _places(storage_data: dict[Opaque, Opaque], file: File) -> dict[tuple[str, Shape], File]:
+def _places(
+    storage_data: dict[Opaque, Opaque], file: ForeignFile
+) -> dict[tuple[str, Shape], ForeignFile]:
     """Where each chunk lies, by its flat key and its corner."""
-    shard = cache(lambda name: Folder(file.store).require(name, file))
+    shard = cache(lambda name: ForeignFolder(file.store).require(name, file))
     places = {}
     for index, info in storage_data.items():
         if info.state.get("transform_descriptors"):
@@ -103,7 +105,7 @@ def _places(storage_data: dict[Opaque, Opaque], file: File) -> dict[tuple[str, S
     return places
 
 
-def _value(key: str, entry: Opaque, places: dict[tuple[str, Shape], File]) -> Any:
+def _value(key: str, entry: Opaque, places: dict[tuple[str, Shape], ForeignFile]) -> Any:
     if entry.kind.endswith(".BytesStorageMetadata"):
         return archives.load(places[key, ()])
     boxes = [(tuple(c.state["offsets"]), tuple(c.state["sizes"])) for c in entry.state["chunks"]]

@@ -17,30 +17,30 @@ from torch import Tensor
 from ....schema.slots import Shape
 from ....schema.snapshot import TensorRef
 from ....tensors.refs import Computed, Held, own, torch_dtype
-from .files import File
+from .files import ForeignFile
 
 
 class Blob:
     """A run of bytes that one or more tensors view."""
 
-    def __init__(self, file: File, size: int, start: int = 0) -> None:
+    def __init__(self, file: ForeignFile, size: int, start: int = 0) -> None:
         self.file, self.size, self.start = file, size, start
 
     def read(self, offset: int, size: int) -> Tensor:
         return self.file.read(self.start + offset, size)
 
 
-class Member(Blob):
+class ZipMember(Blob):
     """A member of a zip archive. Its CRC is checked once it has been read from end to end."""
 
-    def __init__(self, file: File, info: zipfile.ZipInfo) -> None:
+    def __init__(self, file: ForeignFile, info: zipfile.ZipInfo) -> None:
         super().__init__(file, info.file_size)
         self._info = info
         self._lock = threading.Lock()
         self._checked = self._crc = 0
 
     @cached_property
-    def _data(self) -> File:
+    def _data(self) -> ForeignFile:
         signature, name, extra = struct.unpack(
             "<4s22xHH", self.file.bytes(self._info.header_offset, 30)
         )
@@ -75,7 +75,7 @@ class Member(Blob):
         )
 
 
-class Stored(TensorRef):
+class FileTensor(TensorRef):
     """A strided view of a blob. Offset and strides count elements."""
 
     def __init__(
@@ -111,13 +111,13 @@ class Stored(TensorRef):
     def flat(self) -> TensorRef:
         """The elements in row-major order, to be read by range."""
         count = math.prod(self.shape)
-        if self.stride == Stored(self.blob, self.dtype, self.shape).stride:
-            return Stored(self.blob, self.dtype, (count,), offset=self.offset)
+        if self.stride == FileTensor(self.blob, self.dtype, self.shape).stride:
+            return FileTensor(self.blob, self.dtype, (count,), offset=self.offset)
         return Held(self.read().reshape(count))
 
 
 def flat(ref: TensorRef) -> TensorRef:
-    return ref.flat() if isinstance(ref, Stored) else Held(ref.read().reshape(-1))
+    return ref.flat() if isinstance(ref, FileTensor) else Held(ref.read().reshape(-1))
 
 
 def reshaped(ref: TensorRef, shape: Shape) -> TensorRef:
@@ -138,7 +138,7 @@ def reshaped(ref: TensorRef, shape: Shape) -> TensorRef:
 
 def identity(ref: TensorRef) -> Hashable:
     """Equal for two names of one tensor."""
-    if isinstance(ref, Stored) and all(ref.shape):
+    if isinstance(ref, FileTensor) and all(ref.shape):
         return ref.blob, ref.offset, ref.shape, ref.stride, ref.dtype
     return id(ref)
 

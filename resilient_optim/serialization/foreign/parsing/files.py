@@ -28,7 +28,7 @@ _READ_AHEAD = 1 << 16
 
 
 @dataclass(frozen=True)
-class File:
+class ForeignFile:
     """`size` bytes of a file from `start` on. A distributed checkpoint packs many into one."""
 
     store: Store
@@ -49,7 +49,7 @@ class File:
     def cut_short(self) -> CorruptCheckpointError:
         return self.corrupt("is cut short: its download or its save did not finish. Get it again.")
 
-    def window(self, offset: int, size: int) -> File:
+    def window(self, offset: int, size: int) -> ForeignFile:
         if offset < 0 or size < 0 or offset + size > self.size:
             raise self.cut_short()
         return replace(self, start=self.start + offset, size=size)
@@ -71,7 +71,7 @@ class File:
         return self.read(offset, size).numpy().tobytes()
 
     def stream(self) -> io.BufferedReader:
-        return io.BufferedReader(_Stream(self), _READ_AHEAD)
+        return io.BufferedReader(_FileStream(self), _READ_AHEAD)
 
     def head(self) -> Any:
         """The first bytes, after ruling out what a failed download leaves in a file's place."""
@@ -101,8 +101,8 @@ class File:
             raise self.corrupt(f"is damaged: it is not well-formed {what} ({cause}).") from error
 
 
-class _Stream(io.RawIOBase):
-    def __init__(self, file: File) -> None:
+class _FileStream(io.RawIOBase):
+    def __init__(self, file: ForeignFile) -> None:
         self._file, self._position = file, 0
 
     def readable(self) -> bool:
@@ -126,7 +126,7 @@ class _Stream(io.RawIOBase):
         return count
 
 
-class Folder:
+class ForeignFolder:
     """A directory. Where the store has no listings, files are still found by name."""
 
     def __init__(self, store: Store) -> None:
@@ -143,23 +143,23 @@ class Folder:
     def names(self, *, folders: bool = False) -> list[str]:
         return sorted(name for name, is_dir in self.listing.items() if is_dir == folders)
 
-    def child(self, name: str) -> Folder:
-        return Folder(self.store.child(name))
+    def child(self, name: str) -> ForeignFolder:
+        return ForeignFolder(self.store.child(name))
 
-    def parent(self) -> Folder:
-        return Folder(self.store.parent())
+    def parent(self) -> ForeignFolder:
+        return ForeignFolder(self.store.parent())
 
-    def find(self, *names: str) -> File | None:
+    def find(self, *names: str) -> ForeignFile | None:
         """The first of these files that exists."""
         for name in names:
             try:
                 if is_plain_name(name):
-                    return File(self.store, name, self.store.size(name))
+                    return ForeignFile(self.store, name, self.store.size(name))
             except FileNotFoundError:
                 continue
         return None
 
-    def require(self, name: str, wanted_by: File) -> File:
+    def require(self, name: str, wanted_by: ForeignFile) -> ForeignFile:
         if file := self.find(name):
             return file
         raise wanted_by.corrupt(
@@ -167,14 +167,14 @@ class Folder:
         )
 
 
-def locate(url: Any, storage_options: dict[str, Any] | None) -> File | Folder:
-    folder = Folder(open_store(url, storage_options))
+def locate(url: Any, storage_options: dict[str, Any] | None) -> ForeignFile | ForeignFolder:
+    folder = ForeignFolder(open_store(url, storage_options))
     if folder.listing or folder.store.parent().url == folder.store.url:
         return folder
     return folder.parent().find(folder.store.name) or folder
 
 
-def nothing_at(folder: Folder) -> ResilientOptimError:
+def nothing_at(folder: ForeignFolder) -> ResilientOptimError:
     """The error for a folder in which nothing was found."""
     if folder.store.parent().url != folder.store.url and folder.parent().listing.get(
         folder.store.name

@@ -20,8 +20,8 @@ import torch
 
 from ....schema.slots import Shape
 from ....tensors.refs import dtype_name
-from .file_tensors import Blob, Stored
-from .files import File
+from .file_tensors import Blob, FileTensor
+from .files import ForeignFile
 
 
 class Opaque:
@@ -49,7 +49,7 @@ class Opaque:
 
 
 @dataclass
-class Subclass:
+class TensorSubclass:
     """A tensor subclass that wraps other tensors, such as torchao's quantised state."""
 
     kind: str
@@ -58,7 +58,7 @@ class Subclass:
     attributes: dict[str, Any]
 
 
-class Storage(NamedTuple):
+class TorchStorage(NamedTuple):
     blob: Blob
     dtype: str
 
@@ -78,20 +78,20 @@ class _Builder:
         raise ValueError("a function is used as an object")
 
 
-def _tensor(storage: Storage, offset: int, shape: Any, stride: Any, *rest: Any) -> Stored:
+def _tensor(storage: TorchStorage, offset: int, shape: Any, stride: Any, *rest: Any) -> FileTensor:
     dtype = next((dtype_name(x) for x in rest if isinstance(x, torch.dtype)), storage.dtype)
     if any(isinstance(x, dict) and (x.get("conj") or x.get("neg")) for x in rest):
         raise ValueError("a tensor is a conjugated or negated view")
-    return Stored(storage.blob, dtype, shape, stride, offset)
+    return FileTensor(storage.blob, dtype, shape, stride, offset)
 
 
-def _wrapper(kind: type[Opaque], dtype: torch.dtype, shape: Any, *rest: Any) -> Subclass:
-    return Subclass(kind.kind, tuple(shape), dtype_name(dtype), {})
+def _wrapper(kind: type[Opaque], dtype: torch.dtype, shape: Any, *rest: Any) -> TensorSubclass:
+    return TensorSubclass(kind.kind, tuple(shape), dtype_name(dtype), {})
 
 
 def _from_type(build: Callable[..., Any], kind: Any, args: Any, state: Any) -> Any:
     tensor = build(*args)
-    if isinstance(tensor, Subclass):
+    if isinstance(tensor, TensorSubclass):
         tensor.attributes = dict(state[0] if isinstance(state, tuple) else state)
     return tensor
 
@@ -154,7 +154,9 @@ _HARMLESS = (
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, stream: IO[bytes], file: File, blob: Callable[[str, int], Blob]) -> None:
+    def __init__(
+        self, stream: IO[bytes], file: ForeignFile, blob: Callable[[str, int], Blob]
+    ) -> None:
         super().__init__(stream, encoding="utf-8")
         self._file, self._blob = file, blob
 
@@ -186,14 +188,16 @@ class _Unpickler(pickle.Unpickler):
         if any(view):
             raise ValueError("a storage is a view of another")
         dtype = _STORAGE_DTYPES[kind.kind.rpartition(".")[2].removesuffix("Storage")]
-        return Storage(self._blob(key, count * getattr(torch, dtype).itemsize), dtype)
+        return TorchStorage(self._blob(key, count * getattr(torch, dtype).itemsize), dtype)
 
 
 def _no_blob(key: str, size: int) -> Blob:
     raise ValueError("it refers to tensor data that it does not hold")
 
 
-def unpickle(stream: IO[bytes], file: File, blob: Callable[[str, int], Blob] = _no_blob) -> Any:
+def unpickle(
+    stream: IO[bytes], file: ForeignFile, blob: Callable[[str, int], Blob] = _no_blob
+) -> Any:
     """`blob(key, size)` finds the bytes of a storage."""
     with file.parsing("pickled data"):
         try:
@@ -212,9 +216,11 @@ def objects(value: Any) -> Iterator[str]:
         if id(item) in seen:
             continue
         seen.add(id(item))
-        if isinstance(item, Opaque | Subclass) or (isinstance(item, type) and Opaque in item.mro()):
+        if isinstance(item, Opaque | TensorSubclass) or (
+            isinstance(item, type) and Opaque in item.mro()
+        ):
             yield item.kind  # type: ignore[union-attr]
-        elif isinstance(item, _Builder | Storage):
+        elif isinstance(item, _Builder | TorchStorage):
             yield "function" if isinstance(item, _Builder) else "torch.Storage"
         elif isinstance(item, dict):
             pending += [*item, *item.values()]
