@@ -17,7 +17,7 @@ from ..schema.slots import STATE_FORMATS
 from ..tensors.regions import is_distributed
 from .core.accumulation import Accumulation
 from .core.declared import DeclaredOptimizer
-from .core.launch_cache import Member, Replay
+from .core.launch_cache import LaunchCache, Member
 from .core.param_names import Group as Group
 from .core.param_names import Params as Params
 from .core.param_names import name_alike, unpacked
@@ -36,7 +36,7 @@ _COMMON_LIMITS: Limits = {
 }
 _SCHEDULED = ("betas", "momentum", "weight_decay")
 """Schedulers move these at every step. A layout depends on them only through their being zero."""
-_SKIPPED_BY_REPLAY = (
+_SKIPPED_BY_CACHE = (
     *("update", "elementwise", "weight", "state_of"),
     *("check_gradient", "loop_params", "step_hook", "optimizer_step"),
 )
@@ -76,7 +76,7 @@ class ResilientOptimizer(DeclaredOptimizer):
     sparse_gradients: ClassVar[bool] = False
     steps_shards = True
     _model: weakref.ref[nn.Module] | None
-    _replay: Replay | None
+    _launch_cache: LaunchCache | None
 
     def __init__(
         self,
@@ -133,11 +133,11 @@ class ResilientOptimizer(DeclaredOptimizer):
 
     def optimizer_step(self) -> None:
         """Update every parameter that has a gradient. Runs without gradient tracking."""
-        if self._replay and not self._replay.run(self.operands):
-            self._replay = None
+        if self._launch_cache and not self._launch_cache.run(self.operands):
+            self._launch_cache = None
         updates: dict[str, list[Update]] = {}
         members: dict[str, list[Member]] = {}
-        stepping = _advanced(self._loop_others() if self._replay else self.loop_params())
+        stepping = _advanced(self._loop_others() if self._launch_cache else self.loop_params())
         for group, param, update in self._updates(stepping):
             if update.grad.numel():  # an empty shard has only taken part in the collectives
                 updates.setdefault(group["backend"], []).append(update)
@@ -147,8 +147,8 @@ class ResilientOptimizer(DeclaredOptimizer):
             for backend in updates
             for job in dispatch.run(updates[backend], backend)
         ]
-        if jobs and not self._replay and self._steps_by_rule_alone():
-            self._replay = Replay(self, jobs, self.operands)
+        if jobs and not self._launch_cache and self._steps_by_rule_alone():
+            self._launch_cache = LaunchCache(self, jobs, self.operands)
 
     def _updates(self, stepping: Iterable[Stepping]) -> Iterator[tuple[Group, Tensor, Update]]:
         for group, state, param in stepping:
@@ -156,15 +156,15 @@ class ResilientOptimizer(DeclaredOptimizer):
                 yield group, param, update
 
     def _loop_others(self) -> Iterator[Stepping]:
-        assert self._replay
-        others = (member for member in self._replay.others if member[1].grad is not None)
+        assert self._launch_cache
+        others = (member for member in self._launch_cache.others if member[1].grad is not None)
         return ((group, self.state_of(param, group), param) for group, param in others)
 
     def _steps_by_rule_alone(self) -> bool:
         """Whether a replay would skip none of a subclass's code."""
         return all(
             getattr(getattr(self, name), "__func__", None) is getattr(ResilientOptimizer, name)
-            for name in _SKIPPED_BY_REPLAY
+            for name in _SKIPPED_BY_CACHE
         )
 
     # What a subclass may use
@@ -219,14 +219,14 @@ class ResilientOptimizer(DeclaredOptimizer):
             self._options[index] = text, (layout := _layout(options))
             if layout != known[1]:
                 self._stale.update(group["params"])
-                self._replay = None
-        if self._replay and not (self.optim_steps and self._replay.is_valid(self)):
-            self._replay = None
+                self._launch_cache = None
+        if self._launch_cache and not (self.optim_steps and self._launch_cache.is_valid(self)):
+            self._launch_cache = None
         everyone = ((group, param) for group in self.param_groups for param in group["params"])
-        for group, param in self._replay.others if self._replay else everyone:
+        for group, param in self._launch_cache.others if self._launch_cache else everyone:
             if param.grad is not None:
                 self.check_gradient(param, group)
-        for _ in self._loop_others() if self._replay else self.loop_params():
+        for _ in self._loop_others() if self._launch_cache else self.loop_params():
             pass
 
     def check_gradient(self, param: Tensor, group: Group) -> None:
@@ -281,14 +281,14 @@ class ResilientOptimizer(DeclaredOptimizer):
         return self._model() if self._model else None
 
     def refresh(self) -> None:
-        self._replay = None
+        self._launch_cache = None
         super().refresh()
         self._accumulation.follow(self)
 
     def _reset_caches(self) -> None:
         super()._reset_caches()
         self._model = None
-        self._replay = None
+        self._launch_cache = None
         self._options: dict[int, tuple[str, str]] = {}
         self._accumulation = Accumulation()
 

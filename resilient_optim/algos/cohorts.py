@@ -90,9 +90,9 @@ class CohortOptimizer(ResilientOptimizer):
         """Nothing here depends on a rank's own rows, so all ranks meet in the same collectives."""
         filling: dict[Hashable, Cohort] = {}
         for group, state, param in stepping:
-            grad, team = param.grad, state.shard.team
+            grad, ranks = param.grad, state.shard.ranks
             assert grad is not None
-            form = state.shape, state.device, grad.dtype, grad.layout, team and team.group
+            form = state.shape, state.device, grad.dtype, grad.layout, ranks and ranks.group
             key = id(group), state.step, form, self.kinship(state)
             cohort = filling.setdefault(key, Cohort(group, [], []))
             cohort.states.append(state)

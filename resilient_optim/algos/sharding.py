@@ -38,7 +38,7 @@ def gradient(param: Any) -> Tensor:
     return grad.to_local()
 
 
-class Team:
+class RankGroup:
     """The ranks of one process group. Tensors travel on `device`, if it is given."""
 
     def __init__(self, group: dist.ProcessGroup, device: str | None = None) -> None:
@@ -68,7 +68,7 @@ class Team:
 class Shard:
     """All the rows. Every rank must call the collectives in the same order, even with no rows."""
 
-    team: Team | None = None
+    ranks: RankGroup | None = None
     """The ranks that hold the other rows."""
     offset = 0
     """The index, in the flattened parameter, of the first element that is here."""
@@ -107,11 +107,11 @@ WHOLE = Shard()
 class RowShard(Shard):
     """One of the runs of rows that `torch.chunk` makes. The last ones may be short or empty."""
 
-    team: Team
+    ranks: RankGroup
 
     def __init__(self, param: Any, split: RowSplit) -> None:
         self.mesh, self.placements, self.length = param.device_mesh, param.placements, len(param)
-        self.team = Team(self.mesh.get_group(split.mesh_axis), self.mesh.device_type)
+        self.ranks = RankGroup(self.mesh.get_group(split.mesh_axis), self.mesh.device_type)
         self.chunk, self.start, self.stop = split.chunk, split.rows.start, split.rows.stop
         self.offset = self.start * math.prod(param.shape[1:])
 
@@ -119,24 +119,24 @@ class RowShard(Shard):
         return whole[self.start : self.stop]
 
     def gather(self, rows: Tensor, to: int | None = None) -> Tensor:
-        team, missing = self.team, self.chunk - len(rows)
+        ranks, missing = self.ranks, self.chunk - len(rows)
         padded = torch.cat([rows, rows.new_zeros(missing, *rows.shape[1:])]) if missing else rows
-        sent = team.outgoing(padded)
-        if to not in (None, team.index):
-            dist.gather(sent, None, team.members[to], team.group)  # type: ignore[index]
+        sent = ranks.outgoing(padded)
+        if to not in (None, ranks.index):
+            dist.gather(sent, None, ranks.members[to], ranks.group)  # type: ignore[index]
             return rows
-        whole = sent.new_empty(len(team.members), *sent.shape)
+        whole = sent.new_empty(len(ranks.members), *sent.shape)
         if to is None:
-            dist.all_gather(list(whole), sent, team.group)
+            dist.all_gather(list(whole), sent, ranks.group)
         else:
-            dist.gather(sent, list(whole), team.members[to], team.group)
+            dist.gather(sent, list(whole), ranks.members[to], ranks.group)
         return whole.flatten(0, 1)[: self.length].to(rows.device)
 
     def sum(self, partial: Tensor) -> Tensor:
-        return self.team.reduce(partial, dist.ReduceOp.SUM)
+        return self.ranks.reduce(partial, dist.ReduceOp.SUM)
 
     def max(self, partial: Tensor) -> Tensor:
-        return self.team.reduce(partial, dist.ReduceOp.MAX)
+        return self.ranks.reduce(partial, dist.ReduceOp.MAX)
 
     def mean(self, by_row: Tensor) -> Tensor:
         return self.sum(by_row.sum(-1)) / self.length
@@ -192,6 +192,6 @@ def shard_of(param: Any, label: str = "a parameter") -> Shard:
         return WHOLE
     shard = RowShard(param, split)
     # The collectives order the shards by rank, and the mesh may order them otherwise.
-    if param.device_mesh.get_local_rank(split.mesh_axis) != shard.team.index:
+    if param.device_mesh.get_local_rank(split.mesh_axis) != shard.ranks.index:
         raise InvalidArgumentError(f"{label} {NOT_CHUNKED}.")
     return shard

@@ -29,7 +29,7 @@ from .base import CommonOptions, Group, Params
 from .core.param_names import unpacked
 from .core.state import State
 from .helpers.hidden_matrices import is_hidden, outer_parameters
-from .helpers.owners import DividingOptimizer, Task
+from .helpers.owners import MatrixTask, OwnerOptimizer
 from .helpers.weight_update import accumulated, add_in_subspace, descend_in_subspace, write_back
 from .limits import BOOLEAN, COUNT, NOT_NEGATIVE, Limits
 from .sharding import WHOLE, gradient
@@ -54,7 +54,7 @@ COEFFICIENTS = {
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
-class Trion(DividingOptimizer):
+class Trion(OwnerOptimizer):
     """A group with `use_muon=True` takes Trion's steps, one with False takes Adam's at `aux_lr`.
 
     A group that does not say is split in two: hidden matrices, and then all the rest.
@@ -155,7 +155,7 @@ class Trion(DividingOptimizer):
         for tasks in self.rounds():
             self._step_round(tasks)
 
-    def _step_round(self, tasks: list[Task]) -> None:
+    def _step_round(self, tasks: list[MatrixTask]) -> None:
         """Stage by stage, so that no rank waits for a message while it has a matrix to work on."""
         steps = [_MatrixStep(task) for task in tasks]
         for step in steps:
@@ -167,7 +167,7 @@ class Trion(DividingOptimizer):
 class _MatrixStep:
     """Advance the momentum, orthogonalise its strongest part, and step along that."""
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: MatrixTask) -> None:
         self.task, (group, state, param, *_) = task, task
         rows, columns = matrix_shape(param.shape)
         # The original's two routes disagree on the basis unless the matrix is wide. Both are kept.
@@ -189,11 +189,11 @@ class _MatrixStep:
         self.direction.copy_(newton_schulz(*arguments, prefer_triton=kind == "triton"))
 
     def apply(self, weight: Encoded) -> None:
-        (group, state, param, team, worker), chosen = self.task, self.chosen
-        if team is not None:
+        (group, state, param, ranks, worker), chosen = self.task, self.chosen
+        if ranks is not None:
             # The ranks that hold rows of the momentum must also know what to take out of it.
             spent = [] if state.shard is WHOLE else [chosen.coefficients]
-            team.broadcast([chosen.parts["indices"], self.direction, *spent], worker)
+            ranks.broadcast([chosen.parts["indices"], self.direction, *spent], worker)
         if "momentum_buffer" in state:
             loss = float(group["momentum"]) - 1
             add_in_subspace(self.momentum, chosen, chosen.coefficients, state, alpha=loss)

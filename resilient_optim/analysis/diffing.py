@@ -208,7 +208,7 @@ def render_diff(result: dict[str, Any]) -> str:
     for kind, title in _TITLES.items():
         entries = result[kind]
         if kind in ("values", "weights"):
-            entries = sorted(entries, key=_gravity)
+            entries = sorted(entries, key=_largest_first)
         folded = fold_names(map(_words, entries))
         lines += ["", f"{title} ({len(entries):,})"] if entries else []
         width = max((len(printable(name)) for name, _, _ in folded[:_SHOWN]), default=0)
@@ -220,7 +220,7 @@ def render_diff(result: dict[str, Any]) -> str:
     return "\n".join(map(printable, lines + result["notes"]))
 
 
-def _gravity(entry: dict[str, Any]) -> float:
+def _largest_first(entry: dict[str, Any]) -> float:
     relative = entry.get("relative", 0.0)
     return -math.inf if relative is None else -relative
 

@@ -17,10 +17,10 @@ from ..migration.remap import step_of
 from ..schema.slots import PLAIN, STEP, Role
 from ..schema.snapshot import ParamState, SlotState, Snapshot, TensorRef, Weight
 from ..serialization.progress import Advance, progress
-from ..tensors.refs import Computed, row_chunks
+from ..tensors.refs import ComputedRef, row_chunks
 from .diagnosis import diagnose
 from .summary import selects
-from .updates import Step, expected_gradient, options_by_name
+from .updates import ImpliedUpdate, expected_gradient, options_by_name
 
 _BOOKKEEPING = (Role.COUNTER, Role.KEY, Role.BIRTH)
 _NEAR_BOUND = 1.05
@@ -105,7 +105,7 @@ def statistics(snapshot: Snapshot, param: str | None = None) -> dict[str, Any]:
     with progress("Reading", total) as advance:
         for key, name, state in chosen:
             state = replace(state, slots={n: _read_once(s) for n, s in state.slots.items()})
-            step = Step(state, snapshot.optimizers[key].family, options[key].get(name, {}))
+            step = ImpliedUpdate(state, snapshot.optimizers[key].family, options[key].get(name, {}))
             found = _param(state, step, snapshot.weights.get(name), advance)
             params[f"{name} ({key})" if name in params else name] = found
     return {"params": params, "findings": diagnose(params)}
@@ -123,7 +123,7 @@ def _read_once(held: SlotState) -> SlotState:
                 last[rows] = ref.read(rows)
             return last[rows]
 
-        return Computed(ref.shape, ref.dtype, compute)
+        return ComputedRef(ref.shape, ref.dtype, compute)
 
     return replace(held, parts={name: remembering(ref) for name, ref in held.parts.items()})
 
@@ -175,7 +175,7 @@ def _chunks(shape: tuple[int, ...], advance: Advance) -> Iterator[range | None]:
 
 
 def _param(
-    state: ParamState, step: Step, weight: Weight | None, advance: Advance
+    state: ParamState, step: ImpliedUpdate, weight: Weight | None, advance: Advance
 ) -> dict[str, Any]:
     shape = state.shape or ()
     slots = {

@@ -53,13 +53,13 @@ def selects(glob: str | None, name: str) -> bool:
 
 
 def _optimizer(state: OptimizerState, glob: str | None, stored: dict[str, Any]) -> dict[str, Any]:
-    homes = {name: index for index, group in enumerate(state.groups) for name in group.params}
+    group_of = {name: index for index, group in enumerate(state.groups) for name in group.params}
     return {
         "name": state.name,
         "named": state.named,
         "groups": [{"params": g.params, "options": simplify(g.options)} for g in state.groups],
         "params": {
-            name: _param(param, homes.get(name), stored.get(name, {}))
+            name: _param(param, group_of.get(name), stored.get(name, {}))
             for name, param in state.params.items()
             if selects(glob, name)
         },

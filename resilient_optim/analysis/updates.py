@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..containers.coding import decoded
-from ..migration.moments import POWERS, filled, floats, moment, restrained, scaled
+from ..migration.moments import POWERS, bias_factor, floats, moment, scaled, with_clamped_momentum
 from ..migration.remap import step_of, without_births
 from ..schema.plain import simplify
 from ..schema.slots import Role
@@ -31,14 +31,14 @@ def options_by_name(optimizer: OptimizerState) -> dict[str, dict[str, Any]]:
     return {n: own for g in optimizer.groups for own in [simplify(g.options)] for n in g.params}
 
 
-class Step:
+class ImpliedUpdate:
     """One parameter's next update, if the next gradient is as the moments expect it.
 
     Weight decay and clipping are left out.
     """
 
     def __init__(self, state: ParamState, family: str, options: Mapping[str, Any]) -> None:
-        state, self.family = without_births(restrained(state)), family
+        state, self.family = without_births(with_clamped_momentum(state)), family
         powers = POWERS.get(family, (1, 2))
         self.first, self.second = (moment(state, p) if p in powers else None for p in (1, 2))
         self.rates: TensorRef | None = None
@@ -50,9 +50,9 @@ class Step:
             if slot.role is Role.RATE:
                 self.rates = decoded(held)
             elif slot.role is Role.MAXIMUM and slot.power == 2:
-                self.second = scaled(decoded(held), 1 / filled(slot, step_of(state)))
+                self.second = scaled(decoded(held), 1 / bias_factor(slot, step_of(state)))
             elif slot.role is Role.SUM and slot.power == 1 and powers == (1,):
-                self._gain = filled(slot, step_of(state))
+                self._gain = bias_factor(slot, step_of(state))
         eps, lr = options.get("eps"), options.get("lr")
         self._eps = eps if isinstance(eps, float) and self.first else 0.0
         self.negligible = max(self._eps, 1e-18)
@@ -135,7 +135,7 @@ def conversion_error(before: Snapshot, after: Snapshot) -> dict[str, Any]:
         if families[0] == families[1]:
             _add_slots(slots, old, new, windows)
         steps = [
-            Step(state, family, known[key].get(name, {}))
+            ImpliedUpdate(state, family, known[key].get(name, {}))
             for state, family, known in zip((old, new), families, options, strict=True)
         ]
         alike = families[0] == families[1] or all(s.first and s.second for s in steps)
@@ -179,7 +179,9 @@ def _add_slots(
                 distance.add(floats(before, rows), floats(after, rows), weight)
 
 
-def _add_update(distance: Distance, old: Step, new: Step, windows: list[Window]) -> None:
+def _add_update(
+    distance: Distance, old: ImpliedUpdate, new: ImpliedUpdate, windows: list[Window]
+) -> None:
     for rows, weight in windows:
         (first, second), (new_first, new_second) = old.read(rows), new.read(rows)
         gradient = expected_gradient(first, second)

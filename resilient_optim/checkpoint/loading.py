@@ -10,7 +10,7 @@ from torch import nn
 
 from ..live.rebind import follow_edit
 from ..live.restore import restore
-from ..live.training_state import LiveRun, Optimizers
+from ..live.training_state import Optimizers, TrainingState
 from ..migration.groups import Policy
 from ..migration.report import Report
 from ..serialization.opening import (
@@ -58,16 +58,18 @@ def load(
         timeout: the seconds to wait for another rank, at each stage.
     """
     if peers := find_peers(process_group, timeout):
-        meeting = peers.meet(f"load {locate(url, storage_options).url}")
-        build = partial(LiveRun, optimizer, model, extras)
-        joint = JointLoad(meeting, build, weights, migrate, hyperparameters)
+        coordinator = peers.coordinator_for(f"load {locate(url, storage_options).url}")
+        build = partial(TrainingState, optimizer, model, extras)
+        joint = JointLoad(coordinator, build, weights, migrate, hyperparameters)
         return joint.from_url(url, storage_options)
-    policy, run = as_policy(migrate), LiveRun(optimizer, model, extras)
-    apply = partial(restore, run, weights=weights, migrate=policy, hyperparameters=hyperparameters)
+    policy, training = as_policy(migrate), TrainingState(optimizer, model, extras)
+    apply = partial(
+        restore, training, weights=weights, migrate=policy, hyperparameters=hyperparameters
+    )
     if checkpoint := open_checkpoint(url, storage_options):
         with progress(f"Reading {checkpoint.store.name}", checkpoint.nbytes) as checkpoint.advance:
             return apply(checkpoint.snapshot)
-    live = run.target().snapshot
+    live = training.target().snapshot
     return apply(open_snapshot(url, storage_options, model=model, live=live, repair=True))
 
 

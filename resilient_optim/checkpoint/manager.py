@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from ..live.restore import restore
-from ..live.training_state import LiveRun, Optimizers
+from ..live.training_state import Optimizers, TrainingState
 from ..migration.groups import Policy
 from ..migration.report import Report
 from ..schema.errors import (
@@ -94,15 +94,15 @@ class CheckpointManager:
         retention = Retention(
             keep_last, keep_every, keep_best, keep_optimizer_last, best_metric, best_mode
         )
-        self._ledger = RunHistory(open_store(url, storage_options), retention)
-        self.url = self._ledger.store.url
+        self._history = RunHistory(open_store(url, storage_options), retention)
+        self.url = self._history.store.url
         self.optimizer, self.model, self.extras = optimizer, model, extras
         self._peers = find_peers(process_group, timeout)
         self._live()  # wrong arguments show now, and not at the first save
         self.should_stop = False
         """Set by `maybe_save`, once it has saved for a signal that asks the process to end."""
         self._weights = weights
-        self._jobs = SaveJobs(self._ledger, state_format, check_finite=check_finite)
+        self._jobs = SaveJobs(self._history, state_format, check_finite=check_finite)
         self._staging, self._background = Staging(), Background()
         self._started: int | None = None
         """The step of the last save that has not been seen to fail, or that of the resume."""
@@ -110,8 +110,8 @@ class CheckpointManager:
         self._intervals = Intervals(every_steps, every_seconds)
         self._signals = Signals(save_on_signals)
 
-    def _live(self) -> LiveRun:
-        return LiveRun(self.optimizer, self.model, self.extras)
+    def _live(self) -> TrainingState:
+        return TrainingState(self.optimizer, self.model, self.extras)
 
     # Resuming
 
@@ -145,34 +145,36 @@ class CheckpointManager:
                 )
 
         if self._peers:
-            meeting = self._peers.meet(f"resume {self.url}{'' if step is None else f' at {step}'}")
-            joint = JointLoad(meeting, self._live, weights, migrate, hyperparameters)
-            resumed, report, remarks = joint.from_run(
-                self._ledger.store, partial(self._resume_from, step)
+            coordinator = self._peers.coordinator_for(
+                f"resume {self.url}{'' if step is None else f' at {step}'}"
             )
-            self._ledger.step = resumed
+            joint = JointLoad(coordinator, self._live, weights, migrate, hyperparameters)
+            resumed, report, remarks = joint.from_run(
+                self._history.store, partial(self._resume_from, step)
+            )
+            self._history.step = resumed
         else:
             policy = as_policy(migrate)
             _, report, remarks, _ = self._resume_from(step, attempt)
-        self._jobs.surveyed, self._started = True, self._ledger.step
-        report.step = self._ledger.step or 0
+        self._jobs.scanned, self._started = True, self._history.step
+        report.step = self._history.step or 0
         self._intervals.restart(report.step)
         report.warnings[:0] = remarks
         _warn(remarks)
         return report
 
     def _resume_from(self, step: int | None, attempt: Attempt) -> Resumption:
-        run = self._ledger.survey()
+        run = self._history.rescan()
         if step is None:
             found = resume_newest(self.url, run, attempt)
         else:
             found = resume_step(self.url, run, checked_step(step), attempt)
-        if not found.saved and (names := self._ledger.strangers()):
+        if not found.saved and (names := self._history.foreign_checkpoints()):
             found.warnings.append(
                 f"This starts a new run, though {self.url} holds {names[-1]}, which no manager "
                 "wrote. To go on from that, call resilient_optim.load."
             )
-        self._ledger.resumed(found.saved, found.damaged)
+        self._history.resumed(found.saved, found.damaged)
         return found
 
     # Saving
@@ -223,7 +225,7 @@ class CheckpointManager:
             raise InvalidArgumentError(
                 f"metrics must be a dict of numbers, as {{'loss': 2.5}}, not {metrics!r:.80}."
             ) from None
-        retention = self._ledger.retention
+        retention = self._history.retention
         alone = not (retention.keep_last or retention.keep_every)
         if (numbers or alone) and retention.keep_best and retention.best_metric not in numbers:
             text = f"keep_best goes by {retention.best_metric!r}, which is not among the metrics."
@@ -242,7 +244,7 @@ class CheckpointManager:
         due = step != self._started and self._intervals.due(step)
         vote = Vote(step, self._signals.take(), due, self._background.ended)
         if self._peers and (self._signals.watching or self._intervals.timed):
-            vote = count_votes(self._peers.meet(f"check on {self.url}"), vote)
+            vote = count_votes(self._peers.coordinator_for(f"check on {self.url}"), vote)
         elif self._peers:  # the steps alone decide, and a failure is raised by the next save
             vote = vote._replace(ended=False)
         if received := vote.signals:
@@ -267,14 +269,14 @@ class CheckpointManager:
         try:
             remarks = self._background.collect()
         except Exception:
-            self._started = None if self._peers else self._ledger.step
+            self._started = None if self._peers else self._history.step
             raise
         _warn(remarks)
 
     def steps(self) -> list[int]:
         """The committed steps whose manifests can be read, ascending. Waits as `wait` does."""
         self.wait()
-        return [saved.step for saved in scan(self._ledger.store) if saved.id]
+        return [saved.step for saved in scan(self._history.store) if saved.id]
 
     def close(self) -> None:
         """Wait, then give back the copy's memory and the signals."""

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from ..containers.coding import check_layout, decoded
-from ..live.training_state import LiveRun, Optimizers
+from ..live.training_state import Optimizers, TrainingState
 from ..schema.errors import NamingError
 from ..schema.plain import Tagged
 from ..schema.slots import PLAIN, Role
 from ..schema.snapshot import SlotState, Snapshot, TensorRef
 from ..serialization.opening import Location, StorageOptions, open_snapshot
-from ..tensors.refs import Held
+from ..tensors.refs import MemoryRef
 
 
 class Slots(Mapping[str, Tensor]):
@@ -48,14 +48,14 @@ class Slots(Mapping[str, Tensor]):
 
 def _gathered(ref: TensorRef) -> TensorRef:
     """The whole tensor. For one that is spread over ranks, all of them must ask."""
-    if not isinstance(ref, Held) or ref.region is None:
+    if not isinstance(ref, MemoryRef) or ref.region is None:
         return ref
     whole = ref.tensor.new_empty(ref.shape)
     for rows, holder in zip(whole.split(ref.region.chunk), ref.region.holders[0], strict=False):
         if holder == torch.distributed.get_rank():
             rows.copy_(ref.tensor)
         torch.distributed.broadcast(rows.view(-1).view(torch.uint8), holder)
-    return Held(whole)
+    return MemoryRef(whole)
 
 
 def _is_numeric(held: SlotState) -> bool:
@@ -85,7 +85,7 @@ def named_state(
     look-up, so copy what should outlast the next step: `dict(state[name])`. Looking up
     state that is spread over ranks gathers it, so every rank must do so, in the same order.
     """
-    snapshot = LiveRun(optimizer, model).capture_optimizers()
+    snapshot = TrainingState(optimizer, model).capture_optimizers()
     return _by_name(snapshot, "The optimizer does not know its parameters' names. Pass the model.")
 
 

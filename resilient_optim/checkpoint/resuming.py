@@ -37,7 +37,7 @@ def resume_newest(url: str, run: list[CheckpointInfo], attempt: Attempt) -> Resu
                 problem = str(error)
                 damaged.append(saved)
             else:
-                return Resumption(saved, report, skipped + _doubts(saved, run), damaged)
+                return Resumption(saved, report, skipped + _history_warnings(saved, run), damaged)
         skipped.append(f"Skipped step {saved.step}. {problem}")
     if all(saved.status == "unfinished" for saved in run):
         report = Report(notes=[f"{url} holds no checkpoint, so this is a new run."])
@@ -48,7 +48,7 @@ def resume_newest(url: str, run: list[CheckpointInfo], attempt: Attempt) -> Resu
     )
 
 
-def _doubts(chosen: CheckpointInfo, run: list[CheckpointInfo]) -> list[str]:
+def _history_warnings(chosen: CheckpointInfo, run: list[CheckpointInfo]) -> list[str]:
     if chosen.history != "current":
         return [f"Step {chosen.step} is not of the latest history, none of which could be loaded."]
     further = [saved.step for saved in run if saved.history == "other" and saved.step > chosen.step]

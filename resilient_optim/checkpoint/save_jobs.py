@@ -21,28 +21,30 @@ from ..serialization.writing.writer import Draft
 from .background import Job
 from .ranks.coordinator import Peers
 from .ranks.saving import JointSave
-from .saving import alone
+from .saving import for_single_process
 from .staging import Staging, finish
 
 
 class SaveJobs:
     """Without a `staging`, a job reads the live tensors, and must be done before they change."""
 
-    def __init__(self, ledger: RunHistory, state_format: str | None, *, check_finite: bool) -> None:
-        self._ledger, self._state_format = ledger, state_format
-        self._writer = RunWriter(ledger, check_finite=check_finite)
-        self.surveyed = False
+    def __init__(
+        self, history: RunHistory, state_format: str | None, *, check_finite: bool
+    ) -> None:
+        self._history, self._state_format = history, state_format
+        self._writer = RunWriter(history, check_finite=check_finite)
+        self.scanned = False
         """Whether what the run held before this manager has been looked at."""
 
     def single(
         self, take: Callable[[], Snapshot], step: int, staging: Staging | None, overwrite: bool
     ) -> Job:
         early = self._place_early(step, overwrite)
-        snapshot = alone(take(), self._state_format)
+        snapshot = for_single_process(take(), self._state_format)
         flat = staging.copy(snapshot) if staging else flatten(snapshot)
 
         def job() -> list[str]:
-            placement = self._make_room(early, step, overwrite)
+            placement = self._place(early, step, overwrite)
             return self._prune(self._writer.add(finish(flat), placement))
 
         return job
@@ -64,44 +66,44 @@ class SaveJobs:
 
         def begin() -> str | None:
             nonlocal placement
-            placement = self._make_room(placement, step, overwrite)
+            placement = self._place(placement, step, overwrite)
             return None if placement.previous is None else step_name(placement.previous)
 
         def commit(draft: Draft, document: dict[str, Any], index: Index) -> list[str]:
             assert placement is not None
             return self._prune(self._writer.commit(draft, document, index, placement))
 
-        meeting = peers.meet(f"save to {self._ledger.store.url}")
+        coordinator = peers.coordinator_for(f"save to {self._history.store.url}")
         return partial(
-            JointSave(meeting, take, self._state_format, check=check, staging=staging).write,
-            self._ledger.home(step),
+            JointSave(coordinator, take, self._state_format, check=check, staging=staging).write,
+            self._history.directory(step),
             commit,
             begin=begin,
-            sharing=self._writer.sharing,
+            frozen_weights=self._writer.frozen_weights,
             check_finite=self._writer.check_finite,
         )
 
     def _place_early(self, step: int, overwrite: bool) -> Placement | None:
         """Where a refusal is likely, it should come from this call and not from a later one."""
-        ledger = self._ledger
-        if self.surveyed and (ledger.step is None or step > ledger.step):
+        history = self._history
+        if self.scanned and (history.step is None or step > history.step):
             return None
-        if not self.surveyed:
-            found = [saved for saved in ledger.survey() if saved.status != "unfinished"]
-            self.surveyed = True
+        if not self.scanned:
+            found = [saved for saved in history.rescan() if saved.status != "unfinished"]
+            self.scanned = True
             if found:
                 text = (
-                    f"{ledger.store.url} already holds {plural(len(found), 'checkpoint')}, up to "
+                    f"{history.store.url} already holds {plural(len(found), 'checkpoint')}, up to "
                     f"step {found[-1].step}, but resume() was not called. This job starts anew "
                     "beside them, and will never prune them."
                 )
                 warnings.warn(printable(text), ResilientOptimWarning, stacklevel=4)
-        return ledger.place(step, overwrite=overwrite)
+        return history.place(step, overwrite=overwrite)
 
-    def _make_room(self, early: Placement | None, step: int, overwrite: bool) -> Placement:
-        placement = early or self._ledger.place(step, overwrite=overwrite)
+    def _place(self, early: Placement | None, step: int, overwrite: bool) -> Placement:
+        placement = early or self._history.place(step, overwrite=overwrite)
         with suppress(StorageError):  # tried again after the commit, and then reported
-            self._ledger.make_room()
+            self._history.clear_dead_saves()
         return placement
 
     def _prune(self, saved: CheckpointInfo) -> list[str]:
@@ -112,7 +114,7 @@ class SaveJobs:
                 f"Step {saved.step} was saved, but resume() will pass over it. {saved.problem}"
             )
         try:
-            self._ledger.prune()
+            self._history.prune()
         except ResilientOptimError as error:
             remarks.append(f"Step {saved.step} was saved, but pruning failed. {error}")
         return remarks

@@ -10,7 +10,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from ..live.training_state import LiveRun, Optimizers
+from ..live.training_state import Optimizers, TrainingState
 from ..migration.precision import in_format
 from ..schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
 from ..schema.snapshot import Snapshot
@@ -18,7 +18,7 @@ from ..serialization.format.document import flatten
 from ..serialization.format.index import Index
 from ..serialization.opening import Location, StorageOptions
 from ..serialization.store import open_store
-from ..serialization.writing.writer import Draft, make_way, write_checkpoint
+from ..serialization.writing.writer import Draft, check_destination, write_checkpoint
 from .ranks.coordinator import TIMEOUT, ProcessGroup, find_peers
 from .ranks.saving import JointSave
 from .ranks.write_plan import refuse_partial
@@ -58,8 +58,10 @@ def save(
     store = open_store(url, storage_options)
     peers = find_peers(process_group, timeout)
     if peers is None:
-        snapshot = capture(LiveRun(optimizer, model, extras), step, weights)
-        write_checkpoint(store, flatten(alone(snapshot, state_format)), overwrite=overwrite)
+        snapshot = capture(TrainingState(optimizer, model, extras), step, weights)
+        write_checkpoint(
+            store, flatten(for_single_process(snapshot, state_format)), overwrite=overwrite
+        )
         return
 
     def commit(draft: Draft, document: dict[str, Any], index: Index) -> list[str]:
@@ -67,10 +69,10 @@ def save(
         return []
 
     JointSave(
-        peers.meet(f"save to {store.url}"),
-        lambda: capture(LiveRun(optimizer, model, extras), step, weights),
+        peers.coordinator_for(f"save to {store.url}"),
+        lambda: capture(TrainingState(optimizer, model, extras), step, weights),
         state_format,
-        check=lambda: make_way(store, overwrite),
+        check=lambda: check_destination(store, overwrite),
     ).write(store, commit)
 
 
@@ -84,9 +86,11 @@ def checked_step(step: Any) -> int:
     return operator.index(step)
 
 
-def capture(run: LiveRun, step: int | None, weights: bool | Collection[str]) -> Snapshot:
+def capture(training: TrainingState, step: int | None, weights: bool | Collection[str]) -> Snapshot:
     """The snapshot that a save writes. Its tensors are still the live ones."""
-    snapshot = run.capture(step=None if step is None else checked_step(step), weights=bool(weights))
+    snapshot = training.capture(
+        step=None if step is None else checked_step(step), weights=bool(weights)
+    )
     if isinstance(weights, Collection):
         _keep_values(snapshot, set(weights))
     for optimizer in snapshot.optimizers.values():
@@ -107,7 +111,7 @@ def capture(run: LiveRun, step: int | None, weights: bool | Collection[str]) -> 
     return snapshot
 
 
-def alone(snapshot: Snapshot, state_format: str | None) -> Snapshot:
+def for_single_process(snapshot: Snapshot, state_format: str | None) -> Snapshot:
     """A captured snapshot as one process writes it."""
     if dist.is_available() and dist.is_initialized():
         refuse_partial(snapshot)

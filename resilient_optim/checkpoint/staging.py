@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ..migration.matching.fingerprint import fingerprint, sample
 from ..schema.snapshot import Snapshot, TensorRef
-from ..serialization.format.document import Flat, flatten
+from ..serialization.format.document import FlatSnapshot, flatten
 from ..tensors.memory import host_tensor
-from ..tensors.refs import Held, row_chunks, torch_dtype
+from ..tensors.refs import MemoryRef, row_chunks, torch_dtype
 
 _LATER = "later"
 
@@ -18,16 +18,16 @@ class Staging:
     """Holds one copy. It is overwritten by the next, so its writer must have ended by then."""
 
     def __init__(self) -> None:
-        self._buffers: dict[str, Held] = {}
+        self._buffers: dict[str, MemoryRef] = {}
 
-    def copy(self, snapshot: Snapshot) -> Flat:
+    def copy(self, snapshot: Snapshot) -> FlatSnapshot:
         """The snapshot's values as they are now. Pass the result to `finish` before writing it."""
         for weight in snapshot.weights.values():
             if "" in weight.parts and not weight.fingerprint:
                 weight.fingerprint = _LATER
         return self.hold(flatten(snapshot))
 
-    def hold(self, flat: Flat) -> Flat:
+    def hold(self, flat: FlatSnapshot) -> FlatSnapshot:
         """Put copies in the place of the tensors of `flat`, and return it."""
         refs = {key: ref for section in flat.sections.values() for key, ref in section.items()}
         # What no longer fits goes first, so that an edit of the model never needs two copies.
@@ -42,11 +42,11 @@ class Staging:
         return flat
 
     def _stage(self, key: str, ref: TensorRef) -> torch.device:
-        source: Tensor | None = ref.tensor if isinstance(ref, Held) else None
+        source: Tensor | None = ref.tensor if isinstance(ref, MemoryRef) else None
         pinned = source is not None and source.is_cuda
         if key not in self._buffers:
             empty = host_tensor(ref.shape, torch_dtype(ref.dtype), pinned=pinned)
-            self._buffers[key] = Held(empty)
+            self._buffers[key] = MemoryRef(empty)
         buffer = self._buffers[key]
         if source is not None:
             buffer.tensor.copy_(source, non_blocking=pinned)
@@ -59,11 +59,11 @@ class Staging:
         self._buffers = {}
 
 
-def _fits(buffer: Held, ref: TensorRef | None) -> bool:
+def _fits(buffer: MemoryRef, ref: TensorRef | None) -> bool:
     return ref is not None and (buffer.shape, buffer.dtype) == (tuple(ref.shape), ref.dtype)
 
 
-def finish(flat: Flat) -> Flat:
+def finish(flat: FlatSnapshot) -> FlatSnapshot:
     """Work out from the copy what `Staging.copy` put off."""
     for weight in flat.document["weights"].values():
         if weight["fingerprint"] == _LATER:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..schema.errors import CheckpointNotFoundError
 from ..serialization.opening import Location, StorageOptions, open_snapshot
-from ..tensors.refs import own
+from ..tensors.refs import read_owned
 
 
 def read_weights(url: Location, *, storage_options: StorageOptions = None) -> dict[str, Tensor]:
@@ -20,7 +20,7 @@ def read_weights(url: Location, *, storage_options: StorageOptions = None) -> di
     for name, weight in snapshot.weights.items():
         for part, ref in weight.parts.items():
             keys = (f"{known}.{part}" if part else known for known in (name, *weight.aliases))
-            tensors |= dict.fromkeys(keys, own(ref))
+            tensors |= dict.fromkeys(keys, read_owned(ref))
     if not tensors:
         raise CheckpointNotFoundError(
             f"{snapshot.source} holds no weights: it was saved without a model, or with "

@@ -15,7 +15,7 @@ from ..schema.errors import CorruptCheckpointError
 from ..schema.slots import PLAIN, ResolvedSlot, Role, Storage
 from ..schema.snapshot import SlotState, TensorRef
 from ..tensors.portable import from_portable
-from ..tensors.refs import Computed, Held, row_chunks, torch_dtype
+from ..tensors.refs import ComputedRef, MemoryRef, row_chunks, torch_dtype
 from .base import Container, container_type
 
 _ENCODED_ELEMENTS = 4 << 20
@@ -48,8 +48,8 @@ def initial(slot: ResolvedSlot, device: torch.device | str, weight: Tensor | Non
     return kind(slot.storage, slot.shape, parts)
 
 
-def holding(slot: ResolvedSlot, container: Container) -> SlotState:
-    return SlotState(slot, {name: Held(part) for name, part in container.parts.items()})
+def as_slot_state(slot: ResolvedSlot, container: Container) -> SlotState:
+    return SlotState(slot, {name: MemoryRef(part) for name, part in container.parts.items()})
 
 
 def check_layout(state: SlotState, where: str) -> None:
@@ -80,11 +80,13 @@ def decoded(state: SlotState) -> TensorRef:
     slot = state.slot
     if slot.storage == PLAIN:
         value = torch.as_tensor(from_portable(state.value))
-        return Held(value.to_dense() if value.is_sparse else value)
+        return MemoryRef(value.to_dense() if value.is_sparse else value)
     if slot.storage.kind == "dense":
         return state.parts[""]
     if container_type(slot.storage).rowwise:
-        by_rows = Computed(slot.shape, "float32", lambda rows: open_container(state, rows).decode())
+        by_rows = ComputedRef(
+            slot.shape, "float32", lambda rows: open_container(state, rows).decode()
+        )
         return streamed(by_rows)
     kept: list[Callable[[slice], Tensor]] = []  # from the first rows that are read to the last
 
@@ -95,7 +97,7 @@ def decoded(state: SlotState) -> TensorRef:
         kept.extend([decode] * (rows.stop < slot.shape[0]))
         return decode(slice(rows.start, rows.stop))
 
-    return Computed(slot.shape, "float32", compute)
+    return ComputedRef(slot.shape, "float32", compute)
 
 
 def streamed(ref: TensorRef) -> TensorRef:
@@ -114,7 +116,7 @@ def streamed(ref: TensorRef) -> TensorRef:
         assert whole is not None
         return whole
 
-    return Computed(ref.shape, ref.dtype, compute)
+    return ComputedRef(ref.shape, ref.dtype, compute)
 
 
 def encoded(slot: ResolvedSlot, values: TensorRef) -> SlotState:
@@ -144,7 +146,7 @@ class _Encoding:
     def parts(self) -> dict[str, TensorRef]:
         parts: dict[str, TensorRef] = {}
         for name, (shape, dtype) in self._layout.items():
-            parts[name] = Computed(shape, dtype, partial(self._read, name))
+            parts[name] = ComputedRef(shape, dtype, partial(self._read, name))
             parts[name].byproduct = name != self._first
         return parts
 
@@ -202,4 +204,4 @@ def recoded(state: SlotState, storage: Storage) -> SlotState:
 def cast(ref: TensorRef, dtype: str) -> TensorRef:
     if ref.dtype == dtype:
         return ref
-    return Computed(ref.shape, dtype, lambda rows: ref.read(rows).to(torch_dtype(dtype)))
+    return ComputedRef(ref.shape, dtype, lambda rows: ref.read(rows).to(torch_dtype(dtype)))

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..kernels.update import COMBINE, Outer, as_columns
 from ..schema.slots import Shape, Storage
 from ..schema.snapshot import TensorRef
-from ..tensors.refs import Held, cached, row_ranges
+from ..tensors.refs import MemoryRef, cached, row_ranges
 from .base import Container, Layout
 
 FACTORED = Storage("factored")
@@ -58,7 +58,7 @@ class Factored(Container):
         return self.row_decoder()(slice(None))
 
     def store(self, values: Tensor, noise: Tensor | None = None) -> None:
-        vectors = _reduce_axes(self.storage, Held(values))
+        vectors = _reduce_axes(self.storage, MemoryRef(values))
         for part, vector in zip(self.parts.values(), vectors, strict=True):
             part.copy_(vector)
 

@@ -15,7 +15,7 @@ from ..kernels.reduction import Reduction
 from ..kernels.update import matrix_shape
 from ..schema.slots import Shape, Storage
 from ..schema.snapshot import TensorRef
-from ..tensors.refs import Computed, cached, row_ranges
+from ..tensors.refs import ComputedRef, cached, row_ranges
 from .base import Container, Layout
 
 BASES = ("dct2", "dct3")
@@ -139,7 +139,7 @@ class LowRank(Container):
                     result[rows.start : rows.stop] = _read_matrix(values, rows) @ vectors.T
             return result if wanted is None else result[wanted.start : wanted.stop].clone()
 
-        return {"coefficients": Computed((length, rank), "float32", project), "indices": indices}
+        return {"coefficients": ComputedRef((length, rank), "float32", project), "indices": indices}
 
     def rotate(self, indices: Tensor) -> None:
         """Project onto other vectors: those in common keep their coefficients, new ones get 0."""

@@ -42,7 +42,7 @@ def _job(say: Say, checkpoint: Path, *arguments: str, kill_at: int | None = None
     return losses
 
 
-def tell(directory: Path, say: Say) -> None:
+def run_demo(directory: Path, say: Say) -> None:
     checkpoint = directory / "checkpoint"
     if checkpoint.exists():
         raise CheckpointExistsError(f"{checkpoint} exists. Remove it, or name another directory.")

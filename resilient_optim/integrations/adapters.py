@@ -8,7 +8,7 @@ from safetensors import safe_open
 from torch import nn
 from torch.optim import Optimizer
 
-from ..live.training_state import LiveRun
+from ..live.training_state import TrainingState
 from ..migration.names import without_adapter_name
 
 _ADAPTER_FILE = "adapter_model.safetensors"
@@ -26,7 +26,7 @@ def weights_to_save(optimizer: Optimizer, model: nn.Module, folder: str) -> bool
     for path in files:
         with safe_open(path, "pt") as file:
             in_files.update(map(without_adapter_name, file.keys()))
-    snapshot = LiveRun(optimizer, model).capture_optimizers()
+    snapshot = TrainingState(optimizer, model).capture_optimizers()
     states = (state for held in snapshot.optimizers.values() for state in held.params.items())
     return {name for name, state in states if state.slots} | {
         name

@@ -14,7 +14,7 @@ from ..schema.text import printable
 from ..serialization.format.filenames import SHARD_NAME, numbered_folders
 from ..serialization.format.manifest import MANIFEST
 from ..serialization.opening import StorageOptions
-from ..serialization.runs.listing import CheckpointInfo, look_at
+from ..serialization.runs.listing import CheckpointInfo, read_info
 from ..serialization.store import Store, open_store
 
 TRAINER_STATE = "trainer_state.json"
@@ -36,7 +36,7 @@ class TrainerFolder:
     @cached_property
     def saved(self) -> CheckpointInfo | None:
         """Our checkpoint in it, if a manifest was committed."""
-        saved = look_at(self.store, 0)
+        saved = read_info(self.store, 0)
         return saved if saved and saved.status != "unfinished" else None
 
     def child(self, name: str) -> TrainerFolder:

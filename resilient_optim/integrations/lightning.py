@@ -28,7 +28,7 @@ from ..schema.snapshot import Snapshot
 from ..serialization.opening import Location, StorageOptions, open_checkpoint
 from ..serialization.rules_file import Migrate, as_policy
 from ..tensors.portable import from_portable
-from ..tensors.refs import own
+from ..tensors.refs import read_owned
 from . import folders, multi_optimizer
 from .folders import TrainerFolder
 
@@ -222,7 +222,7 @@ def _as_dictionary(snapshot: Snapshot) -> dict[str, Any]:
             "with resilient_optim.load, in the module's on_fit_start."
         )
     saved = from_portable(snapshot.extras[_EXTRA].load())
-    weights = {n: own(w.parts[""]) for n, w in snapshot.weights.items() if "" in w.parts}
+    weights = {n: read_owned(w.parts[""]) for n, w in snapshot.weights.items() if "" in w.parts}
     linked = {key: weights[name] for key, name in saved["links"].items() if name in weights}
     return saved["rest"] | {"state_dict": linked | saved["others"]}
 

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.optim import Optimizer
 
-from ..live.training_state import LiveRun
+from ..live.training_state import TrainingState
 from ..migration.names import without_wrappers
 from ..schema.snapshot import SOLE, Snapshot
 from ..serialization.opening import Location, StorageOptions, open_snapshot
 
 
-class Named(NamedTuple):
+class NamedObjects(NamedTuple):
     optimizers: dict[str, Optimizer]
     schedulers: dict[str, Any]
 
@@ -24,8 +24,8 @@ def numbered(stem: str, items: Sequence[Any]) -> dict[str, Any]:
     return {f"{stem}_{index}" if index else stem: item for index, item in enumerate(items)}
 
 
-def for_saving(optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> Named:
-    return Named(numbered(SOLE, optimizers), numbered("scheduler", schedulers))
+def for_saving(optimizers: Sequence[Optimizer], schedulers: Sequence[Any]) -> NamedObjects:
+    return NamedObjects(numbered(SOLE, optimizers), numbered("scheduler", schedulers))
 
 
 def for_loading(
@@ -34,24 +34,24 @@ def for_loading(
     schedulers: Sequence[Any],
     model: nn.Module,
     storage_options: StorageOptions,
-) -> Named:
+) -> NamedObjects:
     """Each optimizer under the key of the saved one that had its parameters. Schedulers follow."""
     named = for_saving(optimizers, schedulers)
     if len(optimizers) < 2:
         return named
-    run = LiveRun(named.optimizers, model)
-    live = run.target().snapshot
+    training = TrainingState(named.optimizers, model)
+    live = training.target().snapshot
     saved = open_snapshot(url, storage_options, model=model, live=live)
     keys = _paired(live, saved)
     taken: dict[str, Any] = {}
     for own, scheduler in named.schedulers.items():
-        key = keys.get(run.scheduled(scheduler) or "")
+        key = keys.get(training.scheduled(scheduler) or "")
         extras = saved.extras.items()
         theirs = [name for name, extra in extras if key and extra.optimizer == key]
         if own in saved.extras and saved.extras[own].optimizer is None:
             theirs.append(own)  # the file does not say whose it is
         taken[next((n for n in theirs if n not in taken), f"new {own}")] = scheduler
-    return Named({keys[own]: each for own, each in named.optimizers.items()}, taken)
+    return NamedObjects({keys[own]: each for own, each in named.optimizers.items()}, taken)
 
 
 def _paired(live: Snapshot, saved: Snapshot) -> dict[str, str]:

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from ..migration.names import strip_wrappers
 from ..schema.errors import InvalidArgumentError
 from ..schema.snapshot import TensorRef, Weight
-from ..tensors.portable import hold
-from ..tensors.refs import Held, dtype_name
+from ..tensors.portable import storable_ref
+from ..tensors.refs import MemoryRef, dtype_name
 from ..tensors.regions import is_distributed
 
 _REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -27,7 +27,7 @@ class _Dequantised(TensorRef):
 
     def read(self, rows: range | None = None) -> Tensor:
         with torch.no_grad():
-            return Held(self._tensor.dequantize()).read(rows)
+            return MemoryRef(self._tensor.dequantize()).read(rows)
 
 
 def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
@@ -46,9 +46,11 @@ def describe_weight(name: str, tensor: Tensor, *, values: bool, **more: Any) -> 
         raise InvalidArgumentError(f"{name} is lazy and has no shape yet. Run one forward pass.")
     inner = inner_tensors(tensor)
     live: TensorRef | None = None
-    parts: dict[str, TensorRef] = {k: hold(part, name) for k, part in inner.items() if values}
+    parts: dict[str, TensorRef] = {
+        k: storable_ref(part, name) for k, part in inner.items() if values
+    }
     if not (tensor.is_meta or tensor.is_sparse):
-        live = (parts.get("") or Held(tensor, name)) if "" in inner else _Dequantised(tensor)
+        live = (parts.get("") or MemoryRef(tensor, name)) if "" in inner else _Dequantised(tensor)
     return Weight(tuple(tensor.shape), dtype_name(tensor.dtype), parts, live=live, **more)
 
 

@@ -18,17 +18,17 @@ from ..migration.groups import PROGRESS, GroupPlan
 from ..migration.matching.links import Link
 from ..migration.matching.routes import Route, SourceMap
 from ..migration.names import strip_wrappers
-from ..migration.remap import carry, redeclare
+from ..migration.remap import redeclare, remap
 from ..schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
 from ..schema.slots import PLAIN, STEP, ResolvedSlot, Role, Shape, part_key
 from ..schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, TensorRef
 from ..tensors.portable import from_portable, to_portable
-from ..tensors.refs import Held, dtype_name
+from ..tensors.refs import MemoryRef, dtype_name
 from ..tensors.regions import Region, distributed_like, is_distributed
 from . import stock
 from .model import LiveModel
 from .parking import PARKING, Parked, Parking, parking_of
-from .placement import follows_rows, held_rows, marked, owner_of, slot_region
+from .placement import follows_rows, local_rows, owner_of, slot_region, with_owner
 
 HEADER = "resilient_optim"
 """The key under which `state_dict()` adds declarations to a group."""
@@ -135,7 +135,7 @@ class LiveOptimizer:
             if self.ours:
                 shape, slots = self.optimizer.describe(param, group)
                 if (owner := owner_of(self.optimizer, param)) is not None:
-                    slots = {key: marked(held, owner) for key, held in slots.items()}
+                    slots = {key: with_owner(held, owner) for key, held in slots.items()}
             else:
                 held = self.optimizer.state.get(param, {})
                 shape = stock.shape_of(self.family, tuple(param.shape), group, held)
@@ -223,7 +223,7 @@ class LiveOptimizer:
             for key, slot in stock.declare(self.family, tuple(param.shape), group).items():
                 resolved = slot.resolve(tuple(param.shape))
                 tensor = initial(resolved, "cpu", None).parts[""]
-                first = Held(tensor if key == STEP else tensor.to(param.dtype))
+                first = MemoryRef(tensor if key == STEP else tensor.to(param.dtype))
                 flat[key] = self._tensor(key, resolved, first, name)
         for key, held in slots.items():
             if held.slot.storage == PLAIN:
@@ -241,7 +241,7 @@ class LiveOptimizer:
             by_rows = follows_rows(self.optimizer, param, slot)
             # Torch's optimizers compute on DTensors, which do not mix with plain ones.
             if by_rows or (not self.ours and slot.shape):
-                local = held_rows(ref, slot_region(self.optimizer, param, slot, ref.shape))
+                local = local_rows(ref, slot_region(self.optimizer, param, slot, ref.shape))
                 local = local.to(param.device).contiguous()
                 return distributed_like(param, local, ref.shape, by_rows=by_rows)
         return self._placed(key, ref.read(), name)
@@ -275,15 +275,15 @@ class LiveOptimizer:
             declared = self.declare(
                 name, options_of(group, "the group"), parked.state, tuple(param.shape)
             )
-            carried = carry(route, [parked.state], declared, tuple(param.shape), None)
-            if carried.lost:
+            remapped = remap(route, [parked.state], declared, tuple(param.shape), None)
+            if remapped.lost:
                 warnings.warn(
                     f"{name} trains again, under options that do not fit all of its parked state: "
-                    f"{', '.join(carried.lost)}.",
+                    f"{', '.join(remapped.lost)}.",
                     ResilientOptimWarning,
                     stacklevel=4,
                 )
-            self._put(name, carried.slots)
+            self._put(name, remapped.slots)
             del parking[key]
 
 

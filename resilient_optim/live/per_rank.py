@@ -17,16 +17,16 @@ from ..schema.text import plural
 
 RANKS = "ranks"
 """The key in a checkpoint's metadata of how many ranks saved it, if more than one did."""
-_PERSONAL = re.compile(r"rank-([0-9]{1,9})/((?:extras|runtime)/.*)", re.DOTALL)
+_RANK_KEY = re.compile(r"rank-([0-9]{1,9})/((?:extras|runtime)/.*)", re.DOTALL)
 _RNG = "runtime/rng"
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
     rank: int
     size: int
 
 
-ALONE = Seat(0, 1)
+SINGLE_PROCESS = RankInfo(0, 1)
 
 
 def all_extras(snapshot: Snapshot) -> dict[str, Extra]:
@@ -42,30 +42,31 @@ def as_saved_by(rank: int, snapshot: Snapshot, differing: Container[str]) -> Sna
     return replace(snapshot, extras={}, runtime=own)
 
 
-def as_seen_from(
-    seat: Seat, saved: Snapshot, wanted: Container[str]
+def for_rank(
+    rank_info: RankInfo, saved: Snapshot, wanted: Container[str]
 ) -> tuple[Snapshot, set[str], Report]:
     """The snapshot with this rank's extras, the names of those that cannot be used, and remarks."""
     size, remarks = saved.metadata.get(RANKS, 1), Report()
-    if type(size) is not int or (size == 1 and (seat == ALONE or not saved.runtime)):
+    if type(size) is not int or (size == 1 and (rank_info == SINGLE_PROCESS or not saved.runtime)):
         return saved, set(), remarks
-    personal = {name: match for name in saved.runtime if (match := _PERSONAL.fullmatch(name))}
-    runtime = {name: extra for name, extra in saved.runtime.items() if name not in personal}
+    rank_keys = {name: match for name in saved.runtime if (match := _RANK_KEY.fullmatch(name))}
+    runtime = {name: extra for name, extra in saved.runtime.items() if name not in rank_keys}
     found = all_extras(replace(saved, runtime=runtime))
-    own = {m[2]: saved.runtime[name] for name, m in personal.items() if int(m[1]) == seat.rank}
+    own = {
+        m[2]: saved.runtime[name] for name, m in rank_keys.items() if int(m[1]) == rank_info.rank
+    }
     left = set()
-    if size == seat.size:
+    if size == rank_info.size:
         found |= own
     else:
-        differing = {match[2] for match in personal.values()}
-        change = (
-            f"{plural(size, 'rank')} saved this, and {seat.size} load{'s' * (seat.size == 1)} it"
-        )
+        differing = {match[2] for match in rank_keys.values()}
+        verb = "loads" if rank_info.size == 1 else "load"
+        change = f"{plural(size, 'rank')} saved this, and {rank_info.size} {verb} it"
         remarks.notes.append(f"{change}, so training will not repeat the original run exactly.")
         found |= {key: extra for key, extra in own.items() if key == _RNG}
-        if seat.size > size and (size == 1 or _RNG in differing):
+        if rank_info.size > size and (size == 1 or _RNG in differing):
             remarks.notes.append(f"The ranks from {size} on keep their own random generators.")
-            if seat.rank >= size:
+            if rank_info.rank >= size:
                 found.pop(_RNG, None)
         for key in sorted((differing - {_RNG}) & found.keys()):
             kind, _, name = key.partition("/")

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..containers import container_type
 from ..schema.slots import PLAIN, ResolvedSlot, Shape
 from ..schema.snapshot import SlotState, TensorRef
-from ..tensors.refs import Held, is_whole, own, rows_of, torch_dtype
+from ..tensors.refs import MemoryRef, is_whole, read_owned, rows_of, torch_dtype
 from ..tensors.regions import Region, is_distributed, owned_by, region_of
 
 
@@ -34,7 +34,7 @@ def slot_region(optimizer: Any, param: Tensor, slot: ResolvedSlot, shape: Shape)
     return region_of(param) if follows_rows(optimizer, param, slot) else None
 
 
-def marked(held: SlotState, owner: int) -> SlotState:
+def with_owner(held: SlotState, owner: int) -> SlotState:
     """A slot that one rank keeps, with parts that say so on every rank."""
     slot = held.slot
     if slot.storage == PLAIN or not slot.shape:
@@ -43,18 +43,20 @@ def marked(held: SlotState, owner: int) -> SlotState:
     for part, (shape, dtype) in layout.items():
         region = owned_by(owner, shape)
         nothing = torch.empty((0, *shape[1:]), dtype=torch_dtype(dtype), device="cpu")
-        parts[part] = Held.part(held.parts[part].read() if region.rows else nothing, shape, region)
+        parts[part] = MemoryRef.part(
+            held.parts[part].read() if region.rows else nothing, shape, region
+        )
     return SlotState(slot, dict(parts))
 
 
-def read_region(ref: TensorRef, region: Region | None) -> Held:
+def read_region(ref: TensorRef, region: Region | None) -> MemoryRef:
     """Read this rank's rows, and no others, into memory of their own."""
     if region is None:
-        return Held(own(ref))
-    return Held.part(own(rows_of(ref, region.rows)), ref.shape, region)
+        return MemoryRef(read_owned(ref))
+    return MemoryRef.part(read_owned(rows_of(ref, region.rows)), ref.shape, region)
 
 
-def held_rows(ref: TensorRef, region: Region | None) -> Tensor:
+def local_rows(ref: TensorRef, region: Region | None) -> Tensor:
     """This rank's rows of a tensor in memory, without keeping the others alive."""
     if region is None:
         return ref.read()

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..migration.matching.by_values import descends
+from ..migration.matching.by_values import is_derived_from
 from ..migration.matching.links import Link
 from ..migration.matching.match import match
 from ..migration.matching.pairing import renamed
 from ..migration.names import without_wrappers
 from ..migration.plan import Planner, start_matching
-from ..migration.regroup import Home, find_homes
+from ..migration.regroup import GroupRef, assign_groups
 from ..migration.remap import step_of
 from ..migration.report import Report
 from ..migration.rules import Rules
@@ -25,13 +25,13 @@ from ..schema.snapshot import Snapshot, Weight
 from .model import LiveModel
 from .parking import parking_of
 from .restore import Restoration
-from .training_state import LiveRun, Optimizers
+from .training_state import Optimizers, TrainingState
 
 
 def follow_edit(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) -> Report:
-    before, now = LiveRun(optimizer), LiveModel(model)
+    before, now = TrainingState(optimizer), LiveModel(model)
     weights = now.weights(values=False)
-    saved, params = _remember(before, now, weights)
+    saved, params = _capture_before(before, now, weights)
     matching = start_matching(
         saved, Snapshot({}, weights={n: w for n, w in weights.items() if not w.buffer})
     )
@@ -45,38 +45,36 @@ def follow_edit(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) 
     match(matching, rules)
 
     notes: list[str] = []
-    homes = find_homes(saved, matching.links, weights, notes)
-    with _regrouped(before, now, homes):
-        run = LiveRun(optimizer, model)
-        planner = Planner(saved, run.target(), matching, rules, "current")
+    group_of = assign_groups(saved, matching.links, weights, notes)
+    with _regrouped(before, now, group_of):
+        training = TrainingState(optimizer, model)
+        planner = Planner(saved, training.target(), matching, rules, "current")
         plan = planner.run(
-            {key: key for key in run.optimizers}, weights=False, strict=migrate is False
+            {key: key for key in training.optimizers}, weights=False, strict=migrate is False
         )
         plan.report.notes += notes
-        Restoration(run, saved, plan, "current", skip=set(), modules=False).apply()
+        Restoration(training, saved, plan, "current", skip=set(), modules=False).apply()
     for param in model.parameters():
         if param.grad is not None and param.grad.shape != param.shape:
             param.grad = None
     return plan.report
 
 
-def _remember(
-    before: LiveRun, now: LiveModel, weights: dict[str, Weight]
+def _capture_before(
+    before: TrainingState, now: LiveModel, weights: dict[str, Weight]
 ) -> tuple[Snapshot, dict[str, Tensor]]:
     """The optimizers as a snapshot, and the parameters that its names stand for."""
     saved = before.capture_optimizers()
     saved.source = "The optimizer"
     params: dict[str, Tensor] = {}
     known = {id(p) for live in before.optimizers.values() for p, _ in live.members.values()}
-    newcomers = {
-        n: w for n, w in weights.items() if not w.buffer and id(now.tensors[n]) not in known
-    }
+    added = {n: w for n, w in weights.items() if not w.buffer and id(now.tensors[n]) not in known}
     for key, live in before.optimizers.items():
         names = {name: name for name in live.members}
         if not live.named:
             for name, (param, _) in live.members.items():
-                heir = now.names.get(id(param)) or _heir(saved.weights[name], newcomers)
-                names[name] = heir[0] if heir else f"parameter {name}"
+                replacement = now.names.get(id(param)) or _replacement(saved.weights[name], added)
+                names[name] = replacement[0] if replacement else f"parameter {name}"
             saved.weights = {names.get(n, n): weight for n, weight in saved.weights.items()}
         saved.optimizers[key] = replace(renamed(saved.optimizers[key], names), named=True)
         params |= {names[name]: param for name, (param, _) in live.members.items()}
@@ -92,24 +90,26 @@ def _remember(
     return saved, params
 
 
-def _heir(old: Weight, newcomers: dict[str, Weight]) -> list[str]:
+def _replacement(old: Weight, added: dict[str, Weight]) -> list[str]:
     """The one new parameter that took over values from a replaced, nameless one."""
-    heirs = [name for name, new in newcomers.items() if descends(new, old)]
-    if len(heirs) != 1:
+    candidates = [name for name, new in added.items() if is_derived_from(new, old)]
+    if len(candidates) != 1:
         return []
-    del newcomers[heirs[0]]
-    return heirs
+    del added[candidates[0]]
+    return candidates
 
 
 @contextmanager
-def _regrouped(run: LiveRun, model: LiveModel, homes: dict[str, Home]) -> Iterator[None]:
+def _regrouped(
+    training: TrainingState, model: LiveModel, group_of: dict[str, GroupRef]
+) -> Iterator[None]:
     """Refill the groups in place, where schedulers see them; put them back if the block fails."""
-    members: dict[Home, list[str]] = {}
-    for name, home in homes.items():
-        members.setdefault(home, []).append(name)
+    members: dict[GroupRef, list[str]] = {}
+    for name, group_ref in group_of.items():
+        members.setdefault(group_ref, []).append(name)
     undo: list[tuple[dict[str, Any], dict[str, Any]]] = []
     try:
-        for key, live in run.optimizers.items():
+        for key, live in training.optimizers.items():
             for index, group in enumerate(live.optimizer.param_groups):
                 undo.append((group, dict(group)))
                 names = members.get((key, index), [])
@@ -131,7 +131,7 @@ def _regrouped(run: LiveRun, model: LiveModel, homes: dict[str, Home]) -> Iterat
         for group, options in undo:
             group.clear()
             group.update(options)
-        for live in run.optimizers.values():
+        for live in training.optimizers.values():
             if live.ours:
                 live.optimizer.forget_names()
         raise

@@ -20,16 +20,16 @@ from ..tensors.regions import Region, local_of, region_of
 from .extras import Accessor, accessor, all_or_none, fill_in_place
 from .model import inner_tensors
 from .optimizer import set_option
-from .per_rank import ALONE, Seat, as_seen_from
-from .placement import held_rows, read_region
+from .per_rank import SINGLE_PROCESS, RankInfo, for_rank
+from .placement import local_rows, read_region
 from .schedulers import Realignment, catch_up
-from .training_state import LiveRun
+from .training_state import TrainingState
 
 _READERS = 8
 
 
 def restore(
-    run: LiveRun,
+    training: TrainingState,
     saved: Snapshot,
     *,
     weights: bool = True,
@@ -39,7 +39,7 @@ def restore(
 ) -> Report:
     """With `announce`, changes to the state raise a warning too: for callers who see no report."""
     restoration = prepare(
-        run, saved, weights=weights, migrate=migrate, hyperparameters=hyperparameters
+        training, saved, weights=weights, migrate=migrate, hyperparameters=hyperparameters
     )
     report = restoration.report
     if announce and (changed := [f"{n} {a}" for a, n in report.counts().items() if a != "kept"]):
@@ -52,24 +52,24 @@ def restore(
 
 
 def prepare(
-    run: LiveRun,
+    training: TrainingState,
     saved: Snapshot,
     *,
     weights: bool,
     migrate: bool | Rules,
     hyperparameters: Policy,
-    seat: Seat = ALONE,
+    rank_info: RankInfo = SINGLE_PROCESS,
 ) -> Restoration:
     """Plan, and read what this rank needs. Nothing is changed yet."""
-    saved, left, remarks = as_seen_from(seat, saved, run.extras)
+    saved, left, remarks = for_rank(rank_info, saved, training.extras)
     has_weights = any(weight.parts for weight in saved.weights.values())
-    wanted = weights and run.model is not None
+    wanted = weights and training.model is not None
     problems = {
-        name: text for name, text in _missing_extras(run, saved).items() if name not in left
+        name: text for name, text in _missing_extras(training, saved).items() if name not in left
     }
     plan = make_plan(
         saved,
-        run.target(weights=wanted and has_weights),
+        training.target(weights=wanted and has_weights),
         migrate=migrate,
         hyperparameters=hyperparameters,
         weights=wanted and has_weights,
@@ -87,14 +87,14 @@ def prepare(
         report.notes.append("The saved weights were not asked for.")
     report.warnings += [f"{problem}, so it stays as it is." for problem in problems.values()]
     for name, extra in saved.extras.items():
-        if extra.stateful and name not in run.extras:
+        if extra.stateful and name not in training.extras:
             report.notes.append(f"The saved extra {name!r} was not asked for.")
-    return Restoration(run, saved, plan, hyperparameters, skip=set(problems), modules=wanted)
+    return Restoration(training, saved, plan, hyperparameters, skip=set(problems), modules=wanted)
 
 
-def _missing_extras(run: LiveRun, saved: Snapshot) -> dict[str, str]:
+def _missing_extras(training: TrainingState, saved: Snapshot) -> dict[str, str]:
     problems = {}
-    for name, item in run.extras.items():
+    for name, item in training.extras.items():
         extra, access = saved.extras.get(name), accessor(item)
         if extra is None:
             problems[name] = f"extras[{name!r}] was not saved"
@@ -110,9 +110,9 @@ def _missing_extras(run: LiveRun, saved: Snapshot) -> dict[str, str]:
     return problems
 
 
-def read_all(snapshot: Snapshot, run: LiveRun) -> None:
+def read_all(snapshot: Snapshot, training: TrainingState) -> None:
     """Replace every reference by this rank's rows of its tensor, verified and in memory."""
-    tensors = run.tensors()
+    tensors = training.tensors()
     holders: list[tuple[Any, dict[str, Region | None]]] = [
         (weight, {"": region_of(tensors[name], name)}) for name, weight in snapshot.weights.items()
     ]
@@ -121,7 +121,7 @@ def read_all(snapshot: Snapshot, run: LiveRun) -> None:
             for slot, held in state.slots.items():
                 value = to_portable(from_portable(held.value), slot)
                 state.slots[slot] = SlotState(held.slot, held.parts, value)
-                holders.append((state.slots[slot], run.optimizers[key].regions(name, held)))
+                holders.append((state.slots[slot], training.optimizers[key].regions(name, held)))
 
     def read(holder: Any, regions: dict[str, Region | None]) -> None:
         holder.parts = {k: read_region(ref, regions.get(k)) for k, ref in holder.parts.items()}
@@ -144,7 +144,7 @@ class Restoration:
 
     def __init__(
         self,
-        run: LiveRun,
+        training: TrainingState,
         saved: Snapshot,
         plan: Plan,
         policy: Policy,
@@ -152,9 +152,9 @@ class Restoration:
         skip: set[str],
         modules: bool,
     ) -> None:
-        self.run, self.saved, self.plan, self.policy = run, saved, plan, policy
+        self.training, self.saved, self.plan, self.policy = training, saved, plan, policy
         self.report = plan.report
-        read_all(plan.snapshot, run)
+        read_all(plan.snapshot, training)
         for plans in plan.groups.values():
             for group in plans:
                 group.updates = from_portable(group.updates)
@@ -164,17 +164,17 @@ class Restoration:
         for name, extra in saved.extras.items():
             if not extra.stateful:
                 self.report.extras[name] = from_portable(extra.load())
-            elif name in run.extras and name not in skip:
-                self._stage_extra(name, run.extras[name], from_portable(extra.load()))
+            elif name in training.extras and name not in skip:
+                self._stage_extra(name, training.extras[name], from_portable(extra.load()))
         self.plain = [
-            name for name in self.report.extras if name in run.extras and name not in skip
+            name for name in self.report.extras if name in training.extras and name not in skip
         ]
         if modules and "modules" in saved.runtime:
             self._stage_modules(from_portable(saved.runtime["modules"].load()))
         if "rng" in saved.runtime:
             state = from_portable(saved.runtime["rng"].load())
-            self._stage("The random generators", run.generators, state)
-            if not run.generators.fits(state):
+            self._stage("The random generators", training.generators, state)
+            if not training.generators.fits(state):
                 self.report.notes.append("The devices differ, so not all generators were restored.")
         self._check_unscheduled()
 
@@ -184,7 +184,7 @@ class Restoration:
         self.loads.append((title, access, state))
 
     def _stage_extra(self, name: str, item: Any, state: Any) -> None:
-        key = self.run.scheduled(item)
+        key = self.training.scheduled(item)
         if key is not None and key in self.plan.paired:
             sources = [group.source for group in self.plan.groups[key]]
             count = len(self.saved.optimizers[self.plan.paired[key]].groups)
@@ -195,15 +195,18 @@ class Restoration:
 
     def _policy(self, key: str) -> Policy:
         """The rates of another kind of optimizer mean nothing to this one."""
-        kin = self.saved.optimizers[self.plan.paired[key]].family == self.run.optimizers[key].family
-        return self.policy if kin else "current"
+        same_family = (
+            self.saved.optimizers[self.plan.paired[key]].family
+            == self.training.optimizers[key].family
+        )
+        return self.policy if same_family else "current"
 
     def _stage_modules(self, states: dict[str, Any]) -> None:
-        assert self.run.model is not None
+        assert self.training.model is not None
         routes = self.plan.routes.items()
         origins = {module_of(name): module_of(route.link.source) for name, route in routes}
         used = set()
-        for name, module in self.run.model.module_states().items():
+        for name, module in self.training.model.module_states().items():
             source = origins.get(name, name)
             if source in states:
                 self._stage(f"The module {name!r}", module, states[source])
@@ -219,8 +222,8 @@ class Restoration:
         """A scheduler that is out of reach will overrule the rate that has just been decided."""
         if not self.saved.runtime:
             return  # a bare state_dict, whose scheduler is loaded by a call of its own
-        for key in self.run.optimizers.keys() - {key for _, key, _ in self.schedulers}:
-            groups = self.run.optimizers[key].optimizer.param_groups
+        for key in self.training.optimizers.keys() - {key for _, key, _ in self.schedulers}:
+            groups = self.training.optimizers[key].optimizer.param_groups
             for group, plan in zip(groups, self.plan.groups[key], strict=True):
                 saved, live = (
                     plan.updates.get("initial_lr", plan.updates.get("lr")),
@@ -248,26 +251,26 @@ class Restoration:
             else:
                 begin()
         with torch.no_grad():
-            tensors = self.run.tensors()
+            tensors = self.training.tensors()
             for name, weight in self.plan.snapshot.weights.items():
                 inner = inner_tensors(tensors[name])
                 while weight.parts:
                     part, ref = weight.parts.popitem()
-                    local_of(inner[part]).copy_(held_rows(ref, region_of(inner[part])))
-            for key, live in self.run.optimizers.items():
+                    local_of(inner[part]).copy_(local_rows(ref, region_of(inner[part])))
+            for key, live in self.training.optimizers.items():
                 live.install(
                     self.plan.snapshot.optimizers[key], self.plan.groups[key], self.shared[key]
                 )
         for scheduler, key, retuned in self.schedulers:
             self._catch_up(scheduler, key, retuned)
         for name in self.plain:
-            extras = self.run.extras
+            extras = self.training.extras
             value = self.report.extras[name]
             if not fill_in_place(extras[name], value) and isinstance(extras, MutableMapping):
                 extras[name] = value
 
     def _catch_up(self, scheduler: Any, key: str, retuned: bool) -> None:
-        groups = self.run.optimizers[key].optimizer.param_groups
+        groups = self.training.optimizers[key].optimizer.param_groups
         before = self.saved.optimizers[self.plan.paired[key]].groups
         saved = [
             None if p.source is None else simplify(before[p.source].options)

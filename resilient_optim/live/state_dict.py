@@ -36,12 +36,12 @@ from ..schema.records import MALFORMED, Declarations, shape_from_json, slot_from
 from ..schema.slots import PLAIN, ResolvedSlot, Role, Storage, part_key
 from ..schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, Snapshot, Weight
 from ..tensors.portable import from_portable, to_portable
-from ..tensors.refs import Computed, Held, dtype_name
+from ..tensors.refs import ComputedRef, MemoryRef, dtype_name
 from ..tensors.regions import is_distributed
 from . import stock
 from .optimizer import HEADER, options_of
 from .restore import restore
-from .training_state import LiveRun
+from .training_state import TrainingState
 
 
 def export_state_dict(optimizer: Optimizer) -> dict[str, Any]:
@@ -50,10 +50,10 @@ def export_state_dict(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def _add_headers(optimizer: Any, packed: dict[str, Any]) -> None:
-    run = LiveRun(optimizer)
-    snapshot = run.capture_optimizers()
+    training = TrainingState(optimizer)
+    snapshot = training.capture_optimizers()
     state = snapshot.optimizers[SOLE]
-    live = {name: param for name, (param, _) in run.optimizers[SOLE].members.items()}
+    live = {name: param for name, (param, _) in training.optimizers[SOLE].members.items()}
     whole = {name for name, param in live.items() if not is_distributed(param)}
     grouped = {name for group in state.groups for name in group.params}
     parked = [name for name in state.params if name not in grouped]
@@ -66,7 +66,7 @@ def _add_headers(optimizer: Any, packed: dict[str, Any]) -> None:
         }
         out.update(from_portable(plain))
         declarations = Declarations()
-        resting = [] if index else parked
+        parked_here = [] if index else parked
         records = [
             {
                 "name": name,
@@ -78,11 +78,13 @@ def _add_headers(optimizer: Any, packed: dict[str, Any]) -> None:
                 **_births(param),
                 **({"owned": True} if name in live and _is_owned(optimizer, live[name]) else {}),
             }
-            for name in [*group.params, *resting]
+            for name in [*group.params, *parked_here]
         ]
         header = {"name": state.name, "family": state.family, "params": records}
         text = json.dumps(header | {"declarations": declarations.to_json()})
-        out[HEADER] = (text, [_flat(state.params[name]) for name in resting]) if resting else text
+        out[HEADER] = (
+            (text, [_flat(state.params[name]) for name in parked_here]) if parked_here else text
+        )
 
 
 def _is_owned(optimizer: Any, param: Tensor) -> bool:
@@ -114,11 +116,11 @@ def import_state_dict(
     state_dict = dict(state_dict)
     for hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
         state_dict = hook(optimizer, state_dict) or state_dict
-    run = LiveRun(optimizer)
-    saved = read_state_dict(state_dict, run.optimizers[SOLE].outline())
+    training = TrainingState(optimizer)
+    saved = read_state_dict(state_dict, training.optimizers[SOLE].outline())
     for note in saved.notes:
         warnings.warn(note, ResilientOptimWarning, stacklevel=3)
-    report = restore(run, saved, migrate=migrate, announce=True)
+    report = restore(training, saved, migrate=migrate, announce=True)
     for hook in optimizer._optimizer_load_state_dict_post_hooks.values():
         hook(optimizer)
     return report
@@ -154,7 +156,7 @@ def _read(state_dict: Mapping[str, Any], like: OptimizerState | None) -> Snapsho
         result.family = header.get("family", result.family)
         slots = [slot_from_json(data) for data in header.get("declarations", ())]
         records = header.get("params", [])
-        records, resting = (
+        records, parked_here = (
             records[: len(records) - len(parked)],
             records[len(records) - len(parked) :],
         )
@@ -184,7 +186,7 @@ def _read(state_dict: Mapping[str, Any], like: OptimizerState | None) -> Snapsho
             snapshot.weights[name] = Weight(
                 state.shape, state.dtype, frozen=state.frozen, fingerprint=record["fingerprint"]
             )
-        for record, flat in zip(resting, parked, strict=True):
+        for record, flat in zip(parked_here, parked, strict=True):
             result.params[record["name"]] = _declared(flat, record, slots, record["name"])
         result.groups.append(Group(members, options_of(group, f"param_groups[{index}]")))
     if emptied:
@@ -222,7 +224,7 @@ def _declared(
             continue
         if not part:  # someone may have cast it
             slot = replace(slot, storage=Storage("dense", dtype_name(value.dtype)))
-        state.slots.setdefault(slot_name, SlotState(slot)).parts[part] = Held(value)
+        state.slots.setdefault(slot_name, SlotState(slot)).parts[part] = MemoryRef(value)
     state.slots |= stock.describe("", shape, {}, rest, name)
     return state
 
@@ -253,15 +255,17 @@ def _missing(
             if not lazily:  # only a live optimizer can have no need of it
                 refuse()
             layout = container_type(slot.storage).layout(slot.storage, slot.shape)
-            found[key] = SlotState(slot, {k: Computed(*v, refuse) for k, v in layout.items()})
+            found[key] = SlotState(slot, {k: ComputedRef(*v, refuse) for k, v in layout.items()})
     return found
 
 
-def _from_runs(slot: ResolvedSlot, steps: list[int], lengths: list[int]) -> Computed:
+def _from_runs(slot: ResolvedSlot, steps: list[int], lengths: list[int]) -> ComputedRef:
     if len(steps) != len(lengths) or (sum(lengths),) != slot.shape or min(lengths, default=0) < 0:
         raise ValueError("the births do not cover their axis")
     values, counts = (torch.tensor(run, dtype=torch.int64) for run in (steps, lengths))
-    return Computed(slot.shape, "int64", lambda r: Held(values.repeat_interleave(counts)).read(r))
+    return ComputedRef(
+        slot.shape, "int64", lambda r: MemoryRef(values.repeat_interleave(counts)).read(r)
+    )
 
 
 def _undeclared(

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..schema.slots import FP32, PLAIN, STEP, Fill, ResolvedSlot, Role, Shape, Slot, Storage
 from ..schema.snapshot import SlotState
-from ..tensors.portable import hold, to_portable
+from ..tensors.portable import storable_ref, to_portable
 from ..tensors.refs import dtype_name
 
 Options = Mapping[str, Any]
@@ -177,7 +177,7 @@ def describe(
             slots[name] = SlotState(resolved, value=to_portable(value, f"{where}[{name!r}]"))
             continue
         resolved = _held(slot, shape, tuple(value.shape), value.dtype)
-        slots[name] = SlotState(resolved, {"": hold(value, f"{where}[{name!r}]")})
+        slots[name] = SlotState(resolved, {"": storable_ref(value, f"{where}[{name!r}]")})
     return slots
 
 

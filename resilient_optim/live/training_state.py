@@ -1,4 +1,4 @@
-"""`LiveRun`: the optimizers, model and extras of a training run, seen as one thing to save."""
+"""`TrainingState`: the live optimizers, model and extras that a checkpoint covers."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def by_key(optimizer: Optimizers) -> dict[str, Optimizer]:
     return dict(optimizer)
 
 
-class LiveRun:
+class TrainingState:
     def __init__(
         self,
         optimizer: Optimizers,

@@ -13,7 +13,7 @@ from dataclasses import replace
 from ..containers.coding import decoded, encoded, recoded
 from ..schema.slots import STEP, Fill, ResolvedSlot, Role
 from ..schema.snapshot import ParamState, SlotState, TensorRef
-from .moments import POWERS, covers, filled, holders, mapped, moment, pooled, scaled
+from .moments import POWERS, bias_factor, covers, mapped, moment, moment_slots, pooled, scaled
 from .remap import initial_state, step_of, without_births
 
 _SOURCE_ONLY = ("nadam",)
@@ -52,14 +52,14 @@ def convert_param(
         return _relabelled(state, declared)
     state = without_births(state)
     powers = set(POWERS.get(source_family, ())) & set(POWERS.get(target_family, ()))
-    kin = source_family == target_family
+    same_family = source_family == target_family
     slots: dict[str, SlotState] = {}
     remarks, used = [], {STEP}
     for name, slot in declared.items():
         held = state.slots.get(name)
         if slot.role is Role.KEY:
             slots |= {name: held} if held else {}
-        elif held and (name == STEP or (kin and _fits(held.slot, slot) and not slot.power)):
+        elif held and (name == STEP or (same_family and _fits(held.slot, slot) and not slot.power)):
             slots[name] = _as(held, slot)
             used.add(name)
         elif derived := _derived(state, name, slot, powers):
@@ -121,14 +121,14 @@ def _derived(
         return _signs(state, slot)
     if slot.role not in (Role.AVERAGE, Role.SUM, Role.MAXIMUM) or slot.power not in powers:
         return None
-    sources = holders(state, slot.power)
+    sources = moment_slots(state, slot.power)
     own = state.slots.get(name)
     if slot.role is Role.MAXIMUM and own and _fits(own.slot, slot):
         sources = {name: own}
-    twins = {n: held for n, held in sources.items() if held.slot.axes == slot.axes}
-    for source, held in twins.items():
+    similar = {n: held for n, held in sources.items() if held.slot.axes == slot.axes}
+    for source, held in similar.items():
         if held.slot.shape == slot.shape:
-            factor = filled(slot, step) / filled(held.slot, step)
+            factor = bias_factor(slot, step) / bias_factor(held.slot, step)
             result = (
                 _as(held, slot) if factor == 1 else encoded(slot, scaled(decoded(held), factor))
             )
@@ -140,7 +140,7 @@ def _derived(
     finer = math.prod(slot.shape) > math.prod(old.shape)
     how = "spread over each element" if finer and slot.is_elementwise(shape) else "averaged"
     verb = "carried" if how == "averaged" and old.is_elementwise(shape) else "approximated"
-    result = encoded(slot, scaled(pooled(estimate, slot), filled(slot, step)))
+    result = encoded(slot, scaled(pooled(estimate, slot), bias_factor(slot, step)))
     return (
         result,
         set(sources),
@@ -157,7 +157,7 @@ def _correction(old: ResolvedSlot, new: ResolvedSlot) -> str:
 
 def _signs(state: ParamState, slot: ResolvedSlot) -> tuple[SlotState, set[str], str] | None:
     """The last update had the sign of the momentum."""
-    momentum, sources = moment(state, 1), set(holders(state, 1))
+    momentum, sources = moment(state, 1), set(moment_slots(state, 1))
     if momentum is None or not slot.is_elementwise(momentum.shape):
         return None
     signs = encoded(slot, mapped(lambda values: values > 0, momentum))

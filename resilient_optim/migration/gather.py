@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..schema.slots import Shape
 from ..schema.snapshot import TensorRef
-from ..tensors.refs import Computed, torch_dtype
+from ..tensors.refs import ComputedRef, torch_dtype
 from .matching.indices import IndexMap, take_rows
 
 Source = tuple[TensorRef, Sequence[IndexMap]]
@@ -37,7 +37,7 @@ def gather(
             _scatter(result, ref, maps, span)
         return result
 
-    return Computed(shape, dtype, compute)
+    return ComputedRef(shape, dtype, compute)
 
 
 def _scatter(result: Tensor, ref: TensorRef, maps: Sequence[IndexMap], span: range) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..containers.coding import decoded
 from ..schema.slots import FP32, PLAIN, ResolvedSlot, Role, Shape
 from ..schema.snapshot import ParamState, SlotState, TensorRef
-from ..tensors.refs import Computed, cached, row_ranges
+from ..tensors.refs import ComputedRef, cached, row_ranges
 from .remap import step_of
 
 POWERS: dict[str, tuple[int, ...]] = {
@@ -29,7 +29,7 @@ LARGEST_UPDATE = 10.0
 """In learning rates. With Adam's usual betas, no gradients at all can bring about more than 7.3."""
 
 
-def filled(slot: ResolvedSlot, step: int) -> float:
+def bias_factor(slot: ResolvedSlot, step: int) -> float:
     """What `step` gradients of 1 leave in a slot. Without a count, it is taken to be full."""
     if slot.decay is None or slot.decay >= 1:
         return 1.0
@@ -49,14 +49,14 @@ def mapped(function: Callable[..., Tensor], *refs: TensorRef) -> TensorRef:
     def compute(rows: range | None) -> Tensor:
         return function(*(floats(ref, rows) for ref in refs)).float()
 
-    return Computed(refs[0].shape, "float32", compute)
+    return ComputedRef(refs[0].shape, "float32", compute)
 
 
 def scaled(ref: TensorRef, factor: float) -> TensorRef:
     return ref if factor == 1 else mapped(lambda values: values * factor, ref)
 
 
-def holders(state: ParamState, power: int) -> dict[str, SlotState]:
+def moment_slots(state: ParamState, power: int) -> dict[str, SlotState]:
     """The slots that average this power of the gradient."""
     return {
         name: held
@@ -69,7 +69,7 @@ def holders(state: ParamState, power: int) -> dict[str, SlotState]:
 
 def moment(state: ParamState, power: int) -> TensorRef | None:
     """The mean of gradient**power for each element, free of bias. `state` has no births."""
-    found, shape = list(holders(state, power).values()), state.shape
+    found, shape = list(moment_slots(state, power).values()), state.shape
     if shape is None or not found or not all(covers(held.slot, shape) for held in found):
         return None
     whole = [held for held in found if held.slot.is_elementwise(shape)]
@@ -79,16 +79,16 @@ def moment(state: ParamState, power: int) -> TensorRef | None:
         values = _unfactored(*found, shape=shape)
     else:
         return None
-    return scaled(values, 1 / filled((whole or found)[0].slot, step_of(state)))
+    return scaled(values, 1 / bias_factor((whole or found)[0].slot, step_of(state)))
 
 
-def restrained(state: ParamState) -> ParamState:
+def with_clamped_momentum(state: ParamState) -> ParamState:
     """State to train from, after `factored` or `lowrank:R`. Any other comes back as it is.
 
     An approximated moment no longer fits the other: a low-rank momentum is not zero where no
     gradient ever came, and would be divided by eps alone. It is cut to `LARGEST_UPDATE`.
     """
-    firsts, seconds = holders(state, 1), holders(state, 2)
+    firsts, seconds = moment_slots(state, 1), moment_slots(state, 2)
     slots = [held.slot for held in (firsts | seconds).values()]
     lossy = any(slot.storage.kind in ("factored", "lowrank") and not slot.pinned for slot in slots)
     if not lossy or not all(slot.bias_corrected for slot in slots):
@@ -98,7 +98,7 @@ def restrained(state: ParamState) -> ParamState:
         return state
 
     def cut(held: SlotState) -> SlotState:
-        most = LARGEST_UPDATE * filled(held.slot, step)
+        most = LARGEST_UPDATE * bias_factor(held.slot, step)
         values = mapped(
             lambda m, v: m.clamp(-most * v.sqrt(), most * v.sqrt()), decoded(held), second
         )
@@ -141,9 +141,9 @@ def spread(held: SlotState, shape: Shape) -> TensorRef:
         return decoded(held)
     if run := _run(held.slot, shape):
         column = cache(lambda: floats(decoded(held)).float().flatten())
-        return Computed(shape, "float32", lambda rows: column()[_runs_of(rows, shape, run)])
+        return ComputedRef(shape, "float32", lambda rows: column()[_runs_of(rows, shape, run)])
     table = cache(lambda: _table(held, shape))
-    return Computed(shape, "float32", lambda rows: _repeated(table(), shape, rows))
+    return ComputedRef(shape, "float32", lambda rows: _repeated(table(), shape, rows))
 
 
 def _table(held: SlotState, shape: Shape) -> Tensor:
@@ -174,7 +174,7 @@ def _unfactored(first: SlotState, second: SlotState, *, shape: Shape) -> TensorR
         one, other = tables()
         return _repeated(one, shape, rows) * _repeated(other, shape, rows)
 
-    return Computed(shape, "float32", compute)
+    return ComputedRef(shape, "float32", compute)
 
 
 def pooled(values: TensorRef, slot: ResolvedSlot) -> TensorRef:

@@ -15,14 +15,14 @@ from ..schema.snapshot import Group, OptimizerState, ParamState, Snapshot
 from ..schema.text import plural
 from .conversion import convert_param, why_not
 from .groups import PROGRESS, GroupPlan, Policy, plan_group
-from .matching.assumptions import raise_doubts, some
+from .matching.assumptions import mark_assumptions, some
 from .matching.links import Matching
 from .matching.match import match
 from .matching.pairing import align_positions, pair_optimizers, tensors_of
 from .matching.router import Router
 from .matching.routes import Route
-from .moments import restrained
-from .remap import carry, redeclare
+from .moments import with_clamped_momentum
+from .remap import redeclare, remap
 from .report import Entry, Report
 from .report_builder import ReportBuilder, amended
 from .rules import Rules
@@ -75,7 +75,7 @@ def make_plan(
     rules = migrate if isinstance(migrate, Rules) else Rules()
     match(matching, rules)
     planner = Planner(saved, target, matching, rules, hyperparameters)
-    planner.ledger.differences += problems
+    planner.builder.differences += problems
     return planner.run(paired, weights=weights, strict=migrate is False)
 
 
@@ -94,8 +94,8 @@ class Planner:
         router = Router(matching, rules)
         self.routes, self.reset = router.routes(), router.reset
         self.report = Report(saved.step or 0, saved.source, notes=list(saved.notes))
-        self._doubts = raise_doubts(matching, self.routes)
-        self.ledger = ReportBuilder(matching, self.routes)
+        self._assumptions = mark_assumptions(matching, self.routes)
+        self.builder = ReportBuilder(matching, self.routes)
         self.conflicts: list[str] = []
         """What not even a migration passes over."""
 
@@ -111,16 +111,16 @@ class Planner:
         for key, live in self.target.snapshot.optimizers.items():
             saved = self.saved.optimizers.get(paired.get(key, ""))
             if saved is None:
-                self.ledger.differences.append(f"the optimizer {key!r} was not saved")
+                self.builder.differences.append(f"the optimizer {key!r} was not saved")
                 saved = replace(live, groups=[], params={})
             groups[key], optimizers[key] = _OptimizerPlanner(self, key, saved, live).run()
         for key in self.saved.optimizers.keys() - paired.values():
             self.report.warnings.append(f"The saved optimizer {key!r} was not asked for.")
         loaded = {}
         if weights:
-            loaded = plan_weights(self.saved, self.target.snapshot, self.ledger, self.report)
-        self._refuse(self.ledger.differences if strict else [])
-        self.report.warnings += self._doubts + self._untrained()
+            loaded = plan_weights(self.saved, self.target.snapshot, self.builder, self.report)
+        self._refuse(self.builder.differences if strict else [])
+        self.report.warnings += self._assumptions + self._untrained()
         snapshot = replace(self.saved, optimizers=optimizers, weights=loaded)
         return Plan(snapshot, groups, paired, self.routes, self.report)
 
@@ -164,7 +164,7 @@ class _OptimizerPlanner:
         self, planner: Planner, key: str, saved: OptimizerState, live: OptimizerState
     ) -> None:
         self.planner, self.key, self.saved, self.live = planner, key, saved, live
-        self.ledger, self.routes, self.report = planner.ledger, planner.routes, planner.report
+        self.builder, self.routes, self.report = planner.builder, planner.routes, planner.report
         self.declare = planner.target.declare.get(key)
         self.converting = saved.family != live.family
 
@@ -204,7 +204,7 @@ class _OptimizerPlanner:
                 f"Nothing was changed. Load it into {saved.name}.",
             )
         if self.converting:
-            self.ledger.differences.append(f"the optimizer was {saved.name}, and is {live.name}")
+            self.builder.differences.append(f"the optimizer was {saved.name}, and is {live.name}")
             self.report.warnings.append(
                 f"The state of {saved.name} was converted for {live.name}, which keeps its own "
                 "hyperparameters. The learning rate needs a new look."
@@ -223,14 +223,14 @@ class _OptimizerPlanner:
 
     def _groups(self) -> list[GroupPlan]:
         planner, saved = self.planner, self.saved.groups
-        homes = {name: index for index, group in enumerate(saved) for name in group.params}
+        group_of = {name: index for index, group in enumerate(saved) for name in group.params}
         prefix = f"{self.key} " if len(planner.target.snapshot.optimizers) > 1 else ""
         plans = []
         for index, group in enumerate(self.live.groups):
             origins: dict[int, str] = {}
             for name in group.params:
-                if name in self.routes and (source := self._sources(name)[0]) in homes:
-                    origins.setdefault(homes[source], name)
+                if name in self.routes and (source := self._sources(name)[0]) in group_of:
+                    origins.setdefault(group_of[source], name)
             if not group.params and index < len(saved) and not saved[index].params:
                 origins[index] = ""
             plan = plan_group(
@@ -253,34 +253,34 @@ class _OptimizerPlanner:
         if live.frozen and not trained:
             entry = Entry("kept" if route else "fresh", detail="frozen; no state")
         elif route is None:
-            entry = self.ledger.entry(name)
+            entry = self.builder.entry(name)
         elif name in self.planner.reset:
-            entry = replace(self.ledger.entry(name), action="fresh", detail="reset by rule")
+            entry = replace(self.builder.entry(name), action="fresh", detail="reset by rule")
         elif not trained and all(state is None or state.frozen for state in sources):
-            entry = replace(self.ledger.entry(name), action="fresh", detail="not trained before")
-            self.ledger.differs(name, "is trained now, but was frozen or in no optimizer")
+            entry = replace(self.builder.entry(name), action="fresh", detail="not trained before")
+            self.builder.differs(name, "is trained now, but was frozen or in no optimizer")
         elif not trained:
-            entry = amended(self.ledger.entry(name), "no state yet")
+            entry = amended(self.builder.entry(name), "no state yet")
         elif len(trained) != len(route.source_maps):
-            entry = amended(self.ledger.entry(name), "all state reset")
+            entry = amended(self.builder.entry(name), "all state reset")
         else:
-            entry, live = self._carry(name, route, live, options)
+            entry, live = self._remap(name, route, live, options)
         entries = self.report.entries
         entries[f"{name} ({self.key})" if name in entries else name] = entry
         return live
 
-    def _carry(
+    def _remap(
         self, name: str, route: Route, live: ParamState, options: dict[str, object] | None
     ) -> tuple[Entry, ParamState]:
         assert live.shape is not None
-        entry = self.ledger.entry(name)
+        entry = self.builder.entry(name)
         states, lossy = [], self.converting
         for source in route.link.sources:
             state, weight = self.saved.params[source], self.planner.matching.saved[source]
             for slot_name, held in state.slots.items():
                 check_layout(held, f"{source}/{slot_name} in {self.planner.saved.source}")
             state = replace(state, shape=weight.shape if state.shape is None else state.shape)
-            if (expanded := restrained(state)) is not state:
+            if (expanded := with_clamped_momentum(state)) is not state:
                 state, lossy = expanded, True
                 entry = amended(entry, "expanded from a lossy format")
             if self.converting:
@@ -295,32 +295,32 @@ class _OptimizerPlanner:
             declared = self.declare(name, options, states[0], live.shape)
         else:
             declared = redeclare(states[0], live.shape)
-        carried = carry(
+        remapped = remap(
             route, states, declared, live.shape, self.planner.matching.live[name].values
         )
-        if carried.lost:
-            self.ledger.differs(name, "cannot keep all its state: " + ", ".join(carried.lost))
+        if remapped.lost:
+            self.builder.differs(name, "cannot keep all its state: " + ", ".join(remapped.lost))
         if options is None and not live.frozen and not states[0].frozen:
-            self.ledger.differs(name, "has saved state, but is not in the optimizer")
-        entry = amended(entry, *carried.remarks, *carried.lost)
+            self.builder.differs(name, "has saved state, but is not in the optimizer")
+        entry = amended(entry, *remapped.remarks, *remapped.lost)
         if (options is None or live.frozen) and entry.action != "resized":
             entry = replace(entry, action="parked")
-        elif entry.action == "kept" and (carried.converted or carried.lost or lossy):
+        elif entry.action == "kept" and (remapped.converted or remapped.lost or lossy):
             entry = replace(entry, action="converted")
         dtype = states[0].dtype if options is None else live.dtype
-        return entry, replace(live, slots=carried.slots, dtype=dtype)
+        return entry, replace(live, slots=remapped.slots, dtype=dtype)
 
     def _account_for_the_rest(self, params: dict[str, ParamState]) -> None:
         """State that has no heir is dropped, unless its parameter may only be out of sight."""
         grouped = {name for group in self.saved.groups for name in group.params}
         for source, state in self.saved.params.items():
-            if source in self.ledger.taken or (state.frozen and not state.slots):
+            if source in self.builder.taken or (state.frozen and not state.slots):
                 continue
-            resting = source not in grouped or state.frozen
+            ungrouped = source not in grouped or state.frozen
             unseen = not self.planner.target.has_model and source not in params
             wanted = source not in self.planner.matching.dropped and not self.converting
-            if resting and unseen and wanted:
+            if ungrouped and unseen and wanted:
                 params[source] = state
                 self.report.entries[source] = Entry("parked", source)
             else:
-                self.report.entries.update([self.ledger.gone(source)])
+                self.report.entries.update([self.builder.gone(source)])

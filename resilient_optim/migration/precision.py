@@ -22,7 +22,7 @@ from ..schema.slots import (
     check_state_format,
 )
 from ..schema.snapshot import Group, OptimizerState, ParamState, Snapshot
-from .moments import restrained
+from .moments import with_clamped_momentum
 
 Choice = Callable[[ResolvedSlot, Shape], Storage]
 """The container for a slot of a parameter of some shape."""
@@ -49,8 +49,8 @@ def compressed(snapshot: Snapshot, state: str) -> Snapshot:
 
 
 def trainable(snapshot: Snapshot) -> Snapshot:
-    """The snapshot as a load would take it: see `moments.restrained`."""
-    return _each_param(snapshot, restrained)
+    """The snapshot as a load would take it: see `moments.with_clamped_momentum`."""
+    return _each_param(snapshot, with_clamped_momentum)
 
 
 def choice(state: str) -> Choice:

@@ -6,13 +6,13 @@ from ..schema.snapshot import Snapshot, Weight
 from ..schema.text import fold_names, split_indices
 from .matching.links import Link
 
-Home = tuple[str, int]
+GroupRef = tuple[str, int]
 """An optimizer's key, and the position of one of its groups."""
 
 
-def find_homes(
+def assign_groups(
     saved: Snapshot, links: dict[str, Link], weights: dict[str, Weight], notes: list[str]
-) -> dict[str, Home]:
+) -> dict[str, GroupRef]:
     """A group for each parameter: its source's, or else that of the parameters most like it."""
     old = {
         name: (key, index)
@@ -20,7 +20,7 @@ def find_homes(
         for index, group in enumerate(optimizer.groups)
         for name in group.params
     }
-    homes = {name: old[link.source] for name, link in links.items() if link.source in old}
+    group_of = {name: old[link.source] for name, link in links.items() if link.source in old}
 
     def likeness(name: str) -> list[object]:
         rank = len(weights[name].shape)
@@ -28,16 +28,16 @@ def find_homes(
 
     examples: dict[object, str] = {}
     for name in weights:
-        for trait in likeness(name) if name in homes else ():
+        for trait in likeness(name) if name in group_of else ():
             examples.setdefault(trait, name)
-    joined: dict[Home, list[str]] = {}
+    joined: dict[GroupRef, list[str]] = {}
     for name, weight in weights.items():
-        if name not in homes and not (weight.buffer or weight.frozen):
+        if name not in group_of and not (weight.buffer or weight.frozen):
             alike = (examples[trait] for trait in likeness(name) if trait in examples)
-            homes[name] = homes.get(next(alike, ""), (next(iter(saved.optimizers)), 0))
-            joined.setdefault(homes[name], []).append(name)
+            group_of[name] = group_of.get(next(alike, ""), (next(iter(saved.optimizers)), 0))
+            joined.setdefault(group_of[name], []).append(name)
     for (key, index), names in joined.items():
         folded = [name for name, _, _ in fold_names((name, 0) for name in names)]
         listed = ", ".join(folded[:6]) + (", ..." if folded[6:] else "")
         notes.append(f"Added to group {index} of {key}: {listed}.")
-    return {name: homes[name] for name in weights if name in homes}
+    return {name: group_of[name] for name in weights if name in group_of}

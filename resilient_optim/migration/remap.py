@@ -23,7 +23,7 @@ from ..schema.slots import (
     birth_slot,
 )
 from ..schema.snapshot import ParamState, SlotState, TensorRef
-from ..tensors.refs import Computed, Held, row_chunks, torch_dtype
+from ..tensors.refs import ComputedRef, MemoryRef, row_chunks, torch_dtype
 from .gather import Source, gather
 from .matching.indices import NEW, IndexMap, simplified
 from .matching.routes import Route, SourceMap, transposed
@@ -37,7 +37,7 @@ _FILLS = {
 
 
 @dataclass
-class Carried:
+class Remapped:
     slots: dict[str, SlotState] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
     converted: bool = False
@@ -86,23 +86,25 @@ def initial_state(slot: ResolvedSlot, weight: TensorRef | None) -> SlotState:
         zero = {
             part: torch.zeros((), dtype=torch_dtype(dtype)) for part, (_, dtype) in layout.items()
         }
-        return SlotState(slot, {part: Held(zero[part].expand(layout[part][0])) for part in layout})
+        return SlotState(
+            slot, {part: MemoryRef(zero[part].expand(layout[part][0])) for part in layout}
+        )
 
     def constant(rows: range | None) -> Tensor:
         return torch.full(slot.shape if rows is None else (len(rows), *slot.shape[1:]), slot.init)
 
-    return encoded(slot, Computed(slot.shape, "float32", constant))
+    return encoded(slot, ComputedRef(slot.shape, "float32", constant))
 
 
-def carry(
+def remap(
     route: Route,
     sources: Sequence[ParamState],
     declared: Mapping[str, ResolvedSlot],
     shape: Shape,
     weight: TensorRef | None,
-) -> Carried:
+) -> Remapped:
     """The slots in `declared`, from `sources` (one per piece). `weight` is the new tensor."""
-    result = Carried()
+    result = Remapped()
     newborn = any(slot.fill is Fill.NEWBORN for slot in declared.values())
     has_births = any(birth_name(a) in s.slots for s in sources for a in range(len(shape)))
     if has_births and not newborn:
@@ -114,7 +116,7 @@ def carry(
     for name, slot in declared.items():
         if slot.role is Role.KEY and (route.link.copy or name not in sources[0].slots):
             continue  # the optimizer makes a key of its own
-        state = _carry_slot(name, slot, route, sources, shape, weight, result)
+        state = _remap_slot(name, slot, route, sources, shape, weight, result)
         if state is None:
             missing[name] = slot
         else:
@@ -126,7 +128,7 @@ def carry(
     if any(
         slot.role is Role.OTHER and slot.axes != () and not slot.pinned for slot in missing.values()
     ):
-        return Carried(lost=["all state reset, as nothing is known of " + ", ".join(missing)])
+        return Remapped(lost=["all state reset, as nothing is known of " + ", ".join(missing)])
     if any(slot.bias_corrected and slot.role is not Role.MAXIMUM for slot in missing.values()):
         # An empty average under an old step count would make the next steps far too large.
         again = [n for n, slot in declared.items() if slot.bias_corrected or n == STEP]
@@ -138,20 +140,20 @@ def carry(
     if newborn and (has_births or not route.is_identity):
         result.slots |= _births(route, sources, shape)
     if any(route.added(axis) is not None for axis in range(len(shape))):
-        carried = {n: s for n, s in declared.items() if n not in missing and s.axes != ()}
-        fills = {_FILLS[s.fill].format(n): None for n, s in carried.items() if s.fill in _FILLS}
+        remapped = {n: s for n, s in declared.items() if n not in missing and s.axes != ()}
+        fills = {_FILLS[s.fill].format(n): None for n, s in remapped.items() if s.fill in _FILLS}
         result.remarks.append("new entries " + (" and ".join(fills) or "start as in a new run"))
     return result
 
 
-def _carry_slot(
+def _remap_slot(
     name: str,
     slot: ResolvedSlot,
     route: Route,
     sources: Sequence[ParamState],
     shape: Shape,
     weight: TensorRef | None,
-    result: Carried,
+    result: Remapped,
 ) -> SlotState | None:
     held = sources[0].slots.get(name)
     if route.is_identity or slot.axes == ():
@@ -183,7 +185,7 @@ def _carry_slot(
     return encoded(slot, gather(slot.shape, dtype, [source for _, source in pieces], fill, how))
 
 
-def _note_conversion(old: ResolvedSlot, new: ResolvedSlot, result: Carried) -> None:
+def _note_conversion(old: ResolvedSlot, new: ResolvedSlot, result: Remapped) -> None:
     if old.storage != new.storage and new.role is not Role.COUNTER:
         result.converted = True
         remark = f"{old.storage.label} to {new.storage.label}"
@@ -204,10 +206,13 @@ def _source(
         return [1 - a if source_map.transposed and a is not None else a for a in axes]
 
     # After a transpose, the statistics of the rows are those that were kept for the columns.
-    twins = [
+    similar = [
         s for s in state.slots.values() if (s.slot.role, s.slot.power) == (slot.role, slot.power)
     ]
-    for held in [*filter(None, [state.slots.get(name)]), *(twins if source_map.transposed else ())]:
+    for held in [
+        *filter(None, [state.slots.get(name)]),
+        *(similar if source_map.transposed else ()),
+    ]:
         axes = axes_of(held.slot)
         if held.slot.storage == PLAIN or list(slot.axes) not in (axes, axes[::-1]):
             continue
@@ -261,7 +266,7 @@ def _by_rows(
     for part, (size, dtype) in kind.layout(slot.storage, slot.shape).items():
         others = [None] * (len(size) - 1)
         sources = [(held.parts[part], [maps[0], *others]) for held, (_, maps) in pieces]
-        parts[part] = gather(size, dtype, sources, Held(blank[part].expand(size)))
+        parts[part] = gather(size, dtype, sources, MemoryRef(blank[part].expand(size)))
     return SlotState(slot, parts)
 
 
@@ -279,7 +284,7 @@ def _births(route: Route, sources: Sequence[ParamState], shape: Shape) -> dict[s
             old = decoded(held).read().cpu().long()[indices.clamp(min=0)] if held else 0
             born = torch.where(indices >= 0, born.clamp(max=old + delay), born)
         if born.any():
-            births[birth_name(axis)] = SlotState(birth_slot(axis, shape), {"": Held(born)})
+            births[birth_name(axis)] = SlotState(birth_slot(axis, shape), {"": MemoryRef(born)})
     return births
 
 
@@ -309,7 +314,7 @@ def without_births(state: ParamState) -> ParamState:
             return torch.where(age > 0, values.read(rows).cpu().float() * factor.float(), unborn)
 
         storage = slot.storage if slot.storage.kind == "dense" else FP32
-        return encoded(replace(slot, storage=storage), Computed(shape, "float32", compute))
+        return encoded(replace(slot, storage=storage), ComputedRef(shape, "float32", compute))
 
     kept = {n: rescaled(s) for n, s in state.slots.items() if s.slot.role is not Role.BIRTH}
     return replace(state, slots=kept)

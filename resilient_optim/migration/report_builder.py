@@ -17,7 +17,7 @@ _BASES = {
     "same": "the same tensor",
     "rule": "by rule",
 }
-_DOUBTS: dict[str | None, str] = {
+_ASSUMPTIONS: dict[str | None, str] = {
     "shrank": "kept the leading indices",
     "in place": "resized in place, so taken to have grown at the end",
     "values": "its values are not the saved ones",
@@ -67,8 +67,10 @@ class ReportBuilder:
         else:
             adapted = ("base_model.model." in name) != ("base_model.model." in link.source)
             action = "renamed" if adapted else "kept"
-        words += route.remarks + ([_DOUBTS[route.doubt]] if route.doubt in _DOUBTS else [])
-        return Entry(action, link.source, "; ".join(words), route.doubt is None)
+        words += route.remarks + (
+            [_ASSUMPTIONS[route.assumption]] if route.assumption in _ASSUMPTIONS else []
+        )
+        return Entry(action, link.source, "; ".join(words), route.assumption is None)
 
     def _fresh(self, name: str) -> Entry:
         if name in self.matching.ambiguous:

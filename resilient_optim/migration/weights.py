@@ -8,21 +8,21 @@ from ..containers.coding import cast
 from ..schema.errors import MismatchError
 from ..schema.snapshot import Snapshot, TensorRef, Weight
 from .gather import gather
-from .matching.fingerprint import holds
+from .matching.fingerprint import has_values_of
 from .matching.routes import Route, transposed
 from .report import Report
 from .report_builder import ReportBuilder, amended
 
 
 def plan_weights(
-    saved: Snapshot, live: Snapshot, ledger: ReportBuilder, report: Report
+    saved: Snapshot, live: Snapshot, builder: ReportBuilder, report: Report
 ) -> dict[str, Weight]:
     """The weights that get saved values. New entries in them keep the model's own."""
     loaded, unsaved = {}, []
     for name, weight in live.weights.items():
-        entry, route = ledger.entry(name), ledger.routes.get(name)
+        entry, route = builder.entry(name), builder.routes.get(name)
         sources = (
-            [ledger.matching.saved[source_map.source] for source_map in route.source_maps]
+            [builder.matching.saved[source_map.source] for source_map in route.source_maps]
             if route
             else []
         )
@@ -32,7 +32,7 @@ def plan_weights(
             if sources[0].dtype != weight.dtype:
                 entry = amended(entry, f"{sources[0].dtype} to {weight.dtype}")
                 entry = replace(entry, action="converted") if entry.action == "kept" else entry
-        elif route and route.is_identity and holds(weight, sources[0]):
+        elif route and route.is_identity and has_values_of(weight, sources[0]):
             entry = amended(entry, "not saved, but the same by its fingerprint")
         elif route and route.is_identity and _is_unrecorded_base(name, sources[0]):
             entry = amended(entry, "an adapter is saved without its base")
@@ -43,7 +43,9 @@ def plan_weights(
     if unsaved:
         more = f" and {len(unsaved) - 1} more" if unsaved[1:] else ""
         report.warnings.append(f"No saved values fit {unsaved[0]}{more}: the model keeps its own.")
-    report.weights |= dict(ledger.gone(name) for name in saved.weights if name not in ledger.taken)
+    report.weights |= dict(
+        builder.gone(name) for name in saved.weights if name not in builder.taken
+    )
     return loaded
 
 

@@ -16,7 +16,7 @@ SMALLEST = 4 << 20
 _drawing = threading.Lock()
 
 
-def unseen(count: int) -> None:
+def no_progress(count: int) -> None:
     """The `Advance` of a transfer that has no bar."""
 
 
@@ -31,7 +31,7 @@ def _is_watched(total: int) -> bool:
 def progress(title: str, total: int) -> Iterator[Advance]:
     """Yield a function that counts bytes as done. It may be called from any thread."""
     if not _is_watched(total) or not _drawing.acquire(blocking=False):
-        yield unseen
+        yield no_progress
         return
     with ExitStack() as stack:
         stack.callback(_drawing.release)

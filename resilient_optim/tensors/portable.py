@@ -17,13 +17,13 @@ from torch import Tensor
 from ..schema.errors import CorruptCheckpointError, UnstorableValueError
 from ..schema.plain import MAPPINGS, Scalar, Tagged
 from ..schema.snapshot import DTYPES, TensorRef
-from .refs import Held, dtype_name, own, torch_dtype
+from .refs import MemoryRef, dtype_name, read_owned, torch_dtype
 from .regions import is_distributed, local_of
 
 MAX_DEPTH = 32
 
 
-def hold(tensor: Tensor, where: str) -> Held:
+def storable_ref(tensor: Tensor, where: str) -> MemoryRef:
     """Refer to a dense tensor, after checking that a shard can take it."""
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         problem = "has no values yet (it is lazy, or on the meta device). Materialise it first"
@@ -32,7 +32,7 @@ def hold(tensor: Tensor, where: str) -> Held:
     elif dtype_name(tensor.dtype) not in DTYPES:
         problem = f"has dtype {tensor.dtype}, which safetensors cannot hold. Cast it"
     else:
-        return Held(tensor, where)
+        return MemoryRef(tensor, where)
     raise UnstorableValueError(f"{where} {problem}.")
 
 
@@ -62,11 +62,13 @@ def to_portable(value: Any, where: str, *, scalars: bool = False, depth: int = 0
             return Tagged("sparse", to_portable(parts, where))
         if scalars and value.numel() == 1 and not value.is_complex():
             return Scalar(value.item(), dtype_name(value.dtype), value.ndim)
-        return hold(value, where)
+        return storable_ref(value, where)
     if isinstance(value, np.ndarray) and value.dtype.name in DTYPES:
         if scalars:
             return inner(value.tolist(), ...)
-        return Tagged("ndarray", Held(torch.from_numpy(value.astype(value.dtype.name, order="C"))))
+        return Tagged(
+            "ndarray", MemoryRef(torch.from_numpy(value.astype(value.dtype.name, order="C")))
+        )
     if isinstance(value, np.bool_ | np.number):
         return float(value) if isinstance(value, np.floating) else value.item()
     if isinstance(value, torch.dtype):
@@ -101,7 +103,7 @@ def to_portable(value: Any, where: str, *, scalars: bool = False, depth: int = 0
 def from_portable(value: Any) -> Any:
     """Undo `to_portable`, reading every tensor into memory of its own."""
     if isinstance(value, TensorRef):
-        return own(value)
+        return read_owned(value)
     if isinstance(value, Scalar | Tagged):
         try:
             return _rebuild(value)

@@ -28,7 +28,7 @@ def torch_dtype(name: str) -> torch.dtype:
     return dtype
 
 
-class Held(TensorRef):
+class MemoryRef(TensorRef):
     """A tensor that is already in memory, on any device.
 
     With a `region`, `tensor` is only this rank's rows of it, and no others can be read.
@@ -45,7 +45,7 @@ class Held(TensorRef):
         self.tensor = tensor.detach()
 
     @classmethod
-    def part(cls, local: Tensor, shape: Shape, region: Region) -> Held:
+    def part(cls, local: Tensor, shape: Shape, region: Region) -> MemoryRef:
         held = cls(local)
         held.shape, held.region = shape, region
         return held
@@ -63,7 +63,7 @@ class Held(TensorRef):
         return self.tensor[rows.start - here.start :][: len(rows)]
 
 
-class Computed(TensorRef):
+class ComputedRef(TensorRef):
     """A tensor that `compute(rows)` makes anew on each read; `rows` is None for all of it."""
 
     def __init__(self, shape: Shape, dtype: str, compute: Callable[[range | None], Tensor]) -> None:
@@ -92,7 +92,7 @@ def is_whole(ref: TensorRef) -> bool:
     return region_in(ref) is None
 
 
-def own(ref: TensorRef) -> Tensor:
+def read_owned(ref: TensorRef) -> Tensor:
     """Read a tensor into memory that nobody else holds."""
     tensor = ref.read()
     return tensor.clone() if ref.borrowed else tensor
@@ -102,14 +102,14 @@ def rows_of(ref: TensorRef, rows: range) -> TensorRef:
     """Some rows of a tensor, as a tensor of their own. Nothing is read or copied yet."""
     shape = (len(rows), *ref.shape[1:])
     if not rows:
-        return Held(torch.empty(shape, dtype=torch_dtype(ref.dtype), device="cpu"))
-    if isinstance(ref, Held):
-        return Held(ref.read(rows))
+        return MemoryRef(torch.empty(shape, dtype=torch_dtype(ref.dtype), device="cpu"))
+    if isinstance(ref, MemoryRef):
+        return MemoryRef(ref.read(rows))
 
     def compute(some: range | None) -> Tensor:
         return ref.read(rows if some is None else rows[some.start : some.stop])
 
-    part = Computed(shape, ref.dtype, compute)
+    part = ComputedRef(shape, ref.dtype, compute)
     part.borrowed, part.byproduct = ref.borrowed, ref.byproduct
     return part
 
@@ -122,4 +122,4 @@ def row_ranges(shape: Shape) -> list[range]:
 def cached(shape: Shape, dtype: str, compute: Callable[[], Tensor]) -> TensorRef:
     """A small tensor that is computed whole, once, when any of it is first read."""
     whole = cache(compute)
-    return Computed(shape, dtype, lambda rows: Held(whole()).read(rows).clone())
+    return ComputedRef(shape, dtype, lambda rows: MemoryRef(whole()).read(rows).clone())

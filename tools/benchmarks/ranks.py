@@ -24,10 +24,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import resilient_optim as ro
-from resilient_optim.checkpoint.ranks.write_plan import divide
+from resilient_optim.checkpoint.ranks.write_plan import plan_writes
 from resilient_optim.demo.language_model import LanguageModel
 from resilient_optim.live.per_rank import RANKS, as_saved_by
-from resilient_optim.live.training_state import LiveRun
+from resilient_optim.live.training_state import TrainingState
 from resilient_optim.migration.matching.fingerprint import fingerprint
 from resilient_optim.migration.plan import Plan, make_plan
 from resilient_optim.schema.snapshot import Snapshot
@@ -38,7 +38,7 @@ from resilient_optim.serialization.opening import open_snapshot
 from resilient_optim.serialization.store import open_store
 from resilient_optim.serialization.writing.rank_index import joined, publish
 from resilient_optim.serialization.writing.writer import Draft
-from resilient_optim.tensors.refs import Held
+from resilient_optim.tensors.refs import MemoryRef
 from resilient_optim.tensors.regions import Region
 from tools.benchmarks.common import race
 
@@ -104,10 +104,10 @@ def measure_bytes() -> None:
                         sys.exit("A rank failed.")
 
 
-def outline(params: int, shape: tuple[int, int]) -> LiveRun:
+def outline(params: int, shape: tuple[int, int]) -> TrainingState:
     """A model and its AdamW, with shapes and no memory."""
     model = nn.ParameterList(torch.empty(shape, device="meta") for _ in range(params))
-    return LiveRun(ro.AdamW(model, backend="torch"), model)
+    return TrainingState(ro.AdamW(model, backend="torch"), model)
 
 
 def _seen_by(rank: int, ranks: int, params: int, shape: tuple[int, int]) -> Snapshot:
@@ -117,9 +117,9 @@ def _seen_by(rank: int, ranks: int, params: int, shape: tuple[int, int]) -> Snap
     optimizer = torch.optim.AdamW(model.parameters())
     model[0].grad = torch.zeros(1, 1)
     optimizer.step()
-    snapshot = LiveRun(optimizer, model).capture()
+    snapshot = TrainingState(optimizer, model).capture()
     region = Region(range(rank * chunk, (rank + 1) * chunk), chunk, (tuple(range(ranks)),))
-    parts: Any = {"": Held.part(torch.full((chunk, shape[1]), float(rank)), shape, region)}
+    parts: Any = {"": MemoryRef.part(torch.full((chunk, shape[1]), float(rank)), shape, region)}
     states = snapshot.optimizers["optimizer"].params
     slots = {
         name: replace(held, slot=replace(held.slot, shape=shape), parts=parts)
@@ -144,9 +144,9 @@ def simulate(folder: Path, ranks: int, params: int, shape: tuple[int, int]) -> N
     store = open_store(folder)
     reports: list[dict[str, Any]] = []
     for rank in (1, 0):
-        peers: Any = SimpleNamespace(seat=SimpleNamespace(rank=rank, size=ranks))
+        peers: Any = SimpleNamespace(rank_info=SimpleNamespace(rank=rank, size=ranks))
         peers.members = range(ranks)
-        share = divide(flatten(_seen_by(rank, ranks, params, shape)), peers)
+        share = plan_writes(flatten(_seen_by(rank, ranks, params, shape)), peers)
         draft = Draft(store, _SAVE, rank)
         index = draft.write(share.flat.sections, {}, Index())
         report = publish(draft, index, share.wholes, share.splits)
@@ -166,7 +166,7 @@ def simulate(folder: Path, ranks: int, params: int, shape: tuple[int, int]) -> N
     )
 
 
-def plan_load(folder: Path, run: LiveRun) -> Plan:
+def plan_load(folder: Path, run: TrainingState) -> Plan:
     return make_plan(open_snapshot(folder), run.target(), migrate=True)
 
 

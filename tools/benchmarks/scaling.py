@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import resilient_optim as ro
-from resilient_optim.live.training_state import LiveRun
+from resilient_optim.live.training_state import TrainingState
 from resilient_optim.migration.plan import make_plan
 from resilient_optim.serialization.opening import open_snapshot
 
@@ -29,7 +29,7 @@ def planning(count: int, folder: Path) -> Callable[[], object]:
     optimizer.step()
     ro.save(folder, optimizer, model)
     model.insert(0, nn.Linear(8, 8))
-    run, saved = LiveRun(ro.AdamW(model), model), open_snapshot(folder)
+    run, saved = TrainingState(ro.AdamW(model), model), open_snapshot(folder)
     return lambda: make_plan(saved, run.target(weights=True), migrate=True, weights=True)
 
 

@@ -37,7 +37,7 @@ from resilient_optim.schema.snapshot import (
     Weight,
 )
 from resilient_optim.serialization.format.shard_writer import ShardWriter
-from resilient_optim.tensors.refs import Computed, Held
+from resilient_optim.tensors.refs import ComputedRef, MemoryRef
 
 from .common import gpt2_shapes
 
@@ -62,19 +62,19 @@ print(before * 1024, peak() * 1024)
 """
 
 
-def noise(shape: Shape, power: int) -> Computed:
+def noise(shape: Shape, power: int) -> ComputedRef:
     def compute(rows: range | None) -> torch.Tensor:
         size = shape if rows is None else (len(rows), *shape[1:])
         return torch.randn(size).mul_(1e-3).pow_(power).add_(1e-6 * (power == 2))
 
-    return Computed(shape, "float32", compute)
+    return ComputedRef(shape, "float32", compute)
 
 
 def write_adam(path: Path, shapes: Mapping[str, Shape]) -> None:
     """A checkpoint of stock AdamW with random moments, and without the model's values."""
     params = {}
     for name, shape in shapes.items():
-        values = {STEP: Held(torch.tensor(1000.0))}
+        values = {STEP: MemoryRef(torch.tensor(1000.0))}
         moments = {"exp_avg": noise(shape, 1), "exp_avg_sq": noise(shape, 2)}
         slots = {
             key: SlotState(slot.resolve(shape), {"": {**values, **moments}[key]})

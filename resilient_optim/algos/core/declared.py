@@ -11,7 +11,7 @@ import xxhash
 from torch import Tensor, nn
 
 from ...containers import Container, Dense
-from ...containers.coding import holding, initial
+from ...containers.coding import as_slot_state, initial
 from ...containers.quanto import QuantoWeight, is_quanto
 from ...kernels import dispatch
 from ...kernels.update import Encoded
@@ -27,7 +27,7 @@ from ...schema.snapshot import SlotState
 from ...tensors.regions import distributed_like, is_distributed, local_of
 from ..sharding import WHOLE, RowShard, Shard, shard_of
 from .param_names import Group, locations
-from .state import State, held_slots, place, settled
+from .state import State, held_slots, in_declared_form, place
 
 
 class DeclaredOptimizer(torch.optim.Optimizer):
@@ -101,7 +101,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
     ) -> Container:
         device = torch.device("cpu") if name in (STEP, KEY) else param.device
         if found is not None:
-            return settled(found, slot, device)
+            return in_declared_form(found, slot, device)
         if name == KEY:
             return Dense.of(torch.tensor(self.key_of(param, group), device=device))
         weight = self.weight(param).decode() if slot.role is Role.WEIGHTS else None
@@ -127,7 +127,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         held = held_slots(flat, view.slots, shape) if view is not None else {}
         held |= held_slots(flat, self.declare(param, group, shape), shape)
         rest = {key: value for key, value in flat.items() if key.partition("::")[0] not in held}
-        slots = {name: holding(slot, container) for name, (slot, container) in held.items()}
+        slots = {name: as_slot_state(slot, container) for name, (slot, container) in held.items()}
         if self._absent(param):
             declared = self.declare(param, group, shape)
             slots = {name: SlotState(slot) for name, slot in declared.items()} | slots

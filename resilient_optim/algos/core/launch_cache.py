@@ -31,7 +31,7 @@ _FORM = attrgetter("dtype", "shape")
 _GRAD_FORM = attrgetter("layout", "dtype", "shape", "device")
 
 
-class Age(NamedTuple):
+class _StepOnlyState(NamedTuple):
     """Stands in for a `State`. Operands that need no more are the same for all of a group."""
 
     step: int
@@ -83,7 +83,9 @@ class _Launch:
     def scalars(self, operands: Operands) -> list[list[float]] | None:
         """Each cohort's numbers for the next step, if they are all that this kernel needs."""
         try:
-            given = [operands(group, Age(self.steps[row] + 1)) for group, row in self.cohorts]
+            given = [
+                operands(group, _StepOnlyState(self.steps[row] + 1)) for group, row in self.cohorts
+            ]
         except AttributeError:  # they depend on more of a parameter's state than its age
             return None
         numbers = [scalars_of(values, self.job.signature.operands) for values in given]
@@ -101,7 +103,7 @@ class _Launch:
         list(map(np.ndarray.fill, self.counters, self.steps))
 
 
-class Replay:
+class LaunchCache:
     """The launches of one step that can be repeated, and the parameters that they leave out."""
 
     def __init__(

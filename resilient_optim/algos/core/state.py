@@ -71,7 +71,7 @@ def place(flat: dict[str, Any], name: str, parts: Mapping[str, Tensor]) -> None:
     flat.update({part_key(name, part): tensor for part, tensor in parts.items()})
 
 
-def settled(container: Container, slot: ResolvedSlot, device: torch.device) -> Container:
+def in_declared_form(container: Container, slot: ResolvedSlot, device: torch.device) -> Container:
     """The same values in the declared container, on the given device."""
     if container.storage != slot.storage:
         exact = container.storage.kind == "dense"

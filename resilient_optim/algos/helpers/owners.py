@@ -17,28 +17,28 @@ from ...tensors.regions import is_distributed
 from ..base import Group, Params, ResilientOptimizer
 from ..core.param_names import locations
 from ..core.state import State
-from ..sharding import Team
+from ..sharding import RankGroup
 
 
-class Task(NamedTuple):
-    """One matrix, and the member of the `team` that works on it. Without a team, everyone does."""
+class MatrixTask(NamedTuple):
+    """One matrix, and the member of the `ranks` that works on it. Without a team, everyone does."""
 
     group: Group
     state: State
     param: Tensor
-    team: Team | None
+    ranks: RankGroup | None
     worker: int
 
     @property
     def mine(self) -> bool:
-        return self.team is None or self.team.index == self.worker
+        return self.ranks is None or self.ranks.index == self.worker
 
 
-class DividingOptimizer(ResilientOptimizer):
+class OwnerOptimizer(ResilientOptimizer):
     """Among replicas, each matrix that it `divides` has one owner, which alone keeps its state."""
 
-    _replicas: Team | None = None
-    _seats: dict[Tensor, tuple[int, Group]]
+    _replicas: RankGroup | None = None
+    _owners: dict[Tensor, tuple[int, Group]]
 
     def divides(self, group: Group) -> bool:
         raise NotImplementedError
@@ -55,35 +55,37 @@ class DividingOptimizer(ResilientOptimizer):
                 f"{type(self).__name__}: process_group must be a torch.distributed group that "
                 f"holds this rank, such as dist.group.WORLD, not {process_group!r}."
             )
-        self._replicas = Team(process_group) if process_group.size() > 1 else None
+        self._replicas = RankGroup(process_group) if process_group.size() > 1 else None
 
     def owner_of(self, param: Tensor) -> int | None:
         if self._replicas is None or is_distributed(param):
             return None
-        if param not in self._seats:
-            self._seats = self._deal(self._replicas)
-        rank, group = self._seats[param]
+        if param not in self._owners:
+            self._owners = self._assign_owners(self._replicas)
+        rank, group = self._owners[param]
         return rank if self.divides(group) else None
 
-    def _deal(self, team: Team) -> dict[Tensor, tuple[int, Group]]:
+    def _assign_owners(self, ranks: RankGroup) -> dict[Tensor, tuple[int, Group]]:
         """Group by group, so that a new group moves nothing; by shape, so that rounds are even."""
-        groups, ranks = self.param_groups, cycle(team.members)
+        groups, turns = self.param_groups, cycle(ranks.members)
         members = [(p, g) for g in groups for p in sorted(g["params"], key=_size, reverse=True)]
-        return {param: (next(ranks), group) for param, group in members}
+        return {param: (next(turns), group) for param, group in members}
 
-    def rounds(self) -> Iterator[list[Task]]:
+    def rounds(self) -> Iterator[list[MatrixTask]]:
         """The matrices that have gradients, in rounds that hold at most one for each rank."""
         matrices = [item for item in self.loop_params() if self.divides(item[0]) and item[1].size]
-        teams: dict[Any, dict[int, list[Task]]] = {}
+        queues_by_group: dict[Any, dict[int, list[MatrixTask]]] = {}
         for group, state, param in sorted(matrices, key=lambda m: _size(m[2]), reverse=True):
             owner = self.owner_of(param)
-            team = state.shard.team if owner is None else self._replicas
-            queues, worker = teams.setdefault(team and team.group, {}), 0
-            if team is not None:
-                dealt = sum(map(len, queues.values()))
-                worker = dealt % len(team.members) if owner is None else team.members.index(owner)
-            queues.setdefault(worker, []).append(Task(group, state, param, team, worker))
-        for queues in teams.values():
+            ranks = state.shard.ranks if owner is None else self._replicas
+            queues, worker = queues_by_group.setdefault(ranks and ranks.group, {}), 0
+            if ranks is not None:
+                assigned = sum(map(len, queues.values()))
+                worker = (
+                    assigned % len(ranks.members) if owner is None else ranks.members.index(owner)
+                )
+            queues.setdefault(worker, []).append(MatrixTask(group, state, param, ranks, worker))
+        for queues in queues_by_group.values():
             for tasks in zip_longest(*queues.values()):
                 yield list(filter(None, tasks))
 
@@ -122,20 +124,20 @@ class DividingOptimizer(ResilientOptimizer):
         super().forget_names()
         if self._replicas is None:
             return
-        seats = self._deal(self._replicas)
-        for param, (rank, group) in self._seats.items():
+        owners = self._assign_owners(self._replicas)
+        for param, (rank, group) in self._owners.items():
             held = self.divides(group) and self.state.get(param) and not is_distributed(param)
-            if held and (param not in seats or seats[param][0] != rank):
+            if held and (param not in owners or owners[param][0] != rank):
                 raise MismatchError(
                     f"This edit could move {type(self).__name__}'s state to other ranks.",
                     advice="Nothing was changed. Save it, build a new optimizer, and load with "
                     "migrate=True.",
                 )
-        self._seats = seats
+        self._owners = owners
 
     def _reset_caches(self) -> None:
         super()._reset_caches()
-        self._seats = {}
+        self._owners = {}
 
     def __getstate__(self) -> dict[str, Any]:
         if self._replicas is not None:

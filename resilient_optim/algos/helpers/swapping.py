@@ -16,7 +16,7 @@ from ..limits import BOOLEAN, Limits
 
 ENABLED, FACTOR, SWAPS = "do_parameter_swapping", "parameter_swapping_factor", "swaps"
 SWAPPING_LIMITS: Limits = {ENABLED: BOOLEAN, FACTOR: "(0, 1]"}
-_RESTING = "_resting_for_swap"
+_SWAPPED_OUT = "_resting_for_swap"
 """Marks the parameter itself, so that the model's next optimizer does not take it for frozen."""
 
 
@@ -25,8 +25,8 @@ def respelled(options: Group) -> Group:
     return {key.replace("paramiter", "parameter"): value for key, value in options.items()}
 
 
-def _is_resting(param: Tensor) -> bool:
-    return getattr(param, _RESTING, False) and not param.requires_grad
+def _is_swapped_out(param: Tensor) -> bool:
+    return getattr(param, _SWAPPED_OUT, False) and not param.requires_grad
 
 
 class SwappingOptimizer(ResilientOptimizer):
@@ -63,7 +63,7 @@ class SwappingOptimizer(ResilientOptimizer):
     swap_paramiters = swap_parameters
 
     def is_frozen(self, param: Tensor) -> bool:
-        return not param.requires_grad and not _is_resting(param)
+        return not param.requires_grad and not _is_swapped_out(param)
 
     def _swaps(self) -> int:
         return max(group.get(SWAPS, 0) for group in self.param_groups)
@@ -75,16 +75,16 @@ class SwappingOptimizer(ResilientOptimizer):
         drawn = [(param, group) for param, group in members if group[ENABLED]]
         drawn.sort(key=lambda member: step_seed(self.key_of(*member), swaps))
         budget = max(1, int(sum(param.numel() * group[FACTOR] for param, group in drawn)))
-        resting = set()
+        swapped_out = set()
         for param, group in drawn:
             if budget <= 0 and group[FACTOR] < 1:
-                resting.add(param)
+                swapped_out.add(param)
             budget -= param.numel()
         for param, _ in members:
-            if param in resting:
+            if param in swapped_out:
                 param.grad = None
-                setattr(param.requires_grad_(False), _RESTING, True)
-            elif vars(param).pop(_RESTING, False):
+                setattr(param.requires_grad_(False), _SWAPPED_OUT, True)
+            elif vars(param).pop(_SWAPPED_OUT, False):
                 param.requires_grad_(True)
 
     def add_param_group(self, param_group: Group) -> None:
@@ -98,9 +98,9 @@ class SwappingOptimizer(ResilientOptimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         params = (param for group in self.param_groups for param in group["params"])
-        return super().__getstate__() | {_RESTING: list(filter(_is_resting, params))}
+        return super().__getstate__() | {_SWAPPED_OUT: list(filter(_is_swapped_out, params))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for param in state.pop(_RESTING, ()):  # a copy of a parameter has lost its attributes
-            setattr(param, _RESTING, True)
+        for param in state.pop(_SWAPPED_OUT, ()):  # a copy of a parameter has lost its attributes
+            setattr(param, _SWAPPED_OUT, True)
         super().__setstate__(state)

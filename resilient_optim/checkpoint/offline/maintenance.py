@@ -15,7 +15,7 @@ from ...schema.errors import (
 )
 from ...schema.snapshot import TensorRef
 from ...schema.text import printable
-from ...serialization.format.document import Flat
+from ...serialization.format.document import FlatSnapshot
 from ...serialization.format.filenames import SECTIONS, STEP_NAME
 from ...serialization.format.manifest import MANIFEST
 from ...serialization.format.reader import Checkpoint
@@ -32,10 +32,15 @@ from ...serialization.runs.listing import (
     describe,
     latest_written,
     list_run,
-    look_at,
     newest_first,
+    read_info,
 )
-from ...serialization.runs.pruning import carry_out, leftovers_in, step_directories, tidy
+from ...serialization.runs.pruning import (
+    apply_verdicts,
+    collect_garbage,
+    leftovers_in,
+    step_directories,
+)
 from ...serialization.runs.retention import Retention
 from ...serialization.store import ListingUnsupportedError, Store, open_store
 from ...serialization.writing.writer import write_as_it_is, write_checkpoint
@@ -89,7 +94,7 @@ def _verify(store: Store, step: int | None) -> dict[str, Any]:
         if step is not None:
             return _result(store, step, "unfinished", ["It was pruned meanwhile."])
         with suppress(ListingUnsupportedError):
-            if saved := look_at(store, 0):
+            if saved := read_info(store, 0):
                 return _result(store, step, saved.status, [saved.problem])
         raise _not_found(store) from None
     saved = describe(store, 0, checkpoint.document)
@@ -147,13 +152,13 @@ def copy(
         if not saved.id:
             text = f"Step {saved.step} was not copied. {saved.problem}"
             warnings.warn(printable(text), ResilientOptimWarning, stacklevel=2)
-        elif not _is_copied(saved, home := target.child(saved.store.name)):
+        elif not _is_copied(saved, directory := target.child(saved.store.name)):
             checkpoint = Checkpoint(saved.store)
             flat = _as_flat(checkpoint)
             flat.document["metadata"] = flat.document["metadata"] | {_ORIGINAL: saved.id}
             try:
-                write_as_it_is(home, flat, overwrite)
-                copies.append(_copied(checkpoint, home))
+                write_as_it_is(directory, flat, overwrite)
+                copies.append(_copied(checkpoint, directory))
             except CorruptCheckpointError as error:
                 damaged.append(f"Step {saved.step} was not copied: {error}")
     if damaged:
@@ -161,18 +166,18 @@ def copy(
     return copies
 
 
-def _is_copied(saved: CheckpointInfo, home: Store) -> bool:
+def _is_copied(saved: CheckpointInfo, directory: Store) -> bool:
     try:
-        return Checkpoint(home).snapshot.metadata.get(_ORIGINAL) == saved.id
+        return Checkpoint(directory).snapshot.metadata.get(_ORIGINAL) == saved.id
     except (FileNotFoundError, CorruptCheckpointError):
         return False
 
 
-def _as_flat(checkpoint: Checkpoint) -> Flat:
+def _as_flat(checkpoint: Checkpoint) -> FlatSnapshot:
     sections: dict[str, dict[str, TensorRef]] = {section: {} for section in SECTIONS}
     for key, tensor in checkpoint.tensors.items():
         sections[tensor.section][key] = tensor
-    return Flat(dict(checkpoint.document), sections)
+    return FlatSnapshot(dict(checkpoint.document), sections)
 
 
 def _copied(checkpoint: Checkpoint, target: Store) -> dict[str, Any]:
@@ -224,7 +229,7 @@ def prune(
     if dry_run:
         leftovers = leftovers_in(store, step_directories(store), kept)
     else:
-        leftovers = tidy(store, kept, carry_out(verdicts), thorough=True)
+        leftovers = collect_garbage(store, kept, apply_verdicts(verdicts), thorough=True)
     return {
         "run": store.url,
         "dry_run": dry_run,

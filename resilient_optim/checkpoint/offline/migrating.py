@@ -11,7 +11,7 @@ from ...migration.matching.fingerprint import fingerprint_of
 from ...migration.matching.links import Matching
 from ...migration.matching.match import match
 from ...migration.plan import Planner, Target, start_matching
-from ...migration.regroup import find_homes
+from ...migration.regroup import assign_groups
 from ...migration.report import Report
 from ...migration.rules import Rules
 from ...schema.errors import NamingError
@@ -119,7 +119,7 @@ def _outline(saved: Snapshot, matching: Matching, notes: list[str]) -> Snapshot:
         key: replace(optimizer, groups=[Group([], g.options) for g in optimizer.groups], params={})
         for key, optimizer in saved.optimizers.items()
     }
-    for name, (key, index) in find_homes(saved, matching.links, weights, notes).items():
+    for name, (key, index) in assign_groups(saved, matching.links, weights, notes).items():
         weight = weights[name]
         outlines[key].groups[index].params.append(name)
         outlines[key].params[name] = ParamState(weight.shape, weight.dtype, frozen=weight.frozen)

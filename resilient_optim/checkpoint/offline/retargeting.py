@@ -102,8 +102,8 @@ class _Target:
         self.saved, self.kind, self.snapshot = saved, kind, snapshot
         self.family = kind.family or kind.__name__
         self._refuse()
-        self.kin = saved.family == self.family
-        self.same_rule = self.kin or POWERS[saved.family] == POWERS[self.family] == (1, 2)
+        self.same_family = saved.family == self.family
+        self.same_rule = self.same_family or POWERS[saved.family] == POWERS[self.family] == (1, 2)
         self.arguments = _arguments(kind)
         # Under a one-cycle schedule the rate that was chosen is the peak, not the first.
         rates = (simplify(g.options.get(key)) for g in saved.groups for key in _RATES)
@@ -159,8 +159,8 @@ class _Target:
         saved = self.saved
         grouped = {name for group in saved.groups for name in group.params}
         parked = [name for name in saved.params if name not in grouped]
-        resting = [Group(parked, saved.groups[0].options)] if parked else []
-        live = self._build([*saved.groups, *resting])
+        extra_groups = [Group(parked, saved.groups[0].options)] if parked else []
+        live = self._build([*saved.groups, *extra_groups])
         params = {}
         for name, state in saved.params.items():
             param, group = live.members[name]
@@ -174,7 +174,7 @@ class _Target:
             Group(old.params, self._scheduled(new.options, old.options))
             for old, new in zip(saved.groups, live.outline().groups, strict=False)
         ]
-        shared = saved.shared if self.kin else {}
+        shared = saved.shared if self.same_family else {}
         return OptimizerState(live.name, self.family, groups, params, saved.named, shared)
 
     def _scheduled(self, options: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
@@ -193,7 +193,7 @@ class _Target:
         name, notes = self.kind.__name__, []
         if self.factor != 1:
             notes.append(f"The base learning rate was {self.old_rate:g}, and is now {self.rate:g}.")
-        if not self.kin:
+        if not self.same_family:
             rest = "The other hyperparameters are kept where it has them"
             if not self.same_rule:
                 rest = "The weight decay is kept, and the other hyperparameters are its defaults"

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-from ...live.per_rank import Seat
+from ...live.per_rank import RankInfo
 from ...schema import errors
 from ...schema.errors import CorruptCheckpointError, InvalidArgumentError, MismatchError, RankError
 from ...schema.text import printable
@@ -27,10 +27,10 @@ Work = Callable[[], Any]
 Decide = Callable[[list[Any]], Any]
 
 TIMEOUT = 600.0
-_PATIENCE = 30.0
-_FAREWELL = 5.0
-_DOOR = "resilient_optim/door"
-_ALONE = (
+_WARN_AFTER = 30.0
+_READ_TIMEOUT = 5.0
+_OPEN_ID = "resilient_optim/door"
+_SAME_CALL = (
     "Every rank of the process group must make the same call. To save or load in one process, as "
     "under `if rank == 0`, pass process_group='alone'."
 )
@@ -55,24 +55,24 @@ def find_peers(process_group: ProcessGroup, timeout: float) -> Peers | None:
 
 class Peers:
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
-        self.seat, self.timeout = Seat(group.rank(), group.size()), timeout
+        self.rank_info, self.timeout = RankInfo(group.rank(), group.size()), timeout
         self.members: list[int] = dist.get_process_group_ranks(group)
         """The global rank of each."""
         self.store = dist.distributed_c10d._get_process_group_store(group)
 
-    def meet(self, title: str) -> Meeting:
+    def coordinator_for(self, title: str) -> Coordinator:
         """`title` says what is being done, as in "save to X", in the same words on every rank."""
-        return Meeting(self, title)
+        return Coordinator(self, title)
 
 
-class Meeting:
+class Coordinator:
     """The rounds of one save or load. The first must be made in the program's order, from its
     own thread; the later ones may come from any, while other meetings go on.
     """
 
     def __init__(self, peers: Peers, title: str) -> None:
-        self.peers, self.title, self.seat = peers, title, peers.seat
-        self.leads = self.seat.rank == 0
+        self.peers, self.title, self.rank_info = peers, title, peers.rank_info
+        self.is_first = self.rank_info.rank == 0
         self._mail = Mailbox(peers.store)
         self._id, self._round = "", 0
         self._shared: BaseException | None = None
@@ -93,19 +93,19 @@ class Meeting:
             own, report = error, {"title": self.title, "failure": self._failure(error)}
         self._round += 1
         if own is not None and not isinstance(own, Exception):
-            self._leave(own)
+            self._abort(own)
             raise own
         try:
-            if self.leads:
-                verdict, own = self._chair(report, decide, own)
+            if self.is_first:
+                verdict, own = self._decide(report, decide, own)
             else:
-                verdict = self._attend(report)
+                verdict = self._report(report)
         except BaseException as error:
-            self._leave(error)
+            self._abort(error)
             raise
         if "failure" not in verdict:
             return verdict["value"]
-        if own is not None and verdict["failure"]["rank"] == self.seat.rank:
+        if own is not None and verdict["failure"]["rank"] == self.rank_info.rank:
             self._shared = own
             raise own
         self._shared = _rebuilt(verdict["failure"], self.title)
@@ -124,36 +124,36 @@ class Meeting:
         """Whether the other ranks have had this error already."""
         return error is self._shared
 
-    def _key(self, leaf: object, meeting: str = "") -> str:
-        return f"resilient_optim/{meeting or self._id}/{self._round}/{leaf}"
+    def _key(self, leaf: object, coordinator: str = "") -> str:
+        return f"resilient_optim/{coordinator or self._id}/{self._round}/{leaf}"
 
     def _failure(self, error: BaseException) -> dict[str, Any]:
         ours = (kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
-        failure = {"rank": self.seat.rank, "kind": next(ours, ""), "text": str(error)}
+        failure = {"rank": self.rank_info.rank, "kind": next(ours, ""), "text": str(error)}
         if isinstance(error, MismatchError):
             return failure | {"text": error.headline, "more": [error.problems, error.advice]}
         return failure if failure["kind"] else failure | {"text": f"{error!r:.2000}"}
 
-    def _leave(self, error: BaseException) -> None:
+    def _abort(self, error: BaseException) -> None:
         """Spare the others the wait."""
         with suppress(RankError):
             if self._id:
                 self._claim({"failure": self._failure(error)})
 
     def _claim(self, verdict: dict[str, Any]) -> dict[str, Any]:
-        return dict(self._mail.claim(self._key("verdict"), verdict, self.seat.rank))
+        return dict(self._mail.claim(self._key("verdict"), verdict, self.rank_info.rank))
 
     def _wait(self, ready: Callable[[], object]) -> bool:
         timeout, start = self.peers.timeout, time.monotonic()
-        if self._round == 1 and timeout > _PATIENCE and not poll(ready, _PATIENCE):
-            _log.warning("Waiting for other ranks to %s. %s", printable(self.title), _ALONE)
+        if self._round == 1 and timeout > _WARN_AFTER and not poll(ready, _WARN_AFTER):
+            _log.warning("Waiting for other ranks to %s. %s", printable(self.title), _SAME_CALL)
         return poll(ready, timeout - (time.monotonic() - start))
 
     def _timed_out(self) -> dict[str, Any]:
-        others = range(1, self.seat.size) if self._id else ()
+        others = range(1, self.rank_info.size) if self._id else ()
         absent = [rank for rank in others if not self._mail.has(self._key(rank))] or [0]
         names = ", ".join(map(str, absent[:8])) + (", ..." if absent[8:] else "")
-        advice = _ALONE if self._round == 1 else "It has died, or is stuck."
+        advice = _SAME_CALL if self._round == 1 else "It has died, or is stuck."
         text = (
             f"Waited {self.peers.timeout:g} s for rank {names} to {self.title}. {advice} If it is "
             "only slow, raise timeout."
@@ -162,24 +162,26 @@ class Meeting:
 
     # The first rank
 
-    def _chair(
+    def _decide(
         self, report: dict[str, Any], decide: Decide, own: BaseException | None
     ) -> tuple[dict[str, Any], BaseException | None]:
         if self._round == 1:
             # A random id, so that nothing is confused with what a killed job left in the store.
             self._id = os.urandom(8).hex()
-            self._mail.put(_DOOR, self._id)
-        keys = [self._key(rank) for rank in range(1, self.seat.size)]
+            self._mail.put(_OPEN_ID, self._id)
+        keys = [self._key(rank) for rank in range(1, self.rank_info.size)]
         try:
             self._wait(lambda: self._mail.has(*keys) or self._mail.has(self._key("verdict")))
         finally:
             if self._round == 1:
-                self._mail.put(_DOOR, "")
+                self._mail.put(_OPEN_ID, "")
         complete = self._mail.has(*keys)
         if complete and not self._mail.has(self._key("verdict")):
             reports = [report, *self._mail.get(*keys)]
             try:
-                verdict = _objection(reports) or {"value": decide([r["value"] for r in reports])}
+                verdict = _first_failure(reports) or {
+                    "value": decide([r["value"] for r in reports])
+                }
             except Exception as error:
                 own, verdict = error, {"failure": self._failure(error)}
                 if isinstance(error, RankError):  # the ranks disagree, and none has failed
@@ -191,25 +193,29 @@ class Meeting:
         with suppress(RankError):
             waiting = len(keys) if complete else sum(map(self._mail.has, keys))
             read = self._key("read")
-            if poll(lambda: self._mail.count(read) >= waiting, _FAREWELL) and complete:
+            if poll(lambda: self._mail.count(read) >= waiting, _READ_TIMEOUT) and complete:
                 self._mail.remove([*keys, self._key("verdict"), read])
         return verdict, own
 
     # The others
 
-    def _attend(self, report: dict[str, Any]) -> dict[str, Any]:
+    def _report(self, report: dict[str, Any]) -> dict[str, Any]:
         def answered() -> bool:
             # The door first: it changes only after the verdict of the meeting before.
-            door = self._round == 1 and self._mail.has(_DOOR) and self._mail.get(_DOOR)[0]
+            open_id = self._round == 1 and self._mail.has(_OPEN_ID) and self._mail.get(_OPEN_ID)[0]
             if self._id and self._mail.has(self._key("verdict")):
                 return True
-            if door and door != self._id and not self._mail.has(self._key("verdict", door)):
-                self._id = door
-                self._mail.put(self._key(self.seat.rank), report)
+            if (
+                open_id
+                and open_id != self._id
+                and not self._mail.has(self._key("verdict", open_id))
+            ):
+                self._id = open_id
+                self._mail.put(self._key(self.rank_info.rank), report)
             return False
 
         if self._round > 1:
-            self._mail.put(self._key(self.seat.rank), report)
+            self._mail.put(self._key(self.rank_info.rank), report)
         if self._wait(answered):
             verdict = dict(self._mail.get(self._key("verdict"))[0])
         elif self._id:
@@ -221,11 +227,11 @@ class Meeting:
         return verdict
 
 
-def _objection(reports: list[dict[str, Any]]) -> dict[str, Any] | None:
+def _first_failure(reports: list[dict[str, Any]]) -> dict[str, Any] | None:
     for rank, report in enumerate(reports):
         if report["title"] != reports[0]["title"]:
             text = f"Rank 0 is to {reports[0]['title']}, but rank {rank} to {report['title']}."
-            return {"failure": {"rank": None, "kind": "RankError", "text": f"{text} {_ALONE}"}}
+            return {"failure": {"rank": None, "kind": "RankError", "text": f"{text} {_SAME_CALL}"}}
     failures = [report["failure"] for report in reports if "failure" in report]
     # Damage makes a resume try an older checkpoint, which must not hide any other error.
     failures.sort(key=lambda failure: failure["kind"] == CorruptCheckpointError.__name__)
@@ -239,7 +245,7 @@ def _rebuilt(failure: dict[str, Any], title: str) -> BaseException:
     return kind(where + failure["text"], *failure.get("more", ()))
 
 
-def unanimous(reports: list[Any], difference: str, advice: str) -> None:
+def require_equal(reports: list[Any], difference: str, advice: str) -> None:
     """For a `decide`: raise unless all ranks report what the first one does."""
     if odd := [rank for rank, report in enumerate(reports) if report != reports[0]]:
         more = f" (and {len(odd) - 1} more)" if odd[1:] else ""

@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 from ...live.restore import Restoration, prepare
-from ...live.training_state import LiveRun
+from ...live.training_state import TrainingState
 from ...migration.groups import Policy
 from ...migration.plan import Plan
 from ...migration.report import Report
@@ -27,7 +27,7 @@ from ...serialization.rules_file import Migrate, as_policy
 from ...serialization.runs.listing import CheckpointInfo
 from ...serialization.store import Store
 from ..resuming import Attempt, Resumption
-from .coordinator import Meeting, unanimous
+from .coordinator import Coordinator, require_equal
 from .samples import own_samples, pooled_fingerprints
 
 
@@ -36,23 +36,23 @@ class JointLoad:
 
     def __init__(
         self,
-        meeting: Meeting,
-        build: Callable[[], LiveRun],
+        coordinator: Coordinator,
+        build: Callable[[], TrainingState],
         weights: bool,
         migrate: Migrate,
         hyperparameters: Policy,
     ) -> None:
-        self._meeting = meeting
-        self._run: LiveRun
+        self._coordinator = coordinator
+        self._training: TrainingState
         self._options: dict[str, Any] = {"weights": weights, "hyperparameters": hyperparameters}
 
         def look() -> Any:
-            self._run, self._options["migrate"] = build(), as_policy(migrate)
-            rank = meeting.peers.members[meeting.seat.rank]
-            return own_samples(self._run.target().snapshot.weights, rank)
+            self._training, self._options["migrate"] = build(), as_policy(migrate)
+            rank = coordinator.peers.members[coordinator.rank_info.rank]
+            return own_samples(self._training.target().snapshot.weights, rank)
 
-        fingerprints = meeting.agree(look, pooled_fingerprints)
-        self._run.fingerprints = fingerprints
+        fingerprints = coordinator.agree(look, pooled_fingerprints)
+        self._training.fingerprints = fingerprints
 
     def from_url(self, url: Location, storage_options: StorageOptions) -> Report:
         """The first rank settles what the location stands for, since a run may be growing."""
@@ -68,12 +68,12 @@ class JointLoad:
 
         def read() -> Snapshot:
             if chosen is None:
-                live, model = self._run.target().snapshot, self._run.module
+                live, model = self._training.target().snapshot, self._training.module
                 return open_snapshot(url, storage_options, model=model, live=live, repair=True)
             store, (save, child) = locate(url, storage_options), chosen
             return (opened or [_open(store.child(child) if child else store, save)])[0].snapshot
 
-        chosen = self._meeting.lead(choose)
+        chosen = self._coordinator.lead(choose)
         return self._restore(read)
 
     def from_run(
@@ -83,29 +83,29 @@ class JointLoad:
 
         Returns the step, if there was a checkpoint, the report, and the warnings of the choice.
         """
-        meeting, reports = self._meeting, []
+        coordinator, reports = self._coordinator, []
 
         def follow(order: dict[str, Any]) -> Report:
-            home = run.child(order["try"])
-            reports.append(self._restore(lambda: _open(home, order["id"]).snapshot))
+            directory = run.child(order["try"])
+            reports.append(self._restore(lambda: _open(directory, order["id"]).snapshot))
             return reports[0]
 
         def attempt(saved: CheckpointInfo) -> Report:
-            return follow(meeting.lead(lambda: {"try": saved.store.name, "id": saved.id}))
+            return follow(coordinator.lead(lambda: {"try": saved.store.name, "id": saved.id}))
 
-        if meeting.leads:
+        if coordinator.is_first:
             try:
                 found = choose(attempt)
             except Exception as error:
                 # The others go on listening after damage, as they expect another attempt.
-                if not meeting.has_shared(error) or isinstance(error, CorruptCheckpointError):
-                    meeting.fail(error)
+                if not coordinator.has_shared(error) or isinstance(error, CorruptCheckpointError):
+                    coordinator.fail(error)
                 raise
             step = found.saved.step if found.saved else None
             outcome = {"step": step, "notes": found.report.notes, "warnings": found.warnings}
-            meeting.lead(lambda: outcome)
+            coordinator.lead(lambda: outcome)
             return step, found.report, found.warnings
-        while "try" in (order := meeting.lead(lambda: None)):
+        while "try" in (order := coordinator.lead(lambda: None)):
             with suppress(CorruptCheckpointError):
                 follow(order)
         report = reports[0] if reports else Report(notes=order["notes"])
@@ -115,18 +115,22 @@ class JointLoad:
         ready: list[Restoration] = []
 
         def plan() -> str:
-            ready.append(prepare(self._run, read(), seat=self._meeting.seat, **self._options))
+            ready.append(
+                prepare(
+                    self._training, read(), rank_info=self._coordinator.rank_info, **self._options
+                )
+            )
             return _digest(ready[0].plan)
 
-        self._meeting.agree(plan, _same_plan)
+        self._coordinator.agree(plan, _same_plan)
         (restoration,) = ready
         edited = set(restoration.report.counts()) - {"kept", "converted", "parked"}
-        if edited and self._run.fingerprints:
+        if edited and self._training.fingerprints:
             restoration.report.notes.append(
                 "Sharded weights are recognised by their fingerprints, but not compared row by "
                 "row. Indices that moved within one need Rules(index_map=...)."
             )
-        restoration.apply(self._meeting.agree)
+        restoration.apply(self._coordinator.agree)
         return restoration.report
 
 
@@ -147,7 +151,7 @@ def _open(store: Store, save: str) -> Checkpoint:
 
 
 def _same_plan(digests: list[str]) -> None:
-    unanimous(
+    require_equal(
         digests,
         "would load different things",
         "Nothing was changed. Give all ranks the same model, optimizer and arguments. Replicas "

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...migration.matching.fingerprint import fingerprint, sample_of_rows
 from ...schema.snapshot import Weight
-from ...tensors.refs import Held
+from ...tensors.refs import MemoryRef
 
 Samples = dict[str, tuple[int, str]]
 """By weight, the first of this rank's rows, and the sampled values in those rows."""
@@ -22,7 +22,7 @@ def own_samples(weights: Mapping[str, Weight], rank: int) -> Samples:
     samples = {}
     for name, weight in weights.items():
         ref = weight.live
-        if isinstance(ref, Held) and ref.region and rank in ref.region.holders[0]:
+        if isinstance(ref, MemoryRef) and ref.region and rank in ref.region.holders[0]:
             values = sample_of_rows(ref, ref.region.rows)
             if len(values):
                 values = torch.view_as_real(values) if values.is_complex() else values

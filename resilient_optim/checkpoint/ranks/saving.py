@@ -15,19 +15,19 @@ from ...schema.errors import RankError, StorageError
 from ...schema.plain import to_json
 from ...schema.snapshot import Extra, Snapshot, TensorRef
 from ...serialization.format.document import flatten
-from ...serialization.format.finite import demands
+from ...serialization.format.finite import finite_checks
 from ...serialization.format.index import Index
 from ...serialization.format.shard_writer import Digest, bytes_of
-from ...serialization.runs.garbage import sweep
+from ...serialization.runs.garbage import remove_leftovers
 from ...serialization.store import Store
-from ...serialization.writing.frozen_weights import Sharing
+from ...serialization.writing.frozen_weights import FrozenWeights
 from ...serialization.writing.rank_index import joined, publish
 from ...serialization.writing.writer import Draft, drafting
 from ...tensors.refs import is_whole
 from ..staging import Staging
-from .coordinator import Meeting, unanimous
+from .coordinator import Coordinator, require_equal
 from .samples import Samples, own_samples, pooled_fingerprints
-from .write_plan import Share, converted, divide
+from .write_plan import RankShare, converted, plan_writes
 
 Commit = Callable[[Draft, dict[str, Any], Index], list[str]]
 """Runs on the first rank, and returns warnings."""
@@ -43,7 +43,7 @@ class JointSave:
 
     def __init__(
         self,
-        meeting: Meeting,
+        coordinator: Coordinator,
         capture: Callable[[], Snapshot],
         state_format: str | None,
         *,
@@ -51,30 +51,30 @@ class JointSave:
         staging: Staging | None = None,
     ) -> None:
         """`check` runs on the first rank, and may refuse the save."""
-        self._meeting, self._rank = meeting, meeting.seat.rank
+        self._coordinator, self._rank = coordinator, coordinator.rank_info.rank
         self._snapshot: Snapshot
-        self._share: Share
+        self._share: RankShare
         self._samples: dict[str, Any] = {}
         self._sharded: Samples = {}
         self._digests: dict[str, str] = {}
 
         def compare(reports: list[dict[str, Any]]) -> dict[str, str]:
             steps = [report["step"] for report in reports]
-            unanimous(steps, "are at different steps", "Nothing was saved. Pass them one step.")
+            require_equal(steps, "are at different steps", "Nothing was saved. Pass them one step.")
             weights = [report["weights"] for report in reports]
-            unanimous(weights, "hold different parameters, or values in them", _SAME_MODEL)
+            require_equal(weights, "hold different parameters, or values in them", _SAME_MODEL)
             check()
             return self._digests
 
-        first = meeting.agree(lambda: self._capture(capture(), state_format), compare)
-        meeting.agree(
+        first = coordinator.agree(lambda: self._capture(capture(), state_format), compare)
+        coordinator.agree(
             lambda: self._divide(first, staging),
-            lambda layouts: unanimous(layouts, "hold different state, or shards", _SAME_MODEL),
+            lambda layouts: require_equal(layouts, "hold different state, or shards", _SAME_MODEL),
         )
 
     def _capture(self, snapshot: Snapshot, state_format: str | None) -> dict[str, Any]:
         self._snapshot = snapshot if state_format is None else converted(snapshot, state_format)
-        self._sharded = own_samples(snapshot.weights, self._meeting.peers.members[self._rank])
+        self._sharded = own_samples(snapshot.weights, self._coordinator.peers.members[self._rank])
         replicas = xxhash.xxh3_64()
         for name, weight in snapshot.weights.items():
             replicas.update(json.dumps([name, weight.shape]).encode())
@@ -89,7 +89,7 @@ class JointSave:
         differing = {key for key, digest in self._digests.items() if first.get(key) != digest}
         flat = flatten(as_saved_by(self._rank, self._snapshot, differing))
         del self._snapshot
-        self._share = divide(flat, self._meeting.peers)
+        self._share = plan_writes(flat, self._coordinator.peers)
         if staging:
             staging.hold(self._share.flat)
         return self._share.layout
@@ -100,13 +100,13 @@ class JointSave:
         commit: Commit,
         *,
         begin: Callable[[], str | None] = lambda: None,
-        sharing: Sharing | None = None,
+        frozen_weights: FrozenWeights | None = None,
         check_finite: bool = True,
     ) -> list[str]:
         """`begin` runs on the first rank, and names the checkpoint beside this one, if any, whose
         frozen weights may be reused. Returns the warnings of `commit`.
         """
-        meeting, drafts = self._meeting, []
+        coordinator, drafts = self._coordinator, []
         reports: list[dict[str, Any]] = []
 
         def open_draft() -> tuple[str, str | None]:
@@ -116,45 +116,53 @@ class JointSave:
 
         def write_share() -> dict[str, Any]:
             before = store.parent().child(previous) if previous else None
-            return self._write_share(draft, sharing, before, check_finite)
+            return self._write_share(draft, frozen_weights, before, check_finite)
 
         try:
             with ExitStack() as stack:
-                save, previous = meeting.lead(open_draft)
+                save, previous = coordinator.lead(open_draft)
                 draft = drafts[0] if drafts else Draft(store, save, self._rank)
                 try:
-                    meeting.agree(write_share, reports.extend)
+                    coordinator.agree(write_share, reports.extend)
                 except BaseException:
                     draft.discard()  # the verdict was against a commit, or the first rank is gone
                     raise
                 return self._commit(lambda: commit(draft, *self._assemble(reports)))
         except Exception:
-            if drafts and not drafts[0].may_stand:  # what the other ranks wrote, the dead ones too
+            if (
+                drafts and not drafts[0].maybe_committed
+            ):  # what the other ranks wrote, the dead ones too
                 with suppress(StorageError):
-                    sweep(store)
+                    remove_leftovers(store)
                     store.remove_if_empty()
             raise
 
     def _commit(self, commit: Callable[[], list[str]]) -> list[str]:
         try:
-            return list(self._meeting.lead(commit))
+            return list(self._coordinator.lead(commit))
         except RankError as error:
             raise RankError(
                 f"{error} All files were written, so the checkpoint may have been committed."
             ) from error
 
     def _write_share(
-        self, draft: Draft, sharing: Sharing | None, previous: Store | None, check_finite: bool
+        self,
+        draft: Draft,
+        frozen_weights: FrozenWeights | None,
+        previous: Store | None,
+        check_finite: bool,
     ) -> dict[str, Any]:
         share = self._share
-        checks = demands(share.flat.document) if check_finite else {}
+        checks = finite_checks(share.flat.document) if check_finite else {}
         sections, index = share.flat.sections, Index()
-        if sharing:
+        if frozen_weights:
             rows = {key: whole.rows for key, whole in share.wholes.items()}
-            sections, index = sharing.divide(share.flat, previous, checks, share.frozen, rows)
+            sections, index = frozen_weights.divide(
+                share.flat, previous, checks, share.frozen, rows
+            )
         draft.write(sections, checks, index)
-        if sharing:
-            sharing.note(index)
+        if frozen_weights:
+            frozen_weights.note(index)
         report = publish(draft, index, share.wholes, share.splits)
         return report | {"samples": self._sharded, "runtime": share.flat.document["runtime"]}
 

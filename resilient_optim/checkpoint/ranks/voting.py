@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .coordinator import Meeting, unanimous
+from .coordinator import Coordinator, require_equal
 
 
 class Vote(NamedTuple):
@@ -15,10 +15,12 @@ class Vote(NamedTuple):
     """The background save is over, so its error, if any, can be raised on all ranks at once."""
 
 
-def count_votes(meeting: Meeting, own: Vote) -> Vote:
+def count_votes(coordinator: Coordinator, own: Vote) -> Vote:
     def count(reports: list[Any]) -> Vote:
         steps, signals, due, ended = zip(*reports, strict=True)
-        unanimous(list(steps), "are at different steps", "Call maybe_save with one step on all.")
+        require_equal(
+            list(steps), "are at different steps", "Call maybe_save with one step on all."
+        )
         return Vote(own.step, sorted(set().union(*signals)), any(due), any(ended))
 
-    return Vote(*meeting.agree(lambda: own, count))
+    return Vote(*coordinator.agree(lambda: own, count))

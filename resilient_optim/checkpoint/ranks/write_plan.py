@@ -9,24 +9,24 @@ from dataclasses import dataclass, field, replace
 from ...migration.precision import in_format
 from ...schema.errors import InvalidArgumentError
 from ...schema.snapshot import SlotState, Snapshot, TensorRef
-from ...serialization.format.document import Flat
+from ...serialization.format.document import FlatSnapshot
 from ...serialization.format.manifest import checksum
 from ...serialization.format.shard_writer import SMALL
 from ...serialization.writing.frozen_weights import frozen_keys
-from ...serialization.writing.rank_index import Split, Whole
+from ...serialization.writing.rank_index import RowsOfTensor, SplitRecord
 from ...tensors.refs import is_whole, region_in, rows_of
 from .coordinator import Peers
 
 
 @dataclass
-class Share:
+class RankShare:
     """One rank's part of a checkpoint. `flat` has the whole document, and only own rows."""
 
-    flat: Flat
+    flat: FlatSnapshot
     frozen: list[str]
-    wholes: dict[str, Whole] = field(default_factory=dict)
+    wholes: dict[str, RowsOfTensor] = field(default_factory=dict)
     """The tensors of which this rank writes only some rows."""
-    splits: dict[str, Split] = field(default_factory=dict)
+    splits: dict[str, SplitRecord] = field(default_factory=dict)
     """The tensors whose rows are written by the ranks that hold them."""
     layout: str = ""
     """A hash of what must be the same on every rank."""
@@ -60,9 +60,9 @@ def converted(snapshot: Snapshot, state_format: str) -> Snapshot:
     return result
 
 
-def divide(flat: Flat, peers: Peers) -> Share:
+def plan_writes(flat: FlatSnapshot, peers: Peers) -> RankShare:
     common = flat.sections["model"] | flat.sections["optimizer"]
-    frozen, rank = frozen_keys(flat.document, flat.sections["model"]), peers.seat.rank
+    frozen, rank = frozen_keys(flat.document, flat.sections["model"]), peers.rank_info.rank
     splits, rows = _held_rows(common, peers)
     replicated = {key: ref for key, ref in common.items() if key not in splits}
     # Buffers may differ, as batch statistics do, and DDP's rule is that the first rank's count.
@@ -71,47 +71,47 @@ def divide(flat: Flat, peers: Peers) -> Share:
             if replicated.pop(key, None) is not None and rank == 0:
                 rows[key] = None
     # Frozen weights apart: their cuts must not move when the state grows, or none is reused.
-    still = {key: replicated.pop(key) for key in frozen if key in replicated}
-    for tensors in (still, replicated):
-        rows |= _equal_share(tensors, rank, peers.seat.size)
+    frozen_tensors = {key: replicated.pop(key) for key in frozen if key in replicated}
+    for tensors in (frozen_tensors, replicated):
+        rows |= _equal_share(tensors, rank, peers.rank_info.size)
 
-    share = Share(flat, [key for key in frozen if key in rows], splits=splits)
+    share = RankShare(flat, [key for key in frozen if key in rows], splits=splits)
     sections = {"extras": flat.sections["extras"]}
     for section in ("model", "optimizer"):
         sections[section] = {key: ref for key, ref in flat.sections[section].items() if key in rows}
         for key, ref in sections[section].items():
             if (some := rows[key]) is not None:
                 sections[section][key] = rows_of(ref, some)
-                share.wholes[key] = Whole(ref.shape, some)
+                share.wholes[key] = RowsOfTensor(ref.shape, some)
     cuts = {key: (split.rows, hash(split.writers)) for key, split in splits.items()}
     layout = [(key, ref.shape, ref.dtype, cuts.get(key)) for key, ref in common.items()]
     digest = checksum(json.dumps([layout, frozen, list(flat.document["weights"])]).encode())
-    return replace(share, flat=Flat(flat.document, sections), layout=digest)
+    return replace(share, flat=FlatSnapshot(flat.document, sections), layout=digest)
 
 
 def _held_rows(
     tensors: Mapping[str, TensorRef], peers: Peers
-) -> tuple[dict[str, Split], dict[str, range | None]]:
+) -> tuple[dict[str, SplitRecord], dict[str, range | None]]:
     """Each sharded tensor goes to the replica that has had the least to write so far."""
-    seats = {member: seat for seat, member in enumerate(peers.members)}
+    positions = {member: rank_info for rank_info, member in enumerate(peers.members)}
     loads: dict[int, int] = {}
     writers: dict[int, tuple[tuple[int, ...], bool]] = {}
     splits, rows = {}, {}
     for key, ref in tensors.items():
         if (region := region_in(ref)) is None:
             continue
-        line = min(region.holders, key=lambda line: loads.get(line[0], 0))
-        loads[line[0]] = loads.get(line[0], 0) + ref.nbytes
-        if id(line) not in writers:
-            if outside := set(line) - seats.keys():
+        replica = min(region.holders, key=lambda replica: loads.get(replica[0], 0))
+        loads[replica[0]] = loads.get(replica[0], 0) + ref.nbytes
+        if id(replica) not in writers:
+            if outside := set(replica) - positions.keys():
                 raise InvalidArgumentError(
                     f"Rank {min(outside)} holds some of {key}, but is not in process_group. Pass "
                     "a group with all the ranks that the model is spread over."
                 )
-            found = tuple(seats[member] for member in line)
-            writers[id(line)] = found, peers.seat.rank in found
-        found, mine = writers[id(line)]
-        splits[key] = Split(ref.dtype, ref.shape, region.chunk, found)
+            found = tuple(positions[member] for member in replica)
+            writers[id(replica)] = found, peers.rank_info.rank in found
+        found, mine = writers[id(replica)]
+        splits[key] = SplitRecord(ref.dtype, ref.shape, region.chunk, found)
         if mine and region.rows:
             rows[key] = region.rows
     return splits, dict(rows)

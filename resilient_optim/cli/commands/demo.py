@@ -20,6 +20,6 @@ def command(directory: Path | None) -> None:
     Example:
       roptim demo demo-run
     """
-    from ...demo.walkthrough import tell
+    from ...demo.walkthrough import run_demo
 
-    tell(directory or Path(tempfile.mkdtemp(prefix="roptim-demo-")), click.echo)
+    run_demo(directory or Path(tempfile.mkdtemp(prefix="roptim-demo-")), click.echo)

@@ -90,10 +90,10 @@ def decode_signed(block: CodeBlock) -> tuple[Lanes, Decoder]:
     base = block.scales.load() - (SIGNED_LEVELS << SHIFT)
     least, _ = _extremes(block.length, lambda i: block.codes.load(i, WIDE) & SIGNED_LEVELS)
 
-    def decode(codes: Lanes, careful: bool) -> Lanes:
+    def decode(codes: Lanes, special: bool) -> Lanes:
         fields = (codes.convert("sext", I32) << SHIFT) & (_SIGN | SIGNED_LEVELS << SHIFT)
         bits = fields + base
-        return (fields == _SIGN).select(NAN, (fields == 0).select(0, bits)) if careful else bits
+        return (fields == _SIGN).select(NAN, (fields == 0).select(0, bits)) if special else bits
 
     return least == 0, decode
 
@@ -107,19 +107,19 @@ def encode_signed(block: CodeBlock, noise: Noise) -> Callable[[], None]:
 
     _, largest = _extremes(block.length, sizes)
 
-    def encode(careful: bool) -> None:
-        top = _extremes(block.length, lambda i: sizes(i, True))[1] if careful else largest
+    def encode(special: bool) -> None:
+        top = _extremes(block.length, lambda i: sizes(i, True))[1] if special else largest
         lowest = (SIGNED_LEVELS - ((top - 1) >> SHIFT)).call("smax", 1)
         origin = ((SIGNED_LEVELS + 1) << SHIFT) - 1 - top
         with loop(block.length, WIDE) as i:
             size = sizes(i)
             level = (size + origin - (noise(i) << (SHIFT - 16))) >> SHIFT
-            if careful:
+            if special:
                 level = ((level >= lowest) & (size != 0) & (size < INFINITY)).select(level, 0)
             codes = level.saturated(signed=False)
             signs = block.values.load(i, WIDE).saturated(signed=True) & 128
             codes = codes | (codes == 0).select(0, signs)
-            block.codes.store(i, (size < INFINITY).select(codes, SIGNED_NAN) if careful else codes)
+            block.codes.store(i, (size < INFINITY).select(codes, SIGNED_NAN) if special else codes)
         block.scales.store(0, top)
 
     return lambda: branch((largest >= INFINITY) | (largest <= (SIGNED_LEVELS + 1) << SHIFT), encode)
@@ -131,11 +131,11 @@ def decode_positive(block: CodeBlock) -> tuple[Lanes, Decoder]:
     # Adding one turns the codes for NaN and zero into 0 and 1.
     least, _ = _extremes(block.length, lambda i: block.codes.load(i, WIDE) + 1)
 
-    def decode(codes: Lanes, careful: bool) -> Lanes:
+    def decode(codes: Lanes, special: bool) -> Lanes:
         codes = codes.convert("zext", I32)
         bits = codes * stride + (bottom - stride)
         return (
-            (codes == POSITIVE_NAN).select(NAN, (codes == 0).select(0, bits)) if careful else bits
+            (codes == POSITIVE_NAN).select(NAN, (codes == 0).select(0, bits)) if special else bits
         )
 
     return least.convert("zext", I32) <= 1, decode
@@ -149,19 +149,19 @@ def encode_positive(block: CodeBlock, noise: Noise) -> Callable[[], None]:
 
     smallest, largest = _extremes(block.length, lambda i: block.values.load(i, WIDE))
 
-    def encode(careful: bool) -> None:
+    def encode(special: bool) -> None:
         least, top = smallest, largest
-        if careful:
+        if special:
             top = _extremes(block.length, lambda i: cleaned(i)[0])[1]
             # Taking one away wraps zero round to the far end.
             least = _extremes(block.length, lambda i: cleaned(i)[0] - 1)[0] + 1
         stride = ((top - least) // POSITIVE_STEPS).call("smin", 1 << SHIFT)
         inverse = (stride == 0).select(0.0, 1.0 / stride.to_float())
         with loop(block.length, WIDE) as i:
-            bits, valid = cleaned(i) if careful else (block.values.load(i, WIDE), None)
+            bits, valid = cleaned(i) if special else (block.values.load(i, WIDE), None)
             dither = ((noise(i) << 7) | 0x3F800040).as_float()  # in (1, 2)
             depth = (top - bits).to_float() * inverse + dither
-            if careful:
+            if special:
                 depth = (depth < 255.0).select(depth, 255.0)
             steps = depth.to_int().saturated(signed=False)
             codes = POSITIVE_NAN - steps.call("umin", POSITIVE_STEPS + 1)

@@ -51,7 +51,7 @@ def write_blocks(builder: Any, program: Program, args: list[Any]) -> None:
         start = (seed + (offset + place.start) * INDEX_STRIDE).convert("trunc", I32)
         walk.visit(place, partial(store, start))
         for lane, stream in enumerate(written):
-            stream.survey(partial(kept_noise, lane))
+            stream.prepare_close(partial(kept_noise, lane))
         for stream in written:
             stream.close()
         wraps = place.column + BLOCK >= columns

@@ -71,33 +71,33 @@ class Stream:
         self._open(place.start, place.size, place.length)
 
     def _open(self, start: Lanes, count: Lanes, length: Lanes) -> None:
-        self.home, self.count, self.ragged = self.whole.at(start), count, (count != length).value
+        self.memory, self.count, self.ragged = self.whole.at(start), count, (count != length).value
         with self.builder.if_then(self.ragged, likely=False):
             self.spare.store(length - WIDE, constant(self.builder, self.spare.element, 0, WIDE))
-            self.spare.copy_from(self.home, count)
-        pointer = self.builder.select(self.ragged, self.spare.pointer, self.home.pointer)
+            self.spare.copy_from(self.memory, count)
+        pointer = self.builder.select(self.ragged, self.spare.pointer, self.memory.pointer)
         self.data = Array(self.builder, pointer, self.whole.element)
 
-    def load(self, i: Lanes, careful: bool) -> Lanes:
-        self.home.prefetch(i + PREFETCH)
+    def load(self, i: Lanes, special: bool) -> Lanes:
+        self.memory.prefetch(i + PREFETCH)
         return _DENSE[self.codec][1](self.data.load(i, NARROW))
 
     def store(self, i: Lanes, values: Lanes, noise: Lanes) -> None:
         self.data.store(i, _DENSE[self.codec][2](values, noise))
 
-    def survey(self, noise: codecs.Noise) -> None:
+    def prepare_close(self, noise: codecs.Noise) -> None:
         """Comes for every stream before any `close`, so that their latencies overlap."""
 
     def close(self) -> None:
         with self.builder.if_then(self.ragged, likely=False):
-            self.home.copy_from(self.spare, self.count)
+            self.memory.copy_from(self.spare, self.count)
 
 
 class _ColumnStream(Stream):
     def open(self, place: Place) -> None:
         self._open(place.column, place.size, place.length)
 
-    def load(self, i: Lanes, careful: bool) -> Lanes:
+    def load(self, i: Lanes, special: bool) -> Lanes:
         return self.data.load(i, NARROW)
 
 
@@ -105,7 +105,7 @@ class _RowStream(Stream):
     def open(self, place: Place) -> None:
         self.value = self.whole.load(place.line)
 
-    def load(self, i: Lanes, careful: bool) -> Lanes:
+    def load(self, i: Lanes, special: bool) -> Lanes:
         return self.value
 
 
@@ -125,15 +125,15 @@ class _CodeStream(Stream):
         self.block = CodeBlock(self.data, scales, self.values, place.length)
         self.special, self.decode = _BLOCKWISE[self.codec][0](self.block)
         for ahead in range(PREFETCH, PREFETCH + BLOCK, 64):
-            self.home.prefetch(constant(self.builder, I64, ahead))
+            self.memory.prefetch(constant(self.builder, I64, ahead))
 
-    def load(self, i: Lanes, careful: bool) -> Lanes:
-        return self.decode(self.data.load(i, NARROW), careful).as_float()
+    def load(self, i: Lanes, special: bool) -> Lanes:
+        return self.decode(self.data.load(i, NARROW), special).as_float()
 
     def store(self, i: Lanes, values: Lanes, noise: Lanes) -> None:
         self.values.store(i, values.bits())
 
-    def survey(self, noise: codecs.Noise) -> None:
+    def prepare_close(self, noise: codecs.Noise) -> None:
         # Padding repeats a real value, so that it has no say in the scales.
         self.values.store(self.count, self.values.load().spread(WIDE))
         self.encode = _BLOCKWISE[self.codec][1](self.block, noise)
@@ -155,7 +155,7 @@ class _BitStream(Stream):
         pair = self.data.at(i >> 3)
         return Array(self.builder, pair.pointer, I16, alignment=1)
 
-    def load(self, i: Lanes, careful: bool) -> Lanes:
+    def load(self, i: Lanes, special: bool) -> Lanes:
         masks = constant(self.builder, I32, [1 << k for k in range(NARROW)])
         chosen = (self._word(i).load().convert("zext", I32) & masks) != 0
         return chosen.select(constant(self.builder, F32, 1.0), 0.0)
@@ -196,20 +196,20 @@ class Walk:
     def visit(self, place: Place, body: Callable[[Lanes, list[Lanes]], None]) -> None:
         """Open a block, and give `body` each index with the `NARROW` results from there on."""
 
-        def walk(careful: bool) -> None:
+        def walk(special: bool) -> None:
             with loop(place.length, NARROW) as i:
-                body(i, self._results(i, careful))
+                body(i, self._results(i, special))
 
         for stream in self.streams.values():
             stream.open(place)
         streams = (self.streams[item] for item in self._read)
-        if special := [stream.special for stream in streams if isinstance(stream, _CodeStream)]:
-            branch(reduce(or_, special), walk)
+        if flags := [stream.special for stream in streams if isinstance(stream, _CodeStream)]:
+            branch(reduce(or_, flags), walk)
         else:
             walk(False)
 
-    def _results(self, i: Lanes, careful: bool) -> list[Lanes]:
-        self._known.update({item.name: self.streams[item].load(i, careful) for item in self._read})
+    def _results(self, i: Lanes, special: bool) -> list[Lanes]:
+        self._known.update({item.name: self.streams[item].load(i, special) for item in self._read})
         self._evaluate([node for node in self._nodes if not node.uniform])
         return [_narrowed(self._known[id(r)]).spread(NARROW) for r in self._program.results]
 

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from ..names import stack_position, without_wrappers
 from .fingerprint import is_distinctive
 from .links import Matching
-from .routes import Doubt, Route
+from .routes import Assumption, Route
 
-_WARNINGS: dict[Doubt, str] = {
+_WARNINGS: dict[Assumption, str] = {
     "shrank": "{} shrank, and the weights do not show which indices remain, so the leading ones "
     "were kept. Pruning anywhere else needs Rules(index_map=...), and a transpose "
     "Rules(transpose=...).",
@@ -26,11 +26,11 @@ def some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
 
 
-def raise_doubts(matching: Matching, routes: Mapping[str, Route]) -> list[str]:
-    warnings = _doubt_stacks(matching, routes)
-    _doubt_values(matching, routes)
-    for doubt, text in _WARNINGS.items():
-        if names := [name for name, route in routes.items() if route.doubt == doubt]:
+def mark_assumptions(matching: Matching, routes: Mapping[str, Route]) -> list[str]:
+    warnings = _mark_resized_stacks(matching, routes)
+    _mark_changed_values(matching, routes)
+    for assumption, text in _WARNINGS.items():
+        if names := [name for name, route in routes.items() if route.assumption == assumption]:
             warnings.append(text.format(some(names)))
     if any(_changes_rank(name, route) for name, route in routes.items()):
         warnings.append(
@@ -59,7 +59,7 @@ def _stacks(names: Iterable[str]) -> dict[str, set[int]]:
     return stacks
 
 
-def _doubt_stacks(matching: Matching, routes: Mapping[str, Route]) -> list[str]:
+def _mark_resized_stacks(matching: Matching, routes: Mapping[str, Route]) -> list[str]:
     before, after = _stacks(matching.saved), _stacks(matching.live)
     ruled = [name for name, route in routes.items() if route.link.basis == "rule"]
     explained = _stacks([*ruled, *matching.dropped])
@@ -70,7 +70,7 @@ def _doubt_stacks(matching: Matching, routes: Mapping[str, Route]) -> list[str]:
         if new and old and not (route.link.confirmed or route.agrees or new[0] in explained):
             lengths = len(before[old[0]]), len(after[new[0]])
             if lengths[0] != lengths[1]:
-                route.doubt = route.doubt or "stack"
+                route.assumption = route.assumption or "stack"
                 changed[new[0]] = lengths
     return [
         f"The stack {stack}N went from {was} to {now} layers, and the weights do not show which "
@@ -81,7 +81,7 @@ def _doubt_stacks(matching: Matching, routes: Mapping[str, Route]) -> list[str]:
     ]
 
 
-def _doubt_values(matching: Matching, routes: Mapping[str, Route]) -> None:
+def _mark_changed_values(matching: Matching, routes: Mapping[str, Route]) -> None:
     """In an edited model that holds the saved weights, one that differs was set on purpose.
 
     In an unedited one it has only been trained further, as when a run is rolled back.
@@ -102,4 +102,4 @@ def _doubt_values(matching: Matching, routes: Mapping[str, Route]) -> None:
         peers_are_held = (route.link.source in matching.trained) in held or matching.is_live
         chosen = route.link.basis == "rule" or matching.live[name].buffer
         if route.agrees is False and peers_are_held and not chosen:
-            route.doubt = route.doubt or "values"
+            route.assumption = route.assumption or "values"

@@ -109,12 +109,12 @@ def follow_rules(matching: Matching, rules: Rules) -> None:
 
 def check_displaced(matching: Matching) -> None:
     """A rename onto a name whose own saved tensor then has nowhere to go is two sources."""
-    spoken_for = matching.taken() | matching.dropped
+    claimed = matching.taken() | matching.dropped
     refuse_rules(
         [
             f"{target} has two sources: {link.source} and its own saved state. Drop or rename that"
             for target, link in matching.links.items()
             if link.basis == "rule" and not link.copy
-            if target in matching.saved and target not in spoken_for
+            if target in matching.saved and target not in claimed
         ]
     )

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...schema.slots import Shape
 from ...schema.snapshot import TensorRef, Weight
 from ...tensors.refs import is_whole
-from .fingerprint import SAMPLE, holds, is_distinctive
+from .fingerprint import SAMPLE, has_values_of, is_distinctive
 from .indices import NEW, Comparison, IndexMap, find_maps, leading
 from .links import Matching
 from .routes import Route, SourceMap, transposed
@@ -47,7 +47,7 @@ def _shifted(old: Shape, new: Shape) -> list[list[IndexMap]]:
     return [ends, ends[:2] + list(map(centred, old[2:], new[2:]))] if old[2:] != new[2:] else [ends]
 
 
-def descends(live: Weight, saved: Weight) -> bool:
+def is_derived_from(live: Weight, saved: Weight) -> bool:
     """Whether a tensor holds a good part of a saved one's rows or columns."""
     pair = _comparable(saved, live)
     if pair is None or not (is_distinctive(saved) and is_distinctive(live)):
@@ -67,18 +67,18 @@ class ValueMatcher:
         self.seen: dict[tuple[str, int, int], list[Tensor]] = defaultdict(list)
         """Maps found so far, by enclosing module and the lengths before and after."""
 
-    def settle(self, name: str, route: Route) -> bool:
+    def find_maps_for(self, name: str, route: Route) -> bool:
         """Take the route's maps from the weights, if they show them."""
         source_map = route.source_maps[0]
         saved, live = self.matching.saved[source_map.source], self.matching.live[name]
         unedited = saved.shape == live.shape and not source_map.transposed
         if unedited and saved.fingerprint:
-            route.agrees = holds(live, saved)
+            route.agrees = has_values_of(live, saved)
         pair = _comparable(saved, live)
-        if pair is None or (unedited and not self._worth_a_look(route, saved, live)):
+        if pair is None or (unedited and not self._may_have_moved(route, saved, live)):
             return False
         if not (is_distinctive(saved) and live.dtype.startswith(("float", "bfloat"))):
-            return self._borrow(name, source_map)
+            return self._reuse_module_map(name, source_map)
         old = transposed(pair[0]) if source_map.transposed else pair[0]
         comparison = Comparison(old, pair[1])
         maps = find_maps(comparison, self._guesses(name, old.shape, live.shape))
@@ -87,8 +87,8 @@ class ValueMatcher:
             return route.agrees
         if not all(map(_same, maps, source_map.maps)):
             route.remarks.append("indices found from the weights")
-        if comparison.twins:
-            route.remarks.append(f"{comparison.twins} ambiguous indices start afresh")
+        if comparison.ambiguous:
+            route.remarks.append(f"{comparison.ambiguous} ambiguous indices start afresh")
         source_map.maps, route.agrees = maps, True
         for indices, before in zip(maps, old.shape, strict=True):
             if indices is not None:
@@ -96,7 +96,7 @@ class ValueMatcher:
                     self.seen[module, before, len(indices)].append(indices)
         return True
 
-    def _worth_a_look(self, route: Route, saved: Weight, live: Weight) -> bool:
+    def _may_have_moved(self, route: Route, saved: Weight, live: Weight) -> bool:
         """A fingerprint is only a sample, so a few rows of a large tensor can move unseen."""
         if not route.agrees:
             return self.search_all
@@ -145,7 +145,7 @@ class ValueMatcher:
         ]
         return [list(maps) for maps in itertools.islice(itertools.product(*options), 9)] + others
 
-    def _borrow(self, name: str, source_map: SourceMap) -> bool:
+    def _reuse_module_map(self, name: str, source_map: SourceMap) -> bool:
         """A constant vector takes the map that its own module's weight has."""
         old, new = self.matching.saved[source_map.source].shape, self.matching.live[name].shape
         found = self.seen.get((_enclosing(name)[0], old[0], new[0]))

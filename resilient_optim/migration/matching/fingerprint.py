@@ -77,6 +77,6 @@ def is_distinctive(weight: Weight) -> bool:
     return fingerprint_of(weight)[:1] not in ("", CONSTANT)
 
 
-def holds(live: Weight, saved: Weight) -> bool:
+def has_values_of(live: Weight, saved: Weight) -> bool:
     """Whether `live` has the values of `saved`, perhaps cast to a narrower type."""
     return live.shape == saved.shape and any(form in forms(saved) for form in forms(live)[:1])

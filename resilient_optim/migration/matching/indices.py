@@ -17,7 +17,7 @@ IndexMap = Tensor | None
 """For each new index along an axis the old one, or -1. None stands for no change."""
 
 NEW = -1
-_TWINS = -2
+_AMBIGUOUS = -2
 _ANCHORS = 12
 _MIN_BITS = 32
 """A slice with fewer bits than this would match another by chance."""
@@ -63,7 +63,7 @@ class Comparison:
     def __init__(self, old: TensorRef, new: TensorRef) -> None:
         self.old, self.new = old, new
         self.dtype = min(map(torch_dtype, (new.dtype, old.dtype)), key=lambda d: d.itemsize)
-        self.twins = 0
+        self.ambiguous = 0
         """How many slices were left new because several old ones are identical to them."""
 
     def _values(self, tensor: Tensor) -> Tensor:
@@ -120,19 +120,19 @@ class Comparison:
         old_keys, new_keys = self._keys(self.old, axis, old), self._keys(self.new, axis, new)
         table: dict[bytes, int] = {}
         for index, key in enumerate(old_keys):
-            table[key] = _TWINS if key in table else index
+            table[key] = _AMBIGUOUS if key in table else index
         found = [table.get(key, NEW) for key in new_keys]
         shorter = min(len(old_keys), len(new_keys))
         # Weights are of like size, so only their mantissas tell them apart.
         bits = -size * math.log2(torch.finfo(self.dtype).eps) if self.dtype.is_floating_point else 0
         weak = bits < math.log2(len(old_keys) * len(new_keys)) + _SAFE_BITS
         if weak and NEW in found and not set(old_keys) <= set(new_keys):
-            found = _without_strays(found)
+            found = _without_isolated_moves(found)
         known = len({index for index in found if index >= 0})
         if 2 * known < (shorter if weak else min(shorter, 2 * _ENOUGH)):
             return None
-        _settle_twins(found, old_keys, new_keys)
-        self.twins = found.count(_TWINS)
+        _resolve_ambiguous(found, old_keys, new_keys)
+        self.ambiguous = found.count(_AMBIGUOUS)
         return torch.tensor(found, device="cpu").clamp(min=NEW)
 
     def columns_by_content(self) -> Tensor | None:
@@ -155,7 +155,7 @@ class Comparison:
         return self.along(1, [anchors, None]) if bool((anchors >= 0).any()) else None
 
 
-def _without_strays(found: list[int]) -> list[int]:
+def _without_isolated_moves(found: list[int]) -> list[int]:
     """Of the slices that moved, only those that moved along with a neighbour."""
     shifts = [None, *(old - new if old >= 0 else None for new, old in enumerate(found)), None]
     return [
@@ -164,7 +164,7 @@ def _without_strays(found: list[int]) -> list[int]:
     ]
 
 
-def _settle_twins(found: list[int], old_keys: list[bytes], new_keys: list[bytes]) -> None:
+def _resolve_ambiguous(found: list[int], old_keys: list[bytes], new_keys: list[bytes]) -> None:
     """A slice that equals several old ones follows its neighbours, if they leave one answer."""
     used = set(found)
     nearest: list[dict[int, int | None]] = [{}, {}]
@@ -172,7 +172,7 @@ def _settle_twins(found: list[int], old_keys: list[bytes], new_keys: list[bytes]
         shift = None
         for index in order:
             shift = shifts[index] = found[index] - index if found[index] >= 0 else shift
-    for index in [index for index, old in enumerate(found) if old == _TWINS]:
+    for index in [index for index, old in enumerate(found) if old == _AMBIGUOUS]:
         options = {index + shift for side in nearest if (shift := side[index]) is not None}
         fits = [i for i in options if 0 <= i < len(old_keys) and old_keys[i] == new_keys[index]]
         if len(fits) == 1 and fits[0] not in used:

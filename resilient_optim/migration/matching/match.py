@@ -15,8 +15,8 @@ from ...schema.text import split_indices
 from ..names import stack_position, without_adapter_name, without_wrappers
 from ..rules import Rules
 from .by_rules import check_displaced, follow_rules, spellings
-from .by_values import descends
-from .fingerprint import forms, holds, is_distinctive
+from .by_values import is_derived_from
+from .fingerprint import forms, has_values_of, is_distinctive
 from .links import Basis, Link, Matching
 
 _SEARCH_BUDGET = 1 << 28
@@ -27,15 +27,15 @@ _CANDIDATES = 8
 def match(matching: Matching, rules: Rules) -> None:
     """Complete `matching.links`."""
     follow_rules(matching, rules)
-    namesakes = _namesakes(matching)
-    _recognise(matching, namesakes)
-    _follow_modules(matching, namesakes)
-    if _search(matching, namesakes):
-        _follow_modules(matching, namesakes)
-    _follow_stacks(matching, namesakes)
+    by_name = _match_names(matching)
+    _match_fingerprints(matching, by_name)
+    _follow_modules(matching, by_name)
+    if _search(matching, by_name):
+        _follow_modules(matching, by_name)
+    _follow_stacks(matching, by_name)
     taken = matching.taken() - {link.source for link in matching.links.values() if link.copy}
     untied = {link.source for link in matching.links.values() if link.basis in ("name", "same")}
-    for name, link in namesakes.items():
+    for name, link in by_name.items():
         shares = link.copy or (link.basis == "untied" and link.source in untied)
         free = shares or link.source not in taken
         if name not in matching.links and name not in matching.ambiguous and free:
@@ -44,7 +44,7 @@ def match(matching: Matching, rules: Rules) -> None:
     check_displaced(matching)
 
 
-def _namesakes(matching: Matching) -> dict[str, Link]:
+def _match_names(matching: Matching) -> dict[str, Link]:
     """Matches by name alone: exact or tied, then without wrappers, then without adapter names."""
     saved = {
         text: name
@@ -66,7 +66,7 @@ def _namesakes(matching: Matching) -> dict[str, Link]:
             keys = [normalise(text) for text in (name, *weight.aliases)]
             sources = [offered[key] for key in keys if key in offered and key in wanted]
             if len(set(sources)) > 1:  # newly tied: prefer the one whose values it has
-                sources.sort(key=lambda source: not holds(weight, matching.saved[source]))
+                sources.sort(key=lambda source: not has_values_of(weight, matching.saved[source]))
             if sources:
                 # PEFT's files leave the adapter's name out; putting it back renames nothing.
                 restored = (
@@ -78,18 +78,18 @@ def _namesakes(matching: Matching) -> dict[str, Link]:
         original = without_wrappers(name).replace(".original_module.", ".")
         if ".original_module." in name and original in saved:
             found[name] = Link((saved[original],), "adapter", copy=True)
-    heirs: dict[str, list[str]] = defaultdict(list)
+    targets: dict[str, list[str]] = defaultdict(list)
     for name, link in found.items():
-        heirs[link.source] += [name] * (not link.copy)
-    for source, names in heirs.items():
+        targets[link.source] += [name] * (not link.copy)
+    for source, names in targets.items():
         names.sort(key=lambda name: without_wrappers(name) != without_wrappers(source))
         for name in names[1:]:
             found[name].basis = "untied"
     return found
 
 
-def _same_names(matching: Matching, namesakes: dict[str, Link]) -> bool:
-    return len(namesakes) == len(matching.live) == len(matching.saved)
+def _same_names(matching: Matching, by_name: dict[str, Link]) -> bool:
+    return len(by_name) == len(matching.live) == len(matching.saved)
 
 
 def _unique(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
@@ -99,7 +99,7 @@ def _unique(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     return {key: values.pop() for key, values in table.items() if len(values) == 1}
 
 
-def _recognise(matching: Matching, namesakes: dict[str, Link]) -> None:
+def _match_fingerprints(matching: Matching, by_name: dict[str, Link]) -> None:
     """Link each weight whose values were saved under exactly one name."""
     index = defaultdict(list)
     for name, weight in matching.saved.items():
@@ -113,7 +113,7 @@ def _recognise(matching: Matching, namesakes: dict[str, Link]) -> None:
             if len(sources) == 1:
                 found[name] = sources[0]
     matching.holds_weights |= not matching.trained.isdisjoint(found.values())
-    unedited = _same_names(matching, namesakes)
+    unedited = _same_names(matching, by_name)
     if unedited and not matching.holds_weights:
         # A model that is built anew from the same seed, with its layers declared in another
         # order, repeats the values of untrained weights under other names. That is no move.
@@ -124,12 +124,12 @@ def _recognise(matching: Matching, namesakes: dict[str, Link]) -> None:
             if matching.saved[source].frozen and split_indices(name)[0] == split_indices(source)[0]
         }
     for name, source in found.items():
-        namesake = namesakes.get(name)
-        basis = namesake.basis if namesake and namesake.source == source else "weights"
+        same_name = by_name.get(name)
+        basis = same_name.basis if same_name and same_name.source == source else "weights"
         matching.links[name] = Link((source,), basis, confirmed=True)
 
 
-def _follow_modules(matching: Matching, namesakes: dict[str, Link]) -> None:
+def _follow_modules(matching: Matching, by_name: dict[str, Link]) -> None:
     """Send a tensor with no evidence of its own wherever the rest of its module went."""
     origins: dict[str, set[str]] = defaultdict(set)  # by prefixes that end in a dot, or are empty
     for name, link in matching.links.items():
@@ -143,7 +143,7 @@ def _follow_modules(matching: Matching, namesakes: dict[str, Link]) -> None:
     exact = {
         link.source
         for name, link in matching.links.items()
-        if holds(matching.live[name], matching.saved[link.source])
+        if has_values_of(matching.live[name], matching.saved[link.source])
     }
     for name in [name for name in matching.live if name not in matching.links]:
         words = without_wrappers(name).split(".")
@@ -157,21 +157,21 @@ def _follow_modules(matching: Matching, namesakes: dict[str, Link]) -> None:
             continue  # only an outer module is known to have stayed, which says little
         sources = {saved.get(origin + rest, "") for origin in origins[module]} - {""}
         sources -= matching.reserved
-        namesake = namesakes.get(name)
+        same_name = by_name.get(name)
         if len(sources) > 1:
             matching.ambiguous.add(name)
         elif sources and (within_layer or not sources & taken):
             (source,) = sources
-            if source in exact and not holds(matching.live[name], matching.saved[source]):
-                namesakes.pop(name, None)  # its layer is a copy, in which this was set anew
+            if source in exact and not has_values_of(matching.live[name], matching.saved[source]):
+                by_name.pop(name, None)  # its layer is a copy, in which this was set anew
                 continue
-            basis = namesake.basis if namesake and namesake.source == source else "neighbours"
+            basis = same_name.basis if same_name and same_name.source == source else "neighbours"
             matching.links[name] = Link((source,), basis, confirmed=within_layer)
 
 
-def _search(matching: Matching, namesakes: dict[str, Link]) -> bool:
+def _search(matching: Matching, by_name: dict[str, Link]) -> bool:
     """Look among the leftovers for matrices that were both moved and resized or permuted."""
-    unedited = _same_names(matching, namesakes)
+    unedited = _same_names(matching, by_name)
     if not matching.holds_weights or (
         unedited and all(m.basis == "name" for m in matching.links.values())
     ):
@@ -182,7 +182,7 @@ def _search(matching: Matching, namesakes: dict[str, Link]) -> bool:
     for name, weight in matching.live.items():
         if name in matching.links or len(weight.shape) < 2:
             continue
-        own = namesakes[name].source if name in namesakes else None
+        own = by_name[name].source if name in by_name else None
         if own in spare and not stack_position(name):
             continue  # nothing suggests that it moved
         role = split_indices(name)[0]
@@ -191,16 +191,16 @@ def _search(matching: Matching, namesakes: dict[str, Link]) -> bool:
             budget -= max(math.prod(weight.shape), math.prod(matching.saved[source].shape), 1 << 18)
             if budget < 0:
                 return found
-            if not holds(weight, matching.saved[source]) and descends(
+            if not has_values_of(weight, matching.saved[source]) and is_derived_from(
                 weight, matching.saved[source]
             ):
-                basis = namesakes[name].basis if source == own else "weights"
+                basis = by_name[name].basis if source == own else "weights"
                 matching.links[name], found = Link((source,), basis, confirmed=True), True
                 break
     return found
 
 
-def _follow_stacks(matching: Matching, namesakes: dict[str, Link]) -> None:
+def _follow_stacks(matching: Matching, by_name: dict[str, Link]) -> None:
     """In a numbered stack whose layers moved, a name no longer says where a tensor was."""
     shifts: dict[str, dict[int, int]] = defaultdict(dict)
     for name, link in matching.links.items():
@@ -222,7 +222,7 @@ def _follow_stacks(matching: Matching, namesakes: dict[str, Link]) -> None:
         around = {shift for _, shift in moved[stack][max(at - 1, 0) : at + 1]}
         options = {saved.get(without_wrappers(f"{stack}{index + s}{rest}"), "") for s in around}
         options = options - taken - {""}
-        same = {source for source in options if holds(weight, matching.saved[source])}
+        same = {source for source in options if has_values_of(weight, matching.saved[source])}
         settled = options if len(around) == 1 else set()
         if settled and (
             same or around == {0} or weight.shape != matching.saved[min(options)].shape
@@ -234,7 +234,7 @@ def _follow_stacks(matching: Matching, namesakes: dict[str, Link]) -> None:
         elif options or unclaimed.intersection(forms(weight)[:1]):
             matching.ambiguous.add(name)
         else:
-            namesakes.pop(name, None)
+            by_name.pop(name, None)
 
 
 def _mark_copies(matching: Matching) -> None:

@@ -30,7 +30,7 @@ class Router:
             for text, value in getattr(rules, kind).items():
                 for _, name in live.select(kind, Pattern(text)):
                     self.ruled[name].append((kind, value))
-        self.evidence = ValueMatcher(matching)
+        self.values = ValueMatcher(matching)
 
     def routes(self) -> dict[str, Route]:
         links, live = self.matching.links, self.matching.live
@@ -61,7 +61,7 @@ class Router:
             for kind, value in self.ruled[name]:
                 self._apply(kind, value, name, old, maps)
             route.remarks.append("indices by rule")
-        elif not self.evidence.settle(name, route) and old != new:
+        elif not self.values.find_maps_for(name, route) and old != new:
             self._assume(name, route, old, new)
         return route
 
@@ -72,11 +72,11 @@ class Router:
             route.source_maps[0].maps[sections.axis] = by_section(sections)
             route.remarks.append(f"in {len(sections.old)} sections")
         if sections == UNEQUAL:
-            route.doubt = "sections"
+            route.assumption = "sections"
         elif any(b < a for a, b in zip(old, new, strict=True)):
-            route.doubt = "shrank"
+            route.assumption = "shrank"
         elif self.matching.is_live and self.matching.saved[route.link.source].values is None:
-            route.doubt = "in place"
+            route.assumption = "in place"
 
     def _apply(self, kind: str, value: object, name: str, old: Shape, maps: list[IndexMap]) -> None:
         new = self.matching.live[name].shape
@@ -132,7 +132,7 @@ class Router:
         axis = axes[0]
         starts = list(itertools.accumulate((part[axis] for part in parts), initial=0))
 
-        def piece(source: str, indices: Tensor) -> SourceMap:
+        def source_map(source: str, indices: Tensor) -> SourceMap:
             return SourceMap(
                 source, [indices if a == axis else None for a in range(len(whole))], flipped
             )

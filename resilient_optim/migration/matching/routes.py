@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ...schema.snapshot import TensorRef
-from ...tensors.refs import Computed, row_chunks
+from ...tensors.refs import ComputedRef, row_chunks
 from .indices import IndexMap
 from .links import Link
 
-Doubt = Literal["stack", "shrank", "sections", "in place", "values"]
+Assumption = Literal["stack", "shrank", "sections", "in place", "values"]
 """What a route had to assume. `doubts` puts each into words."""
 
 
@@ -33,7 +33,7 @@ class Route:
     link: Link
     source_maps: list[SourceMap]
     remarks: list[str] = field(default_factory=list)
-    doubt: Doubt | None = None
+    assumption: Assumption | None = None
     agrees: bool | None = None
     """Whether the model has the saved values wherever the route leads. None if nobody looked."""
 
@@ -57,4 +57,4 @@ def transposed(ref: TensorRef) -> TensorRef:
         span = slice(None) if rows is None else slice(rows.start, rows.stop)
         return torch.cat([ref.read(chunk)[:, span].T.clone() for chunk in row_chunks(ref.shape)], 1)
 
-    return Computed(ref.shape[::-1], ref.dtype, compute)
+    return ComputedRef(ref.shape[::-1], ref.dtype, compute)

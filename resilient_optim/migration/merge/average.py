@@ -16,8 +16,8 @@ from ...schema.errors import InvalidArgumentError
 from ...schema.slots import FP32, PLAIN, ResolvedSlot, Role
 from ...schema.snapshot import OptimizerState, ParamState, SlotState, Snapshot, TensorRef, Weight
 from ...schema.text import plural
-from ...tensors.refs import Computed, torch_dtype
-from ..moments import filled, floats, mapped, restrained, scaled
+from ...tensors.refs import ComputedRef, torch_dtype
+from ..moments import bias_factor, floats, mapped, scaled, with_clamped_momentum
 from ..precision import in_format
 from ..remap import step_of, without_births
 from .checks import mixed_optimizers, refuse, settings
@@ -49,7 +49,7 @@ def average(
         key=lambda pair: (-(pair[0].step or 0), -pair[1]),
     )
     snapshots, shares = [snapshot for snapshot, _ in ranked], [share for _, share in ranked]
-    leader, remarks = snapshots[0], Counter[str]()
+    primary, remarks = snapshots[0], Counter[str]()
     optimizers = {
         key: replace(
             state,
@@ -58,18 +58,18 @@ def average(
                 for name in state.params
             },
         )
-        for key, state in leader.optimizers.items()
+        for key, state in primary.optimizers.items()
     }
     holders = [snapshot for snapshot in snapshots if snapshot.weights]
     model = {
         name: _weight(name, [s.weights[name] for s in snapshots], shares, remarks)
-        for name in (leader.weights if len(holders) == len(ranked) else ())
+        for name in (primary.weights if len(holders) == len(ranked) else ())
     }
     notes = [f"In {plural(count, 'tensor')}, {remark}." for remark, count in remarks.items()]
     if 0 < len(holders) < len(ranked):
         notes.append("Not every input has the model's weights, so the result has none.")
-    notes += _from_the_leader(snapshots)
-    return replace(leader, optimizers=optimizers, weights=model, metadata={}, notes=notes)
+    notes += _notes_on_primary(snapshots)
+    return replace(primary, optimizers=optimizers, weights=model, metadata={}, notes=notes)
 
 
 def _shares(weights: Sequence[float] | None, count: int) -> list[float]:
@@ -103,11 +103,11 @@ def _differences(one: Snapshot, other: Snapshot) -> Iterator[str]:
         seen |= {*state.params, *theirs.params}
         yield from missing("", set(state.params), set(theirs.params))
         for name, param in state.params.items():
-            twin = theirs.params.get(name, param)
-            if None not in (param.shape, twin.shape) and param.shape != twin.shape:
-                yield unequal(name, param.shape, twin.shape)
-            elif param.slots and twin.slots and _layout(param) != _layout(twin):
-                yield unequal(f"the state of {name}", _layout(param), _layout(twin))
+            counterpart = theirs.params.get(name, param)
+            if None not in (param.shape, counterpart.shape) and param.shape != counterpart.shape:
+                yield unequal(name, param.shape, counterpart.shape)
+            elif param.slots and counterpart.slots and _layout(param) != _layout(counterpart):
+                yield unequal(f"the state of {name}", _layout(param), _layout(counterpart))
     if one.weights and other.weights:
         yield from missing("", set(one.weights) - seen, set(other.weights) - seen)
         for name in seen & (set(one.weights) ^ set(other.weights)):
@@ -141,7 +141,7 @@ def _param(
     if not all(_has_a_mean(held.slot) for held in pairs[0][0].slots.values()):
         remarks["the state has no mean, and is that of the input with the most steps"] += 1
         return pairs[0][0]
-    states = [without_births(restrained(state)) for state, _ in pairs]
+    states = [without_births(with_clamped_momentum(state)) for state, _ in pairs]
     total = sum(share for _, share in pairs)
     shares, steps = [share / total for _, share in pairs], list(map(step_of, states))
     slots = {
@@ -167,7 +167,7 @@ def _slot(helds: Sequence[SlotState], shares: Sequence[float], steps: Sequence[i
     if slot.role is Role.AVERAGE or slot.bias_corrected:
         # Each estimate is freed of its own bias, and the mean gets that of the merged count.
         refs = [
-            scaled(ref, filled(slot, steps[0]) / filled(held.slot, step))
+            scaled(ref, bias_factor(slot, steps[0]) / bias_factor(held.slot, step))
             for ref, held, step in zip(refs, helds, steps, strict=True)
         ]
     if slot.role is Role.MAXIMUM:
@@ -182,8 +182,8 @@ def _slot(helds: Sequence[SlotState], shares: Sequence[float], steps: Sequence[i
     return encoded(slot, values)
 
 
-def _majority(votes: Tensor, leader: Tensor) -> Tensor:
-    return torch.where((votes - 0.5).abs() < 1e-6, leader > 0, votes > 0.5)
+def _majority(votes: Tensor, primary: Tensor) -> Tensor:
+    return torch.where((votes - 0.5).abs() < 1e-6, primary > 0, votes > 0.5)
 
 
 def _folded(
@@ -194,7 +194,7 @@ def _folded(
     def compute(rows: range | None) -> Tensor:
         return fold(floats(ref, rows) for ref in refs).to(torch_dtype(dtype))
 
-    return Computed(refs[0].shape, dtype, compute)
+    return ComputedRef(refs[0].shape, dtype, compute)
 
 
 def _mean(
@@ -234,21 +234,21 @@ def _weight(
     )
 
 
-def _from_the_leader(snapshots: Sequence[Snapshot]) -> list[str]:
-    leader = snapshots[0]
+def _notes_on_primary(snapshots: Sequence[Snapshot]) -> list[str]:
+    primary = snapshots[0]
 
     def by_name(state: OptimizerState) -> dict[str, dict[str, object]]:
         return {name: own for g in state.groups for own in [settings(g)] for name in g.params}
 
     differing: set[str] = set()
-    for key, state in leader.optimizers.items():
+    for key, state in primary.optimizers.items():
         ours = by_name(state)
         for other in snapshots[1:]:
             for name, theirs in by_name(other.optimizers[key]).items():
                 differing |= {k for k, v in ours.get(name, {}).items() if theirs.get(k, v) != v}
-    notes = [f"The step, the hyperparameters and any extras are those of {leader.source}."]
+    notes = [f"The step, the hyperparameters and any extras are those of {primary.source}."]
     if differing:
         notes.append(f"The inputs differ in {', '.join(sorted(differing))}.")
-    if not all(state.named for state in leader.optimizers.values()):
+    if not all(state.named for state in primary.optimizers.values()):
         notes.append("The inputs have no parameter names, and were matched by position.")
     return notes

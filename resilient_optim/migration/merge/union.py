@@ -51,7 +51,7 @@ def union(
             known = result.weights.get(name)
             if name in won or known is None or (owners[name] < index and _fills(known, weight)):
                 result.weights[name] = weight
-    _settle_progress(result, snapshots)
+    _merge_progress(result, snapshots)
     return result
 
 
@@ -90,21 +90,21 @@ def _owners(snapshots: Sequence[Snapshot], rule: str) -> tuple[dict[str, int], l
                     training.setdefault(name, {})[index] = step_of(param) if rule == "newest" else 0
     owners, problems = {}, []
     for name, held_by in holding.items():
-        rivals = list(training.get(name) or held_by)
+        candidates = list(training.get(name) or held_by)
         if (
-            len(rivals) > 1
+            len(candidates) > 1
             and name not in training
-            and _agree(name, [snapshots[i] for i in rivals])
+            and _agree(name, [snapshots[i] for i in candidates])
         ):
-            rivals = rivals[:1]
-        if len(rivals) > 1:
+            candidates = candidates[:1]
+        if len(candidates) > 1:
             what = "has state" if name in training else "has different values"
             problems.append(
-                f"{name}  {what} in " + " and ".join(snapshots[i].source for i in rivals)
+                f"{name}  {what} in " + " and ".join(snapshots[i].source for i in candidates)
             )
-        ages = {i: (training.get(name, {}).get(i, 0), snapshots[i].step or 0) for i in rivals}
-        by_rule = {"last": rivals[-1], "newest": max(rivals, key=ages.__getitem__)}
-        owners[name] = by_rule.get(rule, rivals[0])
+        ages = {i: (training.get(name, {}).get(i, 0), snapshots[i].step or 0) for i in candidates}
+        by_rule = {"last": candidates[-1], "newest": max(candidates, key=ages.__getitem__)}
+        owners[name] = by_rule.get(rule, candidates[0])
     if rule == "error":
         refuse(
             problems,
@@ -145,16 +145,16 @@ def _add(merged: dict[str, OptimizerState], key: str, state: OptimizerState, won
     earlier = list(into.groups)
     for group in state.groups:
         members = [name for name in group.params if name in won]
-        home = next((other for other in earlier if settings(other) == settings(group)), None)
-        if home is not None:
-            home.params += members
-            for count in home.options.keys() & group.options.keys() & set(PROGRESS):
-                home.options[count] = max(home.options[count], group.options[count])
+        group_ref = next((other for other in earlier if settings(other) == settings(group)), None)
+        if group_ref is not None:
+            group_ref.params += members
+            for count in group_ref.options.keys() & group.options.keys() & set(PROGRESS):
+                group_ref.options[count] = max(group_ref.options[count], group.options[count])
         elif members or not earlier:
             into.groups.append(Group(members, dict(group.options)))
 
 
-def _settle_progress(result: Snapshot, snapshots: Sequence[Snapshot]) -> None:
+def _merge_progress(result: Snapshot, snapshots: Sequence[Snapshot]) -> None:
     """One step and one set of extras must stand for all."""
     first = snapshots[0]
     steps = {snapshot.step for snapshot in snapshots if snapshot.step is not None}

@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 from ...schema.errors import UnstorableValueError
 from ...schema.snapshot import TensorRef
-from ...tensors.refs import Held, row_chunks, torch_dtype
+from ...tensors.refs import MemoryRef, row_chunks, torch_dtype
 from ..progress import Advance
 from ..store import Store
 
@@ -37,7 +37,7 @@ def _leaves(value: Any, path: Path) -> Iterator[tuple[Path, Any]]:
         for index, member in enumerate(value):
             yield from _leaves(member, (*path, index))
     else:
-        yield path, Held(value) if isinstance(value, Tensor) and not value.is_sparse else value
+        yield path, MemoryRef(value) if isinstance(value, Tensor) and not value.is_sparse else value
 
 
 def _is_nested(value: Any) -> bool:

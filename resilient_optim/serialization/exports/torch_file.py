@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ...schema.snapshot import TensorRef
-from ...tensors.refs import Held, row_chunks, torch_dtype
+from ...tensors.refs import MemoryRef, row_chunks, torch_dtype
 from ..format.shard_writer import bytes_of
 from ..progress import Advance
 from ..store import Store, syscalls
@@ -43,7 +43,7 @@ class _Pickler(pickle.Pickler):
         self.storages: list[_StorageRecord] = []
 
     def reducer_override(self, obj: Any) -> Any:
-        ref = Held(obj) if isinstance(obj, Tensor) and not obj.is_sparse else obj
+        ref = MemoryRef(obj) if isinstance(obj, Tensor) and not obj.is_sparse else obj
         if not isinstance(ref, TensorRef):
             return NotImplemented
         self.storages.append(_StorageRecord(len(self.storages), ref))

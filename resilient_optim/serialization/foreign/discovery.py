@@ -12,7 +12,7 @@ from ...schema.errors import ResilientOptimError, UnsupportedFormatError
 from ...schema.snapshot import SOLE, TensorRef
 from ..format.filenames import numbered_folders
 from .models import weights
-from .models.model_info import Roster, some
+from .models.model_info import ModelInfo, some
 from .optimizers.parsed import is_optimizer
 from .parsing import archives, dcp
 from .parsing.files import ForeignFile, ForeignFolder, nothing_at
@@ -31,10 +31,10 @@ _MAX_DEPTH = 3
 
 
 @dataclass
-class Found:
+class Discovered:
     source: str
     optimizers: dict[str, tuple[dict[Any, Any], str]] = field(default_factory=dict)
-    roster: Roster | None = None
+    info: ModelInfo | None = None
     owns_weights: bool = True
     """False if the weights lie beside the file, but may be of another step."""
     schedulers: list[dict[str, Any]] = field(default_factory=list)
@@ -44,13 +44,13 @@ class Found:
     notes: list[str] = field(default_factory=list)
 
 
-def find(place: ForeignFile | ForeignFolder) -> Found:
+def find(place: ForeignFile | ForeignFolder) -> Discovered:
     return (
         _in_folder(place, 0) if isinstance(place, ForeignFolder) else _in_files([place], place.url)
     )
 
 
-def _in_folder(folder: ForeignFolder, depth: int) -> Found:
+def _in_folder(folder: ForeignFolder, depth: int) -> Discovered:
     run = numbered_folders(folder.names(folders=True))
     files = _checkpoint_files(folder, only_optimizers=bool(run))
     if files:
@@ -63,7 +63,7 @@ def _in_folder(folder: ForeignFolder, depth: int) -> Found:
     inner = [name for name in folder.names(folders=True) if depth == 0 and _holds_one(folder, name)]
     if len(inner) == 1:
         found = _in_folder(folder.child(inner[0]), depth + 1)
-        if found.roster is None:
+        if found.info is None:
             _add_neighbours(found, folder, owned=True)
         return found
     if inner:
@@ -111,8 +111,8 @@ def _no_optimizer(folder: ForeignFolder) -> ResilientOptimError:
     return UnsupportedFormatError(f"{folder.url} {cause}")
 
 
-def _in_files(files: list[ForeignFile], source: str) -> Found:
-    found = Found(source)
+def _in_files(files: list[ForeignFile], source: str) -> Discovered:
+    found = Discovered(source)
     for file in files:
         tree = dcp.load(file) if file.name == dcp.METADATA else archives.load(file)
         with file.parsing("optimizer state"):
@@ -127,10 +127,10 @@ def _in_files(files: list[ForeignFile], source: str) -> Found:
                 _add_contents(found, tree, file, {path[0] for path in held})
     folder, name = ForeignFolder(files[0].store), files[0].name
     if name == dcp.METADATA:  # It saves tied weights as if they were two.
-        found.roster = found.roster and weights.completed(found.roster, folder)
+        found.info = found.info and weights.completed(found.info, folder)
         return found
     try:
-        if found.roster is None:
+        if found.info is None:
             _add_neighbours(found, folder, owned=name in _USUAL)
         if name in _USUAL:
             _add_companions(found, folder)
@@ -164,7 +164,9 @@ def _why_none(tree: Any, file: ForeignFile) -> ResilientOptimError:
     return file.unsupported("holds no optimizer state: nothing in it has param_groups.")
 
 
-def _add_contents(found: Found, tree: dict[Any, Any], file: ForeignFile, taken: set[Any]) -> None:
+def _add_contents(
+    found: Discovered, tree: dict[Any, Any], file: ForeignFile, taken: set[Any]
+) -> None:
     """The rest of a training dictionary."""
     rest = {key: value for key, value in tree.items() if key not in taken}
     if not (models := weights.model_keys(rest)) and len(taken) == 1:
@@ -174,7 +176,7 @@ def _add_contents(found: Found, tree: dict[Any, Any], file: ForeignFile, taken: 
             rest |= {k: v for k, v in inner.items() if not any(_optimizers(v, (), 1))}
             models = weights.model_keys(rest)
     if models:
-        found.roster = weights.in_tree(rest, file.url)
+        found.info = weights.in_tree(rest, file.url)
     for key, value in rest.items():
         members = value if isinstance(value, list | tuple) and value else [value]
         if key in models:
@@ -192,22 +194,22 @@ def _add_contents(found: Found, tree: dict[Any, Any], file: ForeignFile, taken: 
             found.step = step
 
 
-def _add_neighbours(found: Found, folder: ForeignFolder, *, owned: bool) -> None:
+def _add_neighbours(found: Discovered, folder: ForeignFolder, *, owned: bool) -> None:
     """The weights and config beside the optimizer. `owned` if they are sure to be of its step."""
-    roster = None
+    info = None
     try:
-        roster = weights.in_folder(folder)
+        info = weights.in_folder(folder)
     except UnsupportedFormatError as error:
         found.notes.append(f"The weights are left behind: {error}")
-    found.roster = weights.completed(roster or Roster(folder.url, {}), folder)
-    found.owns_weights = owned and roster is not None
-    if roster is not None and not owned:
-        found.notes.append(f"{roster.source} may be of another step, so it gave only names.")
-    if not (found.roster.weights or found.roster.doubts):
-        found.roster = None
+    found.info = weights.completed(info or ModelInfo(folder.url, {}), folder)
+    found.owns_weights = owned and info is not None
+    if info is not None and not owned:
+        found.notes.append(f"{info.source} may be of another step, so it gave only names.")
+    if not (found.info.weights or found.info.gaps):
+        found.info = None
 
 
-def _add_companions(found: Found, folder: ForeignFolder) -> None:
+def _add_companions(found: Discovered, folder: ForeignFolder) -> None:
     """What the Trainer and Accelerate write beside the optimizer."""
     if file := folder.find("trainer_state.json"):
         found.trainer = True

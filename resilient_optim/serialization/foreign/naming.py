@@ -11,10 +11,10 @@ from ...schema.snapshot import Snapshot, Weight
 from ...schema.text import printable
 from . import positions
 from .models import adapters, weights
-from .models.model_info import Roster, informed, of_module
+from .models.model_info import ModelInfo, of_module, with_structure
 from .models.ordering import Order
 from .optimizers.parsed import ParsedGroup, ParsedOptimizer
-from .positions import NamingEvidence, UnsettledError
+from .positions import AmbiguousNamesError, NamingEvidence
 
 _ADVICE = (
     "Pass model= the live module, frozen as it was in training; or give --model the model's folder "
@@ -24,9 +24,9 @@ _ADVICE = (
 )
 
 
-def given_roster(
+def given_model_info(
     model: Any, live: Snapshot | None, storage_options: dict[str, Any] | None
-) -> Roster | None:
+) -> ModelInfo | None:
     if isinstance(model, nn.Module):
         return of_module(model, "the live model")
     if model is not None:
@@ -34,36 +34,36 @@ def given_roster(
     if live is None or not live.weights:
         return None
     known = {name: replace(weight, parts={}) for name, weight in live.weights.items()}
-    return Roster("the live model", known, [[n for n, w in known.items() if not w.buffer]])
+    return ModelInfo("the live model", known, [[n for n, w in known.items() if not w.buffer]])
 
 
-def combined(own: Roster | None, given: Roster | None) -> Roster | None:
+def combined(own: ModelInfo | None, given: ModelInfo | None) -> ModelInfo | None:
     """The files' own roster, with its gaps filled from the given model."""
     if own is None or given is None:
         return own
     if adapters.is_adapted(own) and not adapters.is_adapted(given):
         own = adapters.over_base(own, given)
     else:
-        own = informed(own, given.aligned(own))
+        own = with_structure(own, given.aligned(own))
     return own if given.listed is None else replace(own, listed=given.listed, source=given.source)
 
 
 def give_names(
     optimizers: dict[str, ParsedOptimizer],
-    own: Roster | None,
-    given: Roster | None,
+    own: ModelInfo | None,
+    given: ModelInfo | None,
     live: Snapshot | None,
     trainer: bool,
 ) -> str | None:
     """Name every entry that can be named. Returns the explanation if some cannot."""
-    rosters = [roster for roster in (own, given, of_optimizers(live)) if roster is not None]
+    infos = [info for info in (own, given, of_optimizers(live)) if info is not None]
     lives = [o for o in live.optimizers.values() if o.named] if live else []
 
     def settle(members: list[ParsedOptimizer]) -> None:
         groups = [group for saved in members for group in saved.groups]
-        roster = _explaining(rosters, groups)
-        evidence = NamingEvidence(roster, given and given.aligned(roster), lives, trainer)
-        answer, basis = positions.settle(groups, evidence)
+        info = _first_that_fits(infos, groups)
+        evidence = NamingEvidence(info, given and given.aligned(info), lives, trainer)
+        answer, basis = positions.resolve_names(groups, evidence)
         for group, names in zip(groups, answer, strict=True):
             for entry, name in zip(group.entries, names, strict=True):
                 entry.name = name
@@ -76,7 +76,7 @@ def give_names(
         try:
             if not members[0].named:
                 settle(members)
-        except UnsettledError as error:
+        except AmbiguousNamesError as error:
             failure = str(error) if len(members) == 1 else None
     names = [entry.name for saved in positional if saved.named for entry in saved.entries]
     if len(set(names)) < len(names):
@@ -87,24 +87,22 @@ def give_names(
                 entry.name = None
     if failure is None:
         return None
-    doubts = [doubt for roster in rosters for doubt in roster.doubts]
+    gaps = [doubt for info in infos for doubt in info.gaps]
     headline = f"The state in {positional[0].source} has positions but no names."
-    return printable(" ".join([headline, failure, *dict.fromkeys(doubts), _ADVICE]))
+    return printable(" ".join([headline, failure, *dict.fromkeys(gaps), _ADVICE]))
 
 
-def _explaining(rosters: list[Roster], groups: list[ParsedGroup]) -> Roster:
+def _first_that_fits(infos: list[ModelInfo], groups: list[ParsedGroup]) -> ModelInfo:
     """The most trusted roster that has the shapes of the state."""
-    for roster in rosters:
-        if (roster.listed is not None and not roster.weights) or positions.could_hold(
-            roster, groups
-        ):
-            return roster
-    if sources := [roster.source for roster in rosters if roster.weights]:
-        raise UnsettledError(f"Its shapes are not those of {' or '.join(sources)}.")
-    raise UnsettledError("No weights or config lie beside it.")
+    for info in infos:
+        if (info.listed is not None and not info.weights) or positions.could_hold(info, groups):
+            return info
+    if sources := [info.source for info in infos if info.weights]:
+        raise AmbiguousNamesError(f"Its shapes are not those of {' or '.join(sources)}.")
+    raise AmbiguousNamesError("No weights or config lie beside it.")
 
 
-def of_optimizers(live: Snapshot | None) -> Roster | None:
+def of_optimizers(live: Snapshot | None) -> ModelInfo | None:
     """Without a model, live optimizers still know some parameters, and one group knows an order."""
     named = [o for o in live.optimizers.values() if o.named] if live else []
     known = {
@@ -115,4 +113,4 @@ def of_optimizers(live: Snapshot | None) -> Roster | None:
     }
     groups = [group.params for optimizer in named for group in optimizer.groups]
     orders = groups if len(groups) == 1 and Order([]).allows(groups[0]) else []
-    return Roster("the live optimizer", known, orders) if known else None
+    return ModelInfo("the live optimizer", known, orders) if known else None

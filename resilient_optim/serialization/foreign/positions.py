@@ -18,8 +18,8 @@ from typing import Any
 from ...schema.plain import simplify
 from ...schema.slots import Shape
 from ...schema.snapshot import OptimizerState
-from .models.model_info import Roster, alignment
-from .models.ordering import Order, UndecidedError, deal
+from .models.model_info import ModelInfo, alignment
+from .models.ordering import Order, SearchLimitError, interleavings
 from .optimizers.parsed import ParsedGroup, portable_options
 
 Answer = list[list[str]]
@@ -36,44 +36,44 @@ _EXEMPTIONS: tuple[Callable[[str, Shape], bool], ...] = (
 """The customary ways to exempt parameters from weight decay, beside the Trainer's."""
 
 
-class UnsettledError(Exception):
+class AmbiguousNamesError(Exception):
     """The message says what the evidence leaves open."""
 
 
 @dataclass
 class NamingEvidence:
-    roster: Roster
+    info: ModelInfo
     """The model as it was saved, or else as it was given."""
-    given: Roster | None
-    """The model as it is now, with the names of `roster`."""
+    given: ModelInfo | None
+    """The model as it is now, with the names of `info`."""
     live: list[OptimizerState]
     trainer: bool
 
 
-def could_hold(roster: Roster, groups: list[ParsedGroup]) -> bool:
+def could_hold(info: ModelInfo, groups: list[ParsedGroup]) -> bool:
     shapes = [entry.shape for group in groups for entry in group.entries]
-    available = Counter(weight.shape for weight in roster.parameters.values())
+    available = Counter(weight.shape for weight in info.parameters.values())
     return (
         len(shapes) <= available.total()
         and Counter(s for s in shapes if s is not None) <= available
     )
 
 
-def settle(groups: list[ParsedGroup], evidence: NamingEvidence) -> tuple[Answer, str]:
+def resolve_names(groups: list[ParsedGroup], evidence: NamingEvidence) -> tuple[Answer, str]:
     """The names, and what they rest on."""
-    roster = evidence.roster
-    if roster.listed is not None:
-        return listed(groups, roster), f"the list in {roster.source}"
-    order = Order(roster.orders)
+    info = evidence.info
+    if info.listed is not None:
+        return listed(groups, info), f"the list in {info.source}"
+    order = Order(info.orders)
     for pool, proviso in _pools(evidence) if evidence.trainer and len(groups) == 2 else ():
-        if len(answers := _split(groups, pool, order, _trainer_rule(roster), 1)) == 1:
-            return answers[0], f"the Trainer's groups over {roster.source}{proviso}"
+        if len(answers := _split(groups, pool, order, _trainer_rule(info), 1)) == 1:
+            return answers[0], f"the Trainer's groups over {info.source}{proviso}"
     answers, basis = _search(groups, evidence, order)
     lived = _as_live(groups, evidence)
     if lived and not answers and not _in_order(lived, groups, order):
         # An order of its own is believed only if the same groups in model order do not fit.
         plain = [order.sort(names)[0] for names in lived]
-        if _fits(plain, groups, {name: w.shape for name, w in roster.weights.items()}):
+        if _fits(plain, groups, {name: w.shape for name, w in info.weights.items()}):
             answers = [plain, lived]
     if lived and (not answers or (len(answers) > 1 and _in_order(lived, groups, order))):
         return lived, "the live optimizer, on the assumption that the saved one was built like it"
@@ -82,36 +82,38 @@ def settle(groups: list[ParsedGroup], evidence: NamingEvidence) -> tuple[Answer,
         # If the model itself has been reordered since, the live optimizer just follows that.
         edited = evidence.given and _in_order(lived, groups, Order(evidence.given.orders))
         if not edited or _in_order(lived, groups, order):
-            raise UnsettledError(f"{_difference(answers[0], lived)}, as in the live optimizer.")
+            raise AmbiguousNamesError(
+                f"{_difference(answers[0], lived)}, as in the live optimizer."
+            )
     if len(answers) > 1:
-        raise UnsettledError(f"{_difference(*answers[:2])}, for all that {roster.source} shows.")
+        raise AmbiguousNamesError(f"{_difference(*answers[:2])}, for all that {info.source} shows.")
     if not answers:
-        raise UnsettledError(f"Its shapes do not single out an order of {roster.source}.")
+        raise AmbiguousNamesError(f"Its shapes do not single out an order of {info.source}.")
     return answers[0], basis
 
 
-def listed(groups: list[ParsedGroup], roster: Roster) -> Answer:
+def listed(groups: list[ParsedGroup], info: ModelInfo) -> Answer:
     """Names that someone wrote down, by group or in one list, if nothing speaks against them."""
-    names = roster.listed if isinstance(roster.listed, list) else []
+    names = info.listed if isinstance(info.listed, list) else []
     sizes = [len(group.entries) for group in groups]
     if all(isinstance(name, str) for name in names) and len(names) == sum(sizes):
         rest = iter(names)
         names = [[next(rest) for _ in range(size)] for size in sizes]
     if [len(part) if isinstance(part, list) else None for part in names] != sizes:
-        raise UnsettledError(f"The list in {roster.source} is not of groups of {sizes} names.")
+        raise AmbiguousNamesError(f"The list in {info.source} is not of groups of {sizes} names.")
     flat = [name for part in names for name in part]
     if not all(isinstance(name, str) for name in flat) or len(set(flat)) < len(flat):
-        raise UnsettledError(f"The list in {roster.source} is not of distinct names.")
-    shapes = {name: weight.shape for name, weight in roster.weights.items()}
+        raise AmbiguousNamesError(f"The list in {info.source} is not of distinct names.")
+    shapes = {name: weight.shape for name, weight in info.weights.items()}
     if shapes and not _fits(names, groups, shapes):
-        raise UnsettledError(f"The list in {roster.source} does not fit the weights and shapes.")
+        raise AmbiguousNamesError(f"The list in {info.source} does not fit the weights and shapes.")
     return names
 
 
 def _pools(evidence: NamingEvidence) -> Iterator[tuple[Pool, str]]:
     """What may have been trained: anything at first, then what the given model trains."""
     given = evidence.given
-    weights = evidence.roster.parameters
+    weights = evidence.info.parameters
     # A live model's flags are those of today, but an adapter's file knows what it never trained.
     pool = {n: w.shape for n, w in weights.items() if not (w.frozen and w.parts)}
     yield pool, ""
@@ -124,18 +126,18 @@ def _pools(evidence: NamingEvidence) -> Iterator[tuple[Pool, str]]:
 def _search(
     groups: list[ParsedGroup], evidence: NamingEvidence, order: Order
 ) -> tuple[list[Answer], str]:
-    roster = evidence.roster
+    info = evidence.info
     open_: list[Answer] = []
     for pool, proviso in _pools(evidence):
         answers = _possible(groups, pool, order)
-        for prefix in roster.parts:
+        for prefix in info.parts:
             part = {name: shape for name, shape in pool.items() if name.startswith(prefix)}
             answers += [a for a in _possible(groups, part, order) if a not in answers]
         if len(answers) == 1:
-            return answers, f"the shapes and the order of {roster.source}{proviso}"
-        customary = _customary(groups, pool, order, roster)
+            return answers, f"the shapes and the order of {info.source}{proviso}"
+        customary = _customary(groups, pool, order, info)
         if len(customary) == 1:
-            return customary, f"the customary decay groups over {roster.source}{proviso}"
+            return customary, f"the customary decay groups over {info.source}{proviso}"
         open_ = customary or answers or open_
     return open_, ""
 
@@ -154,10 +156,10 @@ def _possible(groups: list[ParsedGroup], pool: Pool, order: Order) -> list[Answe
     names, certain = order.sort(pool)
     try:
         if certain:
-            found = deal({name: pool[name] for name in names}, runs)
+            found = interleavings({name: pool[name] for name in names}, runs)
         else:
             found = _arranged(runs, pool, order)
-    except UndecidedError:
+    except SearchLimitError:
         return []
     answers = []
     for dealt in found:
@@ -194,17 +196,19 @@ def _arranged(runs: list[list[Shape | None]], pool: Pool, order: Order) -> list[
     return answers
 
 
-def _trainer_rule(roster: Roster) -> Callable[[str, Shape], bool]:
-    norms = roster.layer_norms or ()
+def _trainer_rule(info: ModelInfo) -> Callable[[str, Shape], bool]:
+    norms = info.layer_norms or ()
     return lambda name, shape: name in norms or bool(_TRAINER_EXEMPT.search(name.lower()))
 
 
-def _customary(groups: list[ParsedGroup], pool: Pool, order: Order, roster: Roster) -> list[Answer]:
+def _customary(
+    groups: list[ParsedGroup], pool: Pool, order: Order, info: ModelInfo
+) -> list[Answer]:
     decays = [bool(group.options.get("weight_decay")) for group in groups]
     if sorted(decays) != [False, True]:
         return []
     answers: list[Answer] = []
-    for rule in (_trainer_rule(roster), *_EXEMPTIONS):
+    for rule in (_trainer_rule(info), *_EXEMPTIONS):
         split = _split(groups, pool, order, rule, decays.index(False))
         answers += [answer for answer in split if answer not in answers]
     return answers
@@ -228,7 +232,7 @@ def _split(
 
 def _as_live(groups: list[ParsedGroup], evidence: NamingEvidence) -> Answer | None:
     """The live optimizer's names, if its groups are the saved ones for all that can be seen."""
-    shapes = {name: weight.shape for name, weight in evidence.roster.parameters.items()}
+    shapes = {name: weight.shape for name, weight in evidence.info.parameters.items()}
     filled = [group for group in groups if group.entries]
     answers = []
     for optimizer in evidence.live:

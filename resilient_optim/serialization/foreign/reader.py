@@ -16,9 +16,9 @@ from ...schema.snapshot import Extra, Group, OptimizerState, ParamState, Snapsho
 from ...schema.text import printable
 from ...tensors.portable import to_portable
 from . import discovery, naming
-from .discovery import Found
+from .discovery import Discovered
 from .models import adapters, weights
-from .models.model_info import Roster, alignment, is_state_dict
+from .models.model_info import ModelInfo, alignment, is_state_dict
 from .optimizers import identify
 from .optimizers.parsed import ParsedOptimizer, parse, portable_options, stored_sizes
 from .parsing.file_tensors import loaded
@@ -42,16 +42,16 @@ def read(
     `named`, and `metadata["unnamed"]` says why and what to pass.
     """
     found = discovery.find(locate(url, storage_options))
-    return _snapshot(found, naming.given_roster(model, live, storage_options), live)
+    return _snapshot(found, naming.given_model_info(model, live, storage_options), live)
 
 
-def _snapshot(found: Found, given: Roster | None, live: Snapshot | None) -> Snapshot:
+def _snapshot(found: Discovered, given: ModelInfo | None, live: Snapshot | None) -> Snapshot:
     optimizers = {}
     for key, (state_dict, source) in found.optimizers.items():
         with _well_formed(source):
             optimizers[key] = replace(parse(state_dict, source), step=found.step)
             identify.recognise(optimizers[key], live)
-    own = naming.combined(found.roster, given)
+    own = naming.combined(found.info, given)
     positional = not any(saved.named for saved in optimizers.values())
     unnamed = naming.give_names(optimizers, own, given, live, found.trainer)
     if live is not None:
@@ -60,10 +60,10 @@ def _snapshot(found: Found, given: Roster | None, live: Snapshot | None) -> Snap
     snapshot.metadata = {"stored": {}} | ({"unnamed": unnamed} if unnamed else {})
     if own is not None and found.owns_weights:
         snapshot.weights = weights.in_order(own)
-    rosters = [roster for roster in (own, given, naming.of_optimizers(live)) if roster]
+    infos = [info for info in (own, given, naming.of_optimizers(live)) if info]
     for key, saved in _with_live_keys(optimizers, live).items():
         with _well_formed(saved.source):
-            _add_optimizer(snapshot, key, saved, rosters)
+            _add_optimizer(snapshot, key, saved, infos)
     if live and not unnamed and (adapters.is_adapted(own) if own else positional):
         _add_frozen(snapshot, live)
     _add_extras(snapshot, found)
@@ -117,7 +117,7 @@ def _shared(names: list[str], others: list[str]) -> bool:
 
 
 def _add_optimizer(
-    snapshot: Snapshot, key: str, saved: ParsedOptimizer, rosters: list[Roster]
+    snapshot: Snapshot, key: str, saved: ParsedOptimizer, infos: list[ModelInfo]
 ) -> None:
     named = saved.named
     names = [
@@ -126,11 +126,11 @@ def _add_optimizer(
     if len(set(names)) < len(names):
         raise ValueError("two parameters have one name")
     known: dict[str, Weight] = {}
-    for roster in reversed(rosters) if named else ():
-        known |= roster.renamed(alignment(roster.all_names(), names)).weights
+    for info in reversed(infos) if named else ():
+        known |= info.renamed(alignment(info.all_names(), names)).weights
     if named and (renames := alignment(list(snapshot.weights), names)):
         # One was saved from a wrapper, such as DDP, and the other from the model inside it.
-        snapshot.weights = Roster("", snapshot.weights).renamed(renames).weights
+        snapshot.weights = ModelInfo("", snapshot.weights).renamed(renames).weights
     shared = to_portable(saved.shared, "state")
     state = OptimizerState(saved.name, saved.family, [], {}, named, shared)
     stored = {}
@@ -157,7 +157,7 @@ def _add_optimizer(
 def _add_frozen(snapshot: Snapshot, live: Snapshot) -> None:
     """An adapter or a bare optimizer is silent on what was frozen, so that is no difference."""
     held = {name for state in snapshot.optimizers.values() for name in state.params}
-    held |= set(Roster("", snapshot.weights).all_names())
+    held |= set(ModelInfo("", snapshot.weights).all_names())
     for name, weight in live.weights.items():
         if (weight.frozen or weight.buffer) and held.isdisjoint((name, *weight.aliases)):
             snapshot.weights[name] = Weight(
@@ -165,7 +165,7 @@ def _add_frozen(snapshot: Snapshot, live: Snapshot) -> None:
             )
 
 
-def _add_extras(snapshot: Snapshot, found: Found) -> None:
+def _add_extras(snapshot: Snapshot, found: Discovered) -> None:
     def extra(kind: str, value: Any, stateful: bool, optimizer: str | None = None) -> Extra:
         return Extra(kind, lambda: to_portable(loaded(value), kind), stateful, optimizer)
 

@@ -34,13 +34,13 @@ if TYPE_CHECKING:
 Get = Callable[[str], TensorRef]
 
 
-class Flat(NamedTuple):
+class FlatSnapshot(NamedTuple):
     document: dict[str, Any]
     sections: dict[str, dict[str, TensorRef]]
     """The tensors by key, for each kind of shard: "model", "optimizer" and "extras"."""
 
 
-class Text(TensorRef):
+class JsonTensor(TensorRef):
     """JSON as a tensor of bytes. In a shard, an extra of any size leaves the manifest small."""
 
     dtype = "uint8"
@@ -56,7 +56,7 @@ class Text(TensorRef):
         return torch.frombuffer(bytearray(data), dtype=torch.uint8)
 
 
-def flatten(snapshot: Snapshot) -> Flat:
+def flatten(snapshot: Snapshot) -> FlatSnapshot:
     from ...migration.matching.fingerprint import fingerprint_of
 
     sections: dict[str, dict[str, TensorRef]] = {"model": {}, "optimizer": {}, "extras": {}}
@@ -118,7 +118,7 @@ def flatten(snapshot: Snapshot) -> Flat:
         }
 
     def extra(key: str, held: Extra) -> dict[str, Any]:
-        text = put("extras", key, Text(tree("extras", f"{key}/tensor", held.load())))
+        text = put("extras", key, JsonTensor(tree("extras", f"{key}/tensor", held.load())))
         return {
             "type": held.type,
             "stateful": held.stateful,
@@ -136,7 +136,7 @@ def flatten(snapshot: Snapshot) -> Flat:
             name: extra(f"runtime/{name}", held) for name, held in snapshot.runtime.items()
         },
     }
-    return Flat(document | {"declarations": declarations.to_json()}, sections)
+    return FlatSnapshot(document | {"declarations": declarations.to_json()}, sections)
 
 
 def unflatten(document: dict[str, Any], get: Get, source: str) -> Snapshot:

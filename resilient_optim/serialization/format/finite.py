@@ -19,20 +19,20 @@ _LIMITS = {
 _ONE_NAN = ("float8_e4m3fnuz", "float8_e5m2fnuz")  # in the place of negative zero
 
 
-class Demand(Enum):
+class FiniteCheck(Enum):
     FINITE = "finite"
     NO_NAN = "no NaN"
 
 
-def demands(document: Mapping[str, Any]) -> dict[str, Demand]:
+def finite_checks(document: Mapping[str, Any]) -> dict[str, FiniteCheck]:
     """By tensor key. A mask or an observer's range may be infinite, but nothing that trains."""
     found = {
-        key: Demand.NO_NAN if weight["buffer"] or weight["frozen"] else Demand.FINITE
+        key: FiniteCheck.NO_NAN if weight["buffer"] or weight["frozen"] else FiniteCheck.FINITE
         for weight in document["weights"].values()
         for key in weight["parts"].values()
     }
     return found | {
-        key: Demand.FINITE
+        key: FiniteCheck.FINITE
         for optimizer in document["optimizers"].values()
         for param in optimizer["params"].values()
         for slot in param["slots"].values()
@@ -40,7 +40,7 @@ def demands(document: Mapping[str, Any]) -> dict[str, Demand]:
     }
 
 
-def meets(data: memoryview, dtype: str, demand: Demand) -> bool:
+def passes(data: memoryview, dtype: str, check: FiniteCheck) -> bool:
     """Floats order as their bits do, so two integer maxima decide, with no copy and no GIL."""
     import numpy as np
 
@@ -49,6 +49,6 @@ def meets(data: memoryview, dtype: str, demand: Demand) -> bool:
     if dtype not in _LIMITS or not data:
         return True
     size, infinite, nan = _LIMITS[dtype]
-    limit, sign = infinite if demand is Demand.FINITE else nan, 1 << (8 * size - 1)
+    limit, sign = infinite if check is FiniteCheck.FINITE else nan, 1 << (8 * size - 1)
     positive, negative = (int(np.frombuffer(data, f"{kind}{size}").max()) for kind in "iu")
     return positive < limit and negative < sign + limit

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from ...schema.errors import CorruptCheckpointError
 from ...schema.records import MALFORMED, count, expect, shape_from_json
 from ...schema.snapshot import DTYPES, Snapshot, TensorRef
-from ..progress import Advance, unseen
+from ..progress import Advance, no_progress
 from ..store import Store
 from .document import unflatten
 from .filenames import section_of
@@ -215,7 +215,7 @@ class Checkpoint:
         self.store = store
         self._where = f"{MANIFEST} in {store.url}"
         self.document = read_manifest(store)
-        self.advance: Advance = unseen
+        self.advance: Advance = no_progress
         """Told of all the bytes that are read."""
         self.spare: dict[_ChecksumBlock, memoryview] = {}
         """Verified blocks whose last rows have not been asked for yet."""

@@ -30,13 +30,13 @@ class ShardReader:
         self.size = count(record["size"])
         self.header_size = count(record["header_size"], min(self.size, _MAX_HEADER))
         self._header_checksum = expect(record["header_checksum"], str)
-        self._home = store
+        self._directory = store
         self._checked, self._lock = False, threading.Lock()
         self._window = lru_cache(maxsize=8)(self._read_window)
 
     @cached_property
     def store(self) -> Store:
-        return self._home.parent().child(SHARED) if self.shared else self._home
+        return self._directory.parent().child(SHARED) if self.shared else self._directory
 
     def corrupt(self, problem: str) -> CorruptCheckpointError:
         return CorruptCheckpointError(
@@ -73,7 +73,7 @@ class ShardReader:
         return window
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        if len(buffer) > SMALL or not self._home.remote:
+        if len(buffer) > SMALL or not self._directory.remote:
             self._read(offset, buffer)
         else:  # small tensors lie together, and a request for each would take long
             number, start = divmod(offset, _WINDOW)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import xxhash
 
 from ...schema.snapshot import DTYPES, TensorRef
-from .finite import Demand, meets
+from .finite import FiniteCheck, passes
 from .manifest import checksum
 
 if TYPE_CHECKING:
@@ -52,8 +52,8 @@ def _blocks(ref: TensorRef) -> Iterator[memoryview]:
 class Digest:
     """Iterate over it for a tensor's bytes. After that, it has their checksums and health."""
 
-    def __init__(self, ref: TensorRef, demand: Demand | None) -> None:
-        self._ref, self._demand = ref, demand
+    def __init__(self, ref: TensorRef, check: FiniteCheck | None) -> None:
+        self._ref, self._check = ref, check
         self.checksums, self.healthy = "", True
 
     def __iter__(self) -> Iterator[memoryview]:
@@ -63,8 +63,8 @@ class Digest:
                 head = data[: min(room, _CACHED_BYTES)]
                 data, room = data[len(head) :], room - len(head)
                 hasher.update(head)
-                if self._demand and self.healthy:
-                    self.healthy = meets(head, self._ref.dtype, self._demand)
+                if self._check and self.healthy:
+                    self.healthy = passes(head, self._ref.dtype, self._check)
                 if not room:
                     done.append(hasher.hexdigest())
                     hasher, room = xxhash.xxh3_64(), CHECKSUM_BLOCK
@@ -94,10 +94,10 @@ class ShardWriter:
         self.size = len(self.header) + end
         self.digests: dict[str, Digest] = {}
 
-    def chunks(self, demands: Mapping[str, Demand]) -> Iterator[bytes | memoryview]:
+    def chunks(self, checks: Mapping[str, FiniteCheck]) -> Iterator[bytes | memoryview]:
         yield self.header
         for key, ref in self.tensors.items():
-            self.digests[key] = Digest(ref, demands.get(key))
+            self.digests[key] = Digest(ref, checks.get(key))
             yield from self.digests[key]
 
     def record(self) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from ...schema.errors import StorageError
 from ..format.filenames import SHARD_NAME, SHARED, SHARED_NAME, STEP_NAME, TEMPORARY_NAME
 from ..format.manifest import checksum
 from ..store import DirEntry, Store
-from .listing import look_at
+from .listing import read_info
 
 IDLE_SECONDS = 3600.0
 """A save that has written nothing for this long counts as dead."""
@@ -88,7 +88,7 @@ def find_leftovers(store: Store, released: Collection[str] = ()) -> list[DirEntr
     dead = of_ended_saves(entries, SHARD_NAME) | (shards & set(released))
     if not dead and not temporary:
         return []
-    saved = look_at(store, 0)
+    saved = read_info(store, 0)
     if saved and saved.status in ("damaged", "unsupported"):
         return []  # nothing says which shards are the checkpoint's
     unlisted = shards - set(saved.files if saved else ())
@@ -96,7 +96,7 @@ def find_leftovers(store: Store, released: Collection[str] = ()) -> list[DirEntr
     return [entry for entry in entries if entry.name in names]
 
 
-def sweep(store: Store, released: Collection[str] = ()) -> None:
+def remove_leftovers(store: Store, released: Collection[str] = ()) -> None:
     for entry in find_leftovers(store, released):
         store.remove(entry.name)
 

@@ -64,7 +64,7 @@ def list_run(
 
 
 def _is_checkpoint(store: Store) -> bool:
-    saved = look_at(store, 0)
+    saved = read_info(store, 0)
     return saved is not None and bool(saved.id)
 
 
@@ -77,14 +77,14 @@ def scan(run: Store, known: Iterable[CheckpointInfo] = ()) -> list[CheckpointInf
     if len(steps) > 1 and run.remote:
         from ..store.threads import in_order
 
-        fresh = in_order(lambda step: look_at(stores[step], step), steps)
+        fresh = in_order(lambda step: read_info(stores[step], step), steps)
     else:
-        fresh = (look_at(stores[step], step) for step in steps)
+        fresh = (read_info(stores[step], step) for step in steps)
     found |= {saved.step: saved for saved in fresh if saved}
-    return placed([found[step] for step in sorted(found)])
+    return with_history([found[step] for step in sorted(found)])
 
 
-def look_at(store: Store, step: int) -> CheckpointInfo | None:
+def read_info(store: Store, step: int) -> CheckpointInfo | None:
     """None if the directory holds nothing of ours."""
     try:
         return describe(store, step, read_manifest(store))
@@ -150,7 +150,7 @@ def _age(saved: CheckpointInfo) -> tuple[int, float, int]:
     return saved.lineage.sequence, saved.created if saved.managed else 0.0, saved.step
 
 
-def placed(run: list[CheckpointInfo], lineage: Lineage | None = None) -> list[CheckpointInfo]:
+def with_history(run: list[CheckpointInfo], lineage: Lineage | None = None) -> list[CheckpointInfo]:
     """The run with `history` filled in, as seen from a lineage: by default the newest one's."""
     if lineage is None:
         head = _head(run)
@@ -175,9 +175,9 @@ def newest_first(run: list[CheckpointInfo]) -> list[CheckpointInfo]:
 
     One whose manifest cannot be read may be of the current history, and goes there by its step.
     """
-    line = [saved for saved in run if saved.history in ("current", "unknown")]
+    current = [saved for saved in run if saved.history in ("current", "unknown")]
     return [
-        *sorted(line, key=lambda saved: -saved.step),
+        *sorted(current, key=lambda saved: -saved.step),
         *latest_written(saved for saved in run if saved.history == "abandoned"),
         *latest_written(saved for saved in run if saved.history == "other"),
     ]

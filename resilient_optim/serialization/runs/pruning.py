@@ -10,20 +10,20 @@ from ..format.index import Index
 from ..format.manifest import MANIFEST, SPREAD, seal
 from ..format.reader import Checkpoint
 from ..store import DirEntry, Store
-from .garbage import abort_dead_uploads, find_leftovers, of_ended_saves, sweep
-from .listing import WEIGHTS_ONLY, CheckpointInfo, look_at
+from .garbage import abort_dead_uploads, find_leftovers, of_ended_saves, remove_leftovers
+from .listing import WEIGHTS_ONLY, CheckpointInfo, read_info
 from .retention import Verdict
 
 Leftover = tuple[Store, DirEntry]
 
 
-def carry_out(verdicts: Iterable[Verdict]) -> set[str]:
+def apply_verdicts(verdicts: Iterable[Verdict]) -> set[str]:
     """Returns the shared files that the removed checkpoints referred to."""
     released: set[str] = set()
     for saved, action, _ in verdicts:
         if action == "keep":
             continue
-        now = look_at(saved.store, saved.step)
+        now = read_info(saved.store, saved.step)
         if now is None or now.id != saved.id:
             continue  # what was judged has been removed or replaced since
         if action == "remove":
@@ -31,13 +31,13 @@ def carry_out(verdicts: Iterable[Verdict]) -> set[str]:
             released.update(saved.shared)
         else:
             with suppress(FileNotFoundError):
-                _forget_state(Checkpoint(saved.store))
-        sweep(saved.store, saved.files)
+                _remove_state(Checkpoint(saved.store))
+        remove_leftovers(saved.store, saved.files)
         saved.store.remove_if_empty()
     return released
 
 
-def _forget_state(checkpoint: Checkpoint) -> None:
+def _remove_state(checkpoint: Checkpoint) -> None:
     index, document = Index(), checkpoint.document
     for key, tensor in checkpoint.tensors.items():
         if tensor.section == "optimizer":
@@ -85,14 +85,14 @@ def _references(run: Store) -> dict[str, set[str]] | None:
     """By directory, also one that was renamed to keep it. None if a manifest cannot be read."""
     references = {}
     for entry in run.entries():
-        if entry.is_dir and (saved := look_at(run.child(entry.name), 0)):
+        if entry.is_dir and (saved := read_info(run.child(entry.name), 0)):
             if saved.status in ("damaged", "unsupported"):
                 return None
             references[f"{entry.name}/{saved.id}"] = set(saved.shared)
     return references
 
 
-def tidy(
+def collect_garbage(
     run: Store, kept: list[CheckpointInfo], released: Collection[str] = (), *, thorough: bool
 ) -> list[Leftover]:
     """Clear leftovers, and return them. Unless `thorough`, committed steps are not looked into."""

@@ -44,17 +44,19 @@ class Retention:
     def removes(self) -> bool:
         return bool(self.keep_last or self.keep_every or self.keep_best)
 
-    def judge(self, run: list[CheckpointInfo], distrusted: Collection[str] = ()) -> list[Verdict]:
-        """A verdict on each step. `distrusted` has the ids of those with damaged shards."""
-        family = latest_written(s for s in run if s.history in ("current", "abandoned"))
-        sound = [s for s in family if s.status != "non-finite" and s.id not in distrusted]
-        line = sorted((s for s in sound if s.history == "current"), key=lambda s: -s.step)
-        resumable = [saved for saved in line if saved.status == "ok"]
-        reasons = self._reasons(family, sound, line) | {s.step: "the newest" for s in resumable[:1]}
+    def judge(self, run: list[CheckpointInfo], damaged: Collection[str] = ()) -> list[Verdict]:
+        """A verdict on each step. `damaged` has the ids of those with damaged shards."""
+        related = latest_written(s for s in run if s.history in ("current", "abandoned"))
+        healthy = [s for s in related if s.status != "non-finite" and s.id not in damaged]
+        current = sorted((s for s in healthy if s.history == "current"), key=lambda s: -s.step)
+        resumable = [saved for saved in current if saved.status == "ok"]
+        reasons = self._reasons(related, healthy, current) | {
+            s.step: "the newest" for s in resumable[:1]
+        }
         count = self.keep_optimizer_last
         only_best = self.keep_best and not (self.keep_last or self.keep_every)
-        unranked = only_best and all(s.metrics.get(self.best_metric) is None for s in sound)
-        whole = {saved.step for saved in resumable[:count] + family[:count]}
+        unranked = only_best and all(s.metrics.get(self.best_metric) is None for s in healthy)
+        whole = {saved.step for saved in resumable[:count] + related[:count]}
 
         def verdict(saved: CheckpointInfo) -> tuple[Action, str]:
             if not saved.id:
@@ -76,15 +78,20 @@ class Retention:
         return [Verdict(saved, *verdict(saved)) for saved in run]
 
     def _reasons(
-        self, family: list[CheckpointInfo], sound: list[CheckpointInfo], line: list[CheckpointInfo]
+        self,
+        related: list[CheckpointInfo],
+        healthy: list[CheckpointInfo],
+        current: list[CheckpointInfo],
     ) -> dict[int, str]:
         last = self.keep_last or 1
         # The abandoned and the unhealthy take no place from the others, and leave as they age.
-        reasons = {saved.step: f"among the last {last}" for saved in line[:last] + family[:last]}
+        reasons = {
+            saved.step: f"among the last {last}" for saved in current[:last] + related[:last]
+        }
         if every := self.keep_every:
-            reasons |= {s.step: f"a multiple of {every}" for s in sound if s.step % every == 0}
+            reasons |= {s.step: f"a multiple of {every}" for s in healthy if s.step % every == 0}
         sign = 1 if self.best_mode == "min" else -1
-        scores = ((saved.metrics.get(self.best_metric), saved.step) for saved in sound)
+        scores = ((saved.metrics.get(self.best_metric), saved.step) for saved in healthy)
         ranking = sorted((sign * score, step) for score, step in scores if score is not None)
         best = ranking[: self.keep_best or 0]
         return reasons | {step: f"among the best by {self.best_metric}" for _, step in best}

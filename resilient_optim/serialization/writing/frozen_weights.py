@@ -7,9 +7,9 @@ from typing import Any
 
 from ...schema.errors import CorruptCheckpointError, UnsupportedFormatError
 from ...schema.snapshot import TensorRef
-from ..format.document import Flat
+from ..format.document import FlatSnapshot
 from ..format.filenames import FROZEN
-from ..format.finite import Demand
+from ..format.finite import FiniteCheck
 from ..format.index import Index
 from ..format.reader import Checkpoint, StoredTensor
 from ..format.shard_writer import Digest
@@ -28,18 +28,18 @@ def frozen_keys(document: Mapping[str, Any], tensors: Mapping[str, TensorRef]) -
     ]
 
 
-class Sharing:
+class FrozenWeights:
     """Tensors are compared by their checksums, since `tensor.data` can change one unnoticed."""
 
     def __init__(self) -> None:
-        self._sound: set[tuple[str, int]] = set()
+        self._verified: set[tuple[str, int]] = set()
         """The file and offset of each tensor that was written or verified here."""
 
     def divide(
         self,
-        flat: Flat,
+        flat: FlatSnapshot,
         previous: Store | None,
-        demands: Mapping[str, Demand],
+        checks: Mapping[str, FiniteCheck],
         keys: list[str] | None = None,
         rows: Mapping[str, range] | None = None,
     ) -> tuple[dict[str, dict[str, TensorRef]], Index]:
@@ -52,7 +52,7 @@ class Sharing:
         stored = _tensors_of(previous) if keys and previous else {}
         for key in keys:
             ref = model.pop(key)
-            digest = Digest(ref, demands.get(key))
+            digest = Digest(ref, checks.get(key))
             there = _piece_of(stored.get(key), rows.get(key) if rows else None)
             if there and self._holds(there, ref, digest):
                 index.add_stored(key, there)
@@ -64,7 +64,7 @@ class Sharing:
 
     def note(self, index: Index) -> None:
         pieces = (piece for record in index.tensors.values() for piece in record["pieces"])
-        self._sound = {(piece["file"], piece["offset"]) for piece in pieces}
+        self._verified = {(piece["file"], piece["offset"]) for piece in pieces}
 
     def _holds(self, stored: StoredTensor, ref: TensorRef, digest: Digest) -> bool:
         try:
@@ -77,7 +77,7 @@ class Sharing:
             if digest.checksums != piece.checksums:
                 return False
             piece.file.check()
-            if (piece.file.name, piece.offset) not in self._sound:
+            if (piece.file.name, piece.offset) not in self._verified:
                 for _ in stored.blocks():  # a new checkpoint must not rest on a damaged file
                     pass
         except CorruptCheckpointError:

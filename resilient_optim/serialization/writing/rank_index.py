@@ -10,20 +10,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...schema.slots import Shape
-from ..format.document import Text
+from ..format.document import JsonTensor
 from ..format.filenames import INDEX
 from ..format.index import Index
 from .writer import Draft
 
 
-class Whole(NamedTuple):
+class RowsOfTensor(NamedTuple):
     """The tensor that some rows are part of."""
 
     shape: Shape
     rows: range
 
 
-class Split(NamedTuple):
+class SplitRecord(NamedTuple):
     """A tensor in runs of `rows` rows, each written by the rank that holds it."""
 
     dtype: str
@@ -33,7 +33,10 @@ class Split(NamedTuple):
 
 
 def publish(
-    draft: Draft, index: Index, wholes: Mapping[str, Whole], splits: Mapping[str, Split]
+    draft: Draft,
+    index: Index,
+    wholes: Mapping[str, RowsOfTensor],
+    splits: Mapping[str, SplitRecord],
 ) -> dict[str, Any]:
     """Write this rank's list of pieces, and return as JSON data what `joined` needs of it.
 
@@ -50,7 +53,7 @@ def publish(
             tensors[key] = record | {"shape": shape, "pieces": pieces}
         else:
             tensors[key] = record
-    own = draft.write({INDEX: {INDEX: Text(listed)}}, {}, Index()) if listed else Index()
+    own = draft.write({INDEX: {INDEX: JsonTensor(listed)}}, {}, Index()) if listed else Index()
     return {
         "files": index.files | own.files,
         "tensors": tensors,
@@ -59,7 +62,7 @@ def publish(
     }
 
 
-def joined(reports: Sequence[Mapping[str, Any]], splits: Mapping[str, Split]) -> Index:
+def joined(reports: Sequence[Mapping[str, Any]], splits: Mapping[str, SplitRecord]) -> Index:
     """`reports` are in the order of the ranks, which is that of the rows."""
     index = Index()
     for report in reports:

@@ -16,8 +16,8 @@ from ..format.manifest import MANIFEST, manifest_bytes
 from ..format.reader import Checkpoint
 from ..runs.garbage import IDLE_SECONDS
 from ..runs.lineage import Lineage
-from ..runs.listing import CheckpointInfo, placed, scan
-from ..runs.pruning import carry_out, tidy
+from ..runs.listing import CheckpointInfo, scan, with_history
+from ..runs.pruning import apply_verdicts, collect_garbage
 from ..runs.retention import Retention
 from ..store import Store
 from .writer import exists_error
@@ -46,13 +46,13 @@ class RunHistory:
         self._listing: list[CheckpointInfo] = []
         self._ours: set[str] = set()
         """What was written here, or was there at the resume. The rest is another writer's."""
-        self._distrusted: set[str] = set()
-        self._tidied: float | None = None
+        self._damaged: set[str] = set()
+        self._collected_at: float | None = None
 
-    def home(self, step: int) -> Store:
+    def directory(self, step: int) -> Store:
         return self.store.child(step_name(step))
 
-    def survey(self) -> list[CheckpointInfo]:
+    def rescan(self) -> list[CheckpointInfo]:
         """The run as it is now, with every manifest read afresh."""
         if any(entry.name == MANIFEST for entry in self.store.entries()):
             raise InvalidArgumentError(
@@ -62,7 +62,7 @@ class RunHistory:
         self._listing = scan(self.store)
         return self._listing
 
-    def strangers(self) -> list[str]:
+    def foreign_checkpoints(self) -> list[str]:
         """What is named like a checkpoint, but is none of ours."""
         ours = {saved.store.name for saved in self._listing}
         return [
@@ -78,7 +78,7 @@ class RunHistory:
         self.lineage = saved.lineage.fork(saved.step) if saved else Lineage.start()
         self.step = saved.step if saved else None
         self._ours |= {each.id for each in self._listing if each.id}
-        self._distrusted |= {each.id for each in damaged}
+        self._damaged |= {each.id for each in damaged}
 
     def place(self, step: int, *, overwrite: bool = False) -> Placement:
         """Raises `CheckpointExistsError` if the step is taken by one that must stay."""
@@ -86,9 +86,9 @@ class RunHistory:
         if self.step is not None and step <= self.step:
             lineage = lineage.fork(step - 1)
         # Read before it is judged, so that one which arrives in between is never replaced.
-        manifest = manifest_bytes(self.home(step))
+        manifest = manifest_bytes(self.directory(step))
         self._listing = scan(self.store, (s for s in self._listing if s.step != step))
-        run = placed(self._listing, self.lineage)
+        run = with_history(self._listing, self.lineage)
         there = next((s for s in run if s.step == step and s.status != "unfinished"), None)
         if there and not overwrite and not self._may_replace(there):
             raise exists_error(there.store, self._advice(there))
@@ -128,20 +128,22 @@ class RunHistory:
         self._ours.add(saved.id)
         self._listing = [*(s for s in self._listing if s.step != saved.step), saved]
 
-    def make_room(self) -> None:
+    def clear_dead_saves(self) -> None:
         """Before a first save, since a job that is killed in each of them never gets to prune."""
-        if self._tidied is None:
-            tidy(self.store, self._listing, thorough=False)
+        if self._collected_at is None:
+            collect_garbage(self.store, self._listing, thorough=False)
 
     def prune(self) -> None:
         """Only after a commit."""
-        run = placed(self._listing, self.lineage)
+        run = with_history(self._listing, self.lineage)
         ours = [saved for saved in run if saved.id in self._ours and saved.managed]
-        verdicts = [v for v in self.retention.judge(ours, self._distrusted) if v.action != "keep"]
+        verdicts = [v for v in self.retention.judge(ours, self._damaged) if v.action != "keep"]
         changed = {verdict.saved.step for verdict in verdicts}
         self._listing = [saved for saved in self._listing if saved.step not in changed]
-        released = carry_out(verdicts)
-        thorough = self._tidied is None or time.monotonic() - self._tidied > IDLE_SECONDS
-        tidy(self.store, self._listing, released, thorough=thorough)
+        released = apply_verdicts(verdicts)
+        thorough = (
+            self._collected_at is None or time.monotonic() - self._collected_at > IDLE_SECONDS
+        )
+        collect_garbage(self.store, self._listing, released, thorough=thorough)
         if thorough:
-            self._tidied = time.monotonic()
+            self._collected_at = time.monotonic()

@@ -4,31 +4,34 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..format.document import Flat
-from ..format.finite import demands
+from ..format.document import FlatSnapshot
+from ..format.finite import finite_checks
 from ..format.index import Index
 from ..runs.lineage import RUN
 from ..runs.listing import CheckpointInfo, describe
-from .frozen_weights import Sharing
+from .frozen_weights import FrozenWeights
 from .run_history import Placement, RunHistory
 from .writer import Draft, drafting, exists_error
 
 
 class RunWriter:
-    def __init__(self, ledger: RunHistory, *, check_finite: bool) -> None:
-        self._ledger, self.check_finite, self.sharing = ledger, check_finite, Sharing()
+    def __init__(self, history: RunHistory, *, check_finite: bool) -> None:
+        self._history, self.check_finite = history, check_finite
+        self.frozen_weights = FrozenWeights()
 
-    def add(self, flat: Flat, placement: Placement) -> CheckpointInfo:
-        with drafting(self._ledger.home(placement.step)) as draft:
+    def add(self, flat: FlatSnapshot, placement: Placement) -> CheckpointInfo:
+        with drafting(self._history.directory(placement.step)) as draft:
             index = self.write(draft, flat, placement)
             return self.commit(draft, flat.document, index, placement)
 
-    def write(self, draft: Draft, flat: Flat, placement: Placement) -> Index:
-        checks = demands(flat.document) if self.check_finite else {}
-        previous = None if placement.previous is None else self._ledger.home(placement.previous)
-        sections, index = self.sharing.divide(flat, previous, checks)
+    def write(self, draft: Draft, flat: FlatSnapshot, placement: Placement) -> Index:
+        checks = finite_checks(flat.document) if self.check_finite else {}
+        previous = (
+            None if placement.previous is None else self._history.directory(placement.previous)
+        )
+        sections, index = self.frozen_weights.divide(flat, previous, checks)
         draft.write(sections, checks, index)
-        self.sharing.note(index)
+        self.frozen_weights.note(index)
         return index
 
     def commit(
@@ -46,5 +49,5 @@ class RunWriter:
             only_over=placement.replaces,
         )
         saved = describe(draft.store, placement.step, manifest)
-        self._ledger.committed(placement, saved)
+        self._history.committed(placement, saved)
         return saved

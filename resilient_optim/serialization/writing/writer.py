@@ -12,16 +12,16 @@ from typing import Any
 from ..._version import __version__
 from ...schema.errors import CheckpointExistsError, InvalidArgumentError, StorageError
 from ...schema.snapshot import TensorRef
-from ..format.document import Flat
+from ..format.document import FlatSnapshot
 from ..format.filenames import FROZEN, SHARED, STEP_NAME, shard_name
-from ..format.finite import Demand, demands
+from ..format.finite import FiniteCheck, finite_checks
 from ..format.index import Index
 from ..format.manifest import MANIFEST, SPREAD, manifest_bytes, seal
 from ..format.shard_writer import SMALL, ShardWriter
 from ..progress import progress
-from ..runs.garbage import abort_dead_uploads, running_save, sweep
+from ..runs.garbage import abort_dead_uploads, remove_leftovers, running_save
 from ..runs.lineage import RUN
-from ..runs.listing import look_at
+from ..runs.listing import read_info
 from ..store import ListingUnsupportedError, Store
 from ..store.threads import LastingExecutor
 
@@ -29,24 +29,24 @@ Sections = Mapping[str, Mapping[str, TensorRef]]
 _SHARD_BYTES = 2 << 30
 _SHARD_TENSORS = 100_000  # keeps a header far below the 100 MB that safetensors reads
 _WORTH_THREADS = 8 << 20
-_RIVAL = "Another writer committed it first. Give each job a location of its own."
+_LOST_RACE = "Another writer committed it first. Give each job a location of its own."
 
 
-def write_checkpoint(store: Store, flat: Flat, *, overwrite: bool = False) -> None:
+def write_checkpoint(store: Store, flat: FlatSnapshot, *, overwrite: bool = False) -> None:
     """Until the commit, whatever checkpoint was there stays whole; on failure nothing is left."""
     # What is made from a run's checkpoint does not take over its place in that run's history.
     metadata = {key: value for key, value in flat.document["metadata"].items() if key != RUN}
     write_as_it_is(store, flat._replace(document=flat.document | {"metadata": metadata}), overwrite)
 
 
-def write_as_it_is(store: Store, flat: Flat, overwrite: bool) -> None:
-    make_way(store, overwrite)
+def write_as_it_is(store: Store, flat: FlatSnapshot, overwrite: bool) -> None:
+    check_destination(store, overwrite)
     with drafting(store) as draft:
-        index = draft.write(flat.sections, demands(flat.document), Index())
+        index = draft.write(flat.sections, finite_checks(flat.document), Index())
         draft.commit(flat.document, index, overwrite=overwrite)
 
 
-def make_way(store: Store, overwrite: bool) -> None:
+def check_destination(store: Store, overwrite: bool) -> None:
     """Before anything is written. Only the commit settles a race."""
     with suppress(ListingUnsupportedError):
         if any(entry.is_dir and STEP_NAME.fullmatch(entry.name) for entry in store.entries()):
@@ -73,7 +73,8 @@ def exists_error(store: Store, why: str = "") -> CheckpointExistsError:
 def drafting(store: Store) -> Iterator[Draft]:
     """Begin a save. If the block fails before the commit, what it wrote is removed."""
     with suppress(StorageError):
-        sweep(store)  # first, since saves that are killed again and again never get further
+        # First, since a job that is killed in every save would never reach a later clean-up.
+        remove_leftovers(store)
     with running_save() as save:
         draft = Draft(store, save)
         try:
@@ -89,13 +90,13 @@ class Draft:
     def __init__(self, store: Store, save: str, rank: int = 0) -> None:
         self.store, self.save, self._rank = store, save, rank
         self._shards: list[ShardWriter] = []
-        self.may_stand = False
+        self.maybe_committed = False
         """The commit has taken effect, or may yet, so no file must be removed."""
 
-    def _home(self, shared: bool) -> Store:
+    def _directory(self, shared: bool) -> Store:
         return self.store.parent().child(SHARED) if shared else self.store
 
-    def write(self, sections: Sections, demands: Mapping[str, Demand], index: Index) -> Index:
+    def write(self, sections: Sections, checks: Mapping[str, FiniteCheck], index: Index) -> Index:
         """Write tensors, and add them to the index. The section "frozen" is shared by the run."""
         shards = [
             ShardWriter(
@@ -108,14 +109,14 @@ class Draft:
         size, failed = sum(shard.size for shard in shards), threading.Event()
 
         def chunks(shard: ShardWriter) -> Iterator[bytes | memoryview]:
-            for chunk in shard.chunks(demands):
+            for chunk in shard.chunks(checks):
                 if failed.is_set():
                     raise CancelledError
                 yield chunk
                 advance(len(chunk))
 
         def send(shard: ShardWriter) -> None:
-            self._home(shard.shared).write(shard.name, chunks(shard), shard.size)
+            self._directory(shard.shared).write(shard.name, chunks(shard), shard.size)
 
         with progress(f"Writing {self.store.name}", size) as advance:
             if size < _WORTH_THREADS or not all(map(_is_in_host_memory, shards)):
@@ -147,43 +148,44 @@ class Draft:
         whole = stamp | kept | index.to_json()
         manifest = seal(whole)
         self._check_present(index)
-        replaced = look_at(self.store, 0) if overwrite else None
+        replaced = read_info(self.store, 0) if overwrite else None
         if only_over is not None and manifest_bytes(self.store) not in (only_over, None):
-            raise exists_error(self.store, _RIVAL)
-        self.may_stand = True
+            raise exists_error(self.store, _LOST_RACE)
+        self.maybe_committed = True
         try:
             self.store.commit(MANIFEST, manifest, overwrite=overwrite)
         except FileExistsError:
-            self.may_stand = False
-            raise exists_error(self.store, _RIVAL) from None
+            self.maybe_committed = False
+            raise exists_error(self.store, _LOST_RACE) from None
         except StorageError:
             # A commit can fail after taking effect, and a server may yet carry it out later.
             with suppress(StorageError):
-                self.may_stand = self.store.remote or manifest_bytes(self.store) == manifest
+                self.maybe_committed = self.store.remote or manifest_bytes(self.store) == manifest
             raise
         if overwrite:
             with suppress(StorageError):  # a file that no manifest names costs only space
-                sweep(self.store, replaced.files if replaced else ())
+                remove_leftovers(self.store, replaced.files if replaced else ())
         return whole
 
     def _check_present(self, index: Index) -> None:
         """A save that stalled for long may have been taken for dead, and cleared."""
         for shared in {file.get("shared", False) for file in index.files.values()}:
-            names = {entry.name for entry in self._home(shared).entries()}
+            directory = self._directory(shared)
+            names = {entry.name for entry in directory.entries()}
             for name, file in index.files.items():
                 if file.get("shared", False) == shared and name not in names:
                     raise StorageError(
-                        f"{name} was removed from {self._home(shared).url} during the save, so "
+                        f"{name} was removed from {directory.url} during the save, so "
                         "nothing was committed. Save again. If several ranks save, they must all "
                         "see the same storage."
                     )
 
     def discard(self) -> None:
-        if self.may_stand:
+        if self.maybe_committed:
             return
         with suppress(StorageError):
             for shard in self._shards:
-                self._home(shard.shared).remove(shard.name)
+                self._directory(shard.shared).remove(shard.name)
             if self._shards:
                 self.store.remove_if_empty()
 

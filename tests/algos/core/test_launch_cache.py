@@ -84,7 +84,7 @@ def run(kind, edit):
     params = list(model.parameters())
     optimizer = kind([{"params": params[:2]}, {"params": params[2:], "lr": 0.1}], weight_decay=0.1)
     steps(model, optimizer, range(3))
-    assert (optimizer._replay is None) == (kind is Unreplayed)
+    assert (optimizer._launch_cache is None) == (kind is Unreplayed)
     edit(optimizer)
     steps(model, optimizer, range(3, 6))
     return params, [optimizer.state[param] for param in params]

@@ -55,10 +55,10 @@ def _work(module, folder, **rendezvous):
 
 
 def _fork(module, folder, size):
-    meeting = {"init_method": f"file://{folder}/rendezvous", "world_size": size}
+    rendezvous = {"init_method": f"file://{folder}/rendezvous", "world_size": size}
     process = multiprocessing.get_context("fork").Process
     ranks = [
-        process(target=_work, args=(module, folder), kwargs=meeting | {"rank": rank})
+        process(target=_work, args=(module, folder), kwargs=rendezvous | {"rank": rank})
         for rank in range(size)
     ]
     for rank in ranks:

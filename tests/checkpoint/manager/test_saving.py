@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import resilient_optim as ro
-from resilient_optim.serialization.format.finite import Demand, meets
+from resilient_optim.serialization.format.finite import FiniteCheck, passes
 from resilient_optim.serialization.format.shard_writer import bytes_of
 from resilient_optim.serialization.store.local import LocalStore
 from tests.checkpoint.manager.helpers import advance, filled, flip, held_at, resumed, strict, warns
@@ -208,8 +208,8 @@ def test_the_health_check_agrees_with_torch(name):
         for sign in (1, -1):
             tensor = torch.tensor([1, -1, value], dtype=torch.float64).copysign(sign).to(dtype)
             data, exact = bytes_of(tensor), tensor.double()
-            assert meets(data, name, Demand.FINITE) == exact.isfinite().all()
-            assert meets(data, name, Demand.NO_NAN) != exact.isnan().any()
+            assert passes(data, name, FiniteCheck.FINITE) == exact.isfinite().all()
+            assert passes(data, name, FiniteCheck.NO_NAN) != exact.isnan().any()
 
 
 def test_frozen_weights_are_written_once(subject, disk, root):

@@ -15,7 +15,7 @@ from resilient_optim.schema.slots import Role, Slot
 from resilient_optim.schema.snapshot import SlotState
 from resilient_optim.serialization.format.shard_writer import ShardWriter
 from resilient_optim.tensors import refs
-from resilient_optim.tensors.refs import Computed, Held, row_chunks
+from resilient_optim.tensors.refs import ComputedRef, MemoryRef, row_chunks
 from tests.cli.helpers import (
     FIXTURES,
     distance,
@@ -161,7 +161,7 @@ def test_lossy_containers_come_out_the_same_in_pieces(monkeypatch, shape, storag
     monkeypatch.setattr(lowrank, "_SLAB_ELEMENTS", 300)
     values = torch.rand(shape)
     slot = Slot(Role.AVERAGE, 2, storage=storage).resolve(shape)
-    whole, pieces = coding.encode(storage, values), coding.encoded(slot, Held(values))
+    whole, pieces = coding.encode(storage, values), coding.encoded(slot, MemoryRef(values))
     torch.testing.assert_close({n: ref.read() for n, ref in pieces.parts.items()}, whole.parts)
     ref = coding.decoded(pieces)
     rows = torch.cat([ref.read(rows) for rows in row_chunks(shape, 100)])
@@ -177,7 +177,7 @@ def test_8bit_output_reads_each_row_once_and_never_the_whole(monkeypatch):
         return values[rows.start : rows.stop]
 
     slot = Slot(Role.AVERAGE, 2).resolve(values.shape, "8bit")
-    parts = coding.encoded(slot, Computed(values.shape, "float32", read)).parts
+    parts = coding.encoded(slot, ComputedRef(values.shape, "float32", read)).parts
     order = ShardWriter("", parts).tensors
     assert_same(
         {n: ref.read() for n, ref in order.items()}, coding.encode(slot.storage, values).parts

@@ -28,11 +28,11 @@ _context.set_forkserver_preload(
 )
 
 
-def on_ranks(size, job, *arguments, dying=(), meeting=None):
+def on_ranks(size, job, *arguments, dying=(), rendezvous=None):
     """What `job` returns on each rank; None for those in `dying`, which must not get that far."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        place = (size, meeting or f"file://{folder}/store", folder)
+        place = (size, rendezvous or f"file://{folder}/store", folder)
         ranks = [
             _context.Process(target=_work, args=(rank, *place, job, arguments))
             for rank in range(size)
@@ -50,11 +50,11 @@ def on_ranks(size, job, *arguments, dying=(), meeting=None):
         ]
 
 
-def _work(rank, size, meeting, folder, job, arguments):
+def _work(rank, size, rendezvous, folder, job, arguments):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     warnings.simplefilter("error", ro.ResilientOptimWarning)
     try:
-        dist.init_process_group("gloo", meeting, timedelta(seconds=120), size, rank)
+        dist.init_process_group("gloo", rendezvous, timedelta(seconds=120), size, rank)
         torch.save(job(*arguments), folder / f"{rank}.pt")
     except BaseException:
         (folder / f"{rank}.txt").write_text(f"Rank {rank}: {traceback.format_exc()}")

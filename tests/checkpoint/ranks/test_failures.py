@@ -63,8 +63,8 @@ def test_a_killed_rank_is_an_error_on_the_others_and_leaves_nothing(tmp_path):
 
 
 def test_after_the_stores_own_process_is_killed_the_earlier_checkpoint_resumes(tmp_path):
-    meeting = f"tcp://127.0.0.1:{free_port()}"
-    _, (expected, message) = on_ranks(2, kill_one, tmp_path, 0, dying=[0], meeting=meeting)
+    rendezvous = f"tcp://127.0.0.1:{free_port()}"
+    _, (expected, message) = on_ranks(2, kill_one, tmp_path, 0, dying=[0], rendezvous=rendezvous)
     assert "store cannot be reached" in message
     assert not (tmp_path / "step-2" / "manifest.json").exists()
     for step, state in on_ranks(3, resume, tmp_path):
@@ -195,15 +195,15 @@ def exchange():
         store.set("resilient_optim/door", '{"message":"stale"}')
     dist.barrier()
     time.sleep(0.2 * (rank == 0))
-    assert peers.meet("talk").agree(lambda: noise + str(rank), max) == noise + "1"
+    assert peers.coordinator_for("talk").agree(lambda: noise + str(rank), max) == noise + "1"
 
     dist.barrier()
-    keys, slow, answers = store.num_keys(), peers.meet("work slowly"), []
+    keys, slow, answers = store.num_keys(), peers.coordinator_for("work slowly"), []
     slow.lead(lambda: None)
     rounds = (slow.agree(lambda n=n: n + rank, sum) for n in range(20))
     thread = threading.Thread(target=lambda: answers.extend(rounds))
     thread.start()
-    assert [peers.meet("ask").agree(lambda: -rank, sum) for _ in range(20)] == [-1] * 20
+    assert [peers.coordinator_for("ask").agree(lambda: -rank, sum) for _ in range(20)] == [-1] * 20
     thread.join()
     assert answers == [2 * n + 1 for n in range(20)]
     dist.barrier()
@@ -212,4 +212,4 @@ def exchange():
 
 
 def test_rounds_take_long_messages_and_two_threads_and_leave_no_keys():
-    on_ranks(2, exchange, meeting=f"tcp://127.0.0.1:{free_port()}")
+    on_ranks(2, exchange, rendezvous=f"tcp://127.0.0.1:{free_port()}")

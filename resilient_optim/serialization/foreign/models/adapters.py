@@ -5,21 +5,23 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from .model_info import Roster
+from .model_info import ModelInfo
 
 PREFIX = "base_model.model."
 _PARAMETER_PREFIXES = {"LOHA": ("hada_",), "ADALORA": ("lora_",), "VERA": ("vera_lambda_",)}
 
 
-def with_live_names(saved: Roster, config: dict[str, Any], adapter: str = "default") -> Roster:
+def with_live_names(
+    saved: ModelInfo, config: dict[str, Any], adapter: str = "default"
+) -> ModelInfo:
     names = {key: _live_name(key, config, adapter) for key in saved.all_names()}
-    roster = saved.renamed(names)
-    for name, weight in roster.weights.items():
+    info = saved.renamed(names)
+    for name, weight in info.weights.items():
         # PEFT also saves embeddings that were resized or adapted, though it does not train them.
         bias = name.endswith("bias") and config.get("bias", "none") != "none"
         if adapter not in name.split(".") and not bias:
-            roster.weights[name] = replace(weight, frozen=True)
-    return roster
+            info.weights[name] = replace(weight, frozen=True)
+    return info
 
 
 def _live_name(key: str, config: dict[str, Any], adapter: str) -> str:
@@ -41,13 +43,11 @@ def _live_name(key: str, config: dict[str, Any], adapter: str) -> str:
     return key
 
 
-def over_base(adapter: Roster, base: Roster) -> Roster:
+def over_base(adapter: ModelInfo, base: ModelInfo) -> ModelInfo:
     """An adapter's parameters come in the order of the modules that they adapt."""
     orders = [[PREFIX + name for name in order] for order in base.orders]
-    return replace(
-        adapter, orders=[*adapter.orders, *orders], doubts=[*adapter.doubts, *base.doubts]
-    )
+    return replace(adapter, orders=[*adapter.orders, *orders], gaps=[*adapter.gaps, *base.gaps])
 
 
-def is_adapted(roster: Roster) -> bool:
-    return any(PREFIX in name for name in roster.weights)
+def is_adapted(info: ModelInfo) -> bool:
+    return any(PREFIX in name for name in info.weights)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from .model_info import Roster, informed, of_module, some
+from .model_info import ModelInfo, of_module, some, with_structure
 
 Config = dict[str, Any]
 
@@ -37,9 +37,9 @@ _LLAMA_LAYER = (
 )
 
 
-def with_config(saved: Roster, config: Config, source: str) -> Roster:
+def with_config(saved: ModelInfo, config: Config, source: str) -> ModelInfo:
     """Saved weights under the names of the live model that `config` describes, in its order."""
-    best: tuple[int, Any, Roster] | None = None
+    best: tuple[int, Any, ModelInfo] | None = None
     try:
         for model in _models(config):
             skeleton = _skeleton(model, source)
@@ -55,15 +55,15 @@ def with_config(saved: Roster, config: Config, source: str) -> Roster:
     except _UnknownError as error:
         return _from_table(saved, config, source, str(error))
     assert best is not None
-    return informed(best[1], best[2])
+    return with_structure(best[1], best[2])
 
 
-def base_model(config: Config, task: str | None, source: str) -> Roster:
+def base_model(config: Config, task: str | None, source: str) -> ModelInfo:
     """The model under a PEFT adapter."""
     try:
         return _skeleton(next(_models(config, task)), source)
     except _UnknownError as error:
-        return _from_table(Roster(source, {}), config, source, str(error))
+        return _from_table(ModelInfo(source, {}), config, source, str(error))
 
 
 class _UnknownError(Exception):
@@ -133,11 +133,11 @@ def _contained() -> Iterator[None]:
         logging.disable(muted)
 
 
-def _skeleton(model: Any, source: str) -> Roster:
+def _skeleton(model: Any, source: str) -> ModelInfo:
     return of_module(model, f"the {type(model).__name__} of {source}")
 
 
-def _with_live_names(saved: Roster, model: Any, skeleton: Roster) -> Roster:
+def _with_live_names(saved: ModelInfo, model: Any, skeleton: ModelInfo) -> ModelInfo:
     """Undo what `save_pretrained` does to keep to the layout of older releases."""
     if set(saved.weights) <= set(skeleton.all_names()):
         return saved
@@ -167,17 +167,17 @@ def _with_live_names(saved: Roster, model: Any, skeleton: Roster) -> Roster:
     return result
 
 
-def _from_table(saved: Roster, config: Config, source: str, reason: str) -> Roster:
+def _from_table(saved: ModelInfo, config: Config, source: str, reason: str) -> ModelInfo:
     """Without transformers, the order is known for the commonest layout only."""
     layers = config.get("num_hidden_layers")
     if config.get("model_type") not in _LLAMA_LIKE or not isinstance(layers, int):
-        return replace(saved, doubts=[*saved.doubts, f"{source} is of no help: {reason}."])
+        return replace(saved, gaps=[*saved.gaps, f"{source} is of no help: {reason}."])
     inner = (f"layers.{i}.{name}" for i in range(min(layers, 10_000)) for name in _LLAMA_LAYER)
     modules = [*(f"model.{name}" for name in ("embed_tokens", *inner, "norm")), "lm_head"]
     order = [f"{module}.weight" for module in modules]
     known = {name: saved.weights.get(name) for name in order}
-    skeleton = Roster(source, {n: w for n, w in known.items() if w}, [order], set())
+    skeleton = ModelInfo(source, {n: w for n, w in known.items() if w}, [order], set())
     if config.get("tie_word_embeddings") and order[0] in skeleton.weights:
         skeleton.weights[order[0]] = replace(skeleton.weights[order[0]], aliases=(order[-1],))
         skeleton.weights.pop(order[-1], None)
-    return informed(saved, skeleton)
+    return with_structure(saved, skeleton)

@@ -1,4 +1,4 @@
-"""`Roster`: what is known of a model, from its weights, its config or the module itself."""
+"""`ModelInfo`: what is known of a model, from its weights, its config or the module itself."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 @dataclass
-class Roster:
+class ModelInfo:
     source: str
     weights: dict[str, Weight]
     orders: list[list[str]] = field(default_factory=list)
@@ -32,7 +32,7 @@ class Roster:
     listed: Any = None
     """The names of the optimizer's parameters by group, if someone wrote them down."""
     notes: list[str] = field(default_factory=list)
-    doubts: list[str] = field(default_factory=list)
+    gaps: list[str] = field(default_factory=list)
     """Why less is known than could be."""
 
     @property
@@ -42,7 +42,7 @@ class Roster:
     def all_names(self) -> list[str]:
         return [name for first, w in self.weights.items() for name in (first, *w.aliases)]
 
-    def renamed(self, names: Mapping[str, str]) -> Roster:
+    def renamed(self, names: Mapping[str, str]) -> ModelInfo:
         def new(name: str) -> str:
             return names.get(name, name)
 
@@ -54,10 +54,10 @@ class Roster:
         orders = [list(map(new, order)) for order in self.orders]
         return replace(self, weights=weights, orders=orders, layer_norms=norms)
 
-    def prefixed(self, prefix: str) -> Roster:
+    def prefixed(self, prefix: str) -> ModelInfo:
         return self.renamed({name: prefix + name for name in self.all_names()})
 
-    def aligned(self, other: Roster) -> Roster:
+    def aligned(self, other: ModelInfo) -> ModelInfo:
         """With the wrapper's prefix that `other` has, instead of its own."""
         return self.renamed(alignment(self.all_names(), other.all_names()))
 
@@ -80,7 +80,7 @@ def alignment(names: Collection[str], targets: Collection[str]) -> dict[str, str
     return {name: prefix + name if add else name.removeprefix(prefix) for name in names}
 
 
-def of_module(model: nn.Module, source: str) -> Roster:
+def of_module(model: nn.Module, source: str) -> ModelInfo:
     """Names, shapes, ties and flags, without the values."""
     saved = set(map(strip_wrappers, model.state_dict(keep_vars=True)))
     tensors = [
@@ -103,7 +103,7 @@ def of_module(model: nn.Module, source: str) -> Roster:
         if isinstance(module, nn.LayerNorm)
         for name, _ in module.named_parameters(path)
     }
-    return Roster(source, weights, [[n for n, w in weights.items() if not w.buffer]], norms)
+    return ModelInfo(source, weights, [[n for n, w in weights.items() if not w.buffer]], norms)
 
 
 def is_state_dict(value: Any) -> bool:
@@ -113,9 +113,9 @@ def is_state_dict(value: Any) -> bool:
     return tensors > len(value) / 2
 
 
-def of_tensors(tensors: Mapping[str, Any], source: str, *, ordered: bool = True) -> Roster:
+def of_tensors(tensors: Mapping[str, Any], source: str, *, ordered: bool = True) -> ModelInfo:
     """From a saved `state_dict`, in which tied names share their bytes."""
-    roster = Roster(source, {})
+    info = ModelInfo(source, {})
     seen: dict[Any, Weight] = {}
     left = []
     for name, ref in tensors.items():
@@ -127,28 +127,28 @@ def of_tensors(tensors: Mapping[str, Any], source: str, *, ordered: bool = True)
         else:
             buffer = name.endswith(_BUFFERS) or not ref.dtype.startswith(("float", "bf", "complex"))
             weight = Weight(ref.shape, ref.dtype, {"": ref}, buffer=buffer)
-            roster.weights[name] = seen[identity(ref)] = weight
+            info.weights[name] = seen[identity(ref)] = weight
     if left:
-        roster.notes.append(f"Left behind in {source}, as not plain tensors: {some(left)}.")
+        info.notes.append(f"Left behind in {source}, as not plain tensors: {some(left)}.")
     if isinstance(tensors, Safetensors):
         ordered = False
         # safetensors.torch.save_model maps each name that it drops to the one that it keeps.
         for dropped, kept in tensors.metadata.items():
-            if kept in roster.weights and dropped not in roster.weights:
-                roster.weights[kept].aliases += (dropped,)
+            if kept in info.weights and dropped not in info.weights:
+                info.weights[kept].aliases += (dropped,)
     # Tensors that have been through safetensors are in alphabetical order, not the model's.
     if ordered and (hasattr(tensors, "_metadata") or list(tensors) != sorted(tensors)):
-        roster.orders.append(list(roster.parameters))
-    return roster
+        info.orders.append(list(info.parameters))
+    return info
 
 
-def joined(rosters: Mapping[str, Roster]) -> Roster:
+def joined(infos: Mapping[str, ModelInfo]) -> ModelInfo:
     """Several models as one, each under its own key."""
-    if len(rosters) == 1:
-        return next(iter(rosters.values()))
-    whole = Roster(" and ".join(roster.source for roster in rosters.values()), {})
-    for key, roster in rosters.items():
-        part = roster.prefixed(f"{key}.")
+    if len(infos) == 1:
+        return next(iter(infos.values()))
+    whole = ModelInfo(" and ".join(info.source for info in infos.values()), {})
+    for key, info in infos.items():
+        part = info.prefixed(f"{key}.")
         whole.weights |= part.weights
         whole.orders += part.orders
         whole.notes += part.notes
@@ -157,9 +157,9 @@ def joined(rosters: Mapping[str, Roster]) -> Roster:
     return whole
 
 
-def informed(roster: Roster, skeleton: Roster) -> Roster:
+def with_structure(info: ModelInfo, skeleton: ModelInfo) -> ModelInfo:
     """Saved weights, with the order, ties and buffers of a model that has the same names."""
-    weights = dict(roster.weights)
+    weights = dict(info.weights)
     for first, known in skeleton.weights.items():
         tied = (first, *known.aliases)
         held = [name for name in tied if name in weights]
@@ -170,15 +170,15 @@ def informed(roster: Roster, skeleton: Roster) -> Roster:
             others = [*tied, *(alias for name in held for alias in weights.pop(name).aliases)]
             # A name that the file gives to other values is not this weight's.
             taken = {alias for w in weights.values() for alias in w.aliases} if tied[1:] else ()
-            name = held[0] if weight.aliases and roster.orders else first
+            name = held[0] if weight.aliases and info.orders else first
             aliases = tuple(n for n in dict.fromkeys(others) if n != name and n not in taken)
             weights[name] = replace(weight, aliases=aliases, buffer=known.buffer)
-    rank = {name: i for i, name in enumerate(roster.weights if roster.orders else skeleton.weights)}
+    rank = {name: i for i, name in enumerate(info.weights if info.orders else skeleton.weights)}
     return replace(
-        roster,
+        info,
         weights=dict(sorted(weights.items(), key=lambda item: rank.get(item[0], len(rank)))),
-        orders=[*roster.orders, *skeleton.orders],
-        layer_norms=skeleton.layer_norms if roster.layer_norms is None else roster.layer_norms,
+        orders=[*info.orders, *skeleton.orders],
+        layer_norms=skeleton.layer_norms if info.layer_norms is None else info.layer_norms,
     )
 
 

@@ -29,7 +29,7 @@ _CONVENTIONS = (
 _MAX_STATES = 200_000
 
 
-class UndecidedError(Exception):
+class SearchLimitError(Exception):
     """There are too many possibilities to go through."""
 
 
@@ -101,7 +101,7 @@ class Order:
         @cache
         def fill(path: str, left: frozenset[str], start: int) -> list[list[str]]:
             if fill.cache_info().currsize > _MAX_STATES:
-                raise UndecidedError
+                raise SearchLimitError
             found: list[list[str]] = [] if left else [[]]
             for word in sorted(left):
                 if len(found) > 1 or before.get((path, word), set()) & left:
@@ -119,7 +119,7 @@ class Order:
         try:
             return fill("", frozenset(trees[""]), 0)
         except RecursionError:
-            raise UndecidedError from None
+            raise SearchLimitError from None
 
 
 _LEAF = "."
@@ -135,7 +135,7 @@ def _tree(names: Iterable[str]) -> Tree:
     return root
 
 
-def deal(shapes: Mapping[str, Shape], runs: Sequence[Run]) -> list[list[list[str]]]:
+def interleavings(shapes: Mapping[str, Shape], runs: Sequence[Run]) -> list[list[list[str]]]:
     """Up to two ways to deal parameters, in their order, into the runs. Some may be left over."""
     names = list(shapes)
     spare = len(names) - sum(map(len, runs))
@@ -173,7 +173,7 @@ def deal(shapes: Mapping[str, Shape], runs: Sequence[Run]) -> list[list[list[str
             stack.pop()
             dead |= {state} if found == len(answers) else set()
             if len(dead) * len(runs) > _MAX_STATES:
-                raise UndecidedError
+                raise SearchLimitError
         elif len(stack) == len(names):
             answers.append([list(held) for held in dealt])
         elif (state := (skipped, *map(len, dealt))) not in dead:

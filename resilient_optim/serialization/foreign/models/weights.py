@@ -12,7 +12,7 @@ from ....schema.snapshot import Weight
 from ..parsing import archives, dcp
 from ..parsing.files import ForeignFile, ForeignFolder, locate, nothing_at
 from . import adapters, architectures
-from .model_info import Roster, is_state_dict, joined, of_tensors
+from .model_info import ModelInfo, is_state_dict, joined, of_tensors
 from .ordering import Order
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
@@ -33,47 +33,47 @@ def read_weights(url: Any, storage_options: dict[str, Any] | None = None) -> dic
 
     Names are those of the live model, and in its order, as far as the files tell.
     """
-    roster = of_location(url, storage_options)
-    if not roster.weights:
-        raise UnsupportedFormatError(" ".join([f"{roster.source} has no weights.", *roster.doubts]))
-    return in_order(roster)
+    info = of_location(url, storage_options)
+    if not info.weights:
+        raise UnsupportedFormatError(" ".join([f"{info.source} has no weights.", *info.gaps]))
+    return in_order(info)
 
 
-def in_order(roster: Roster) -> dict[str, Weight]:
-    return {name: roster.weights[name] for name in Order(roster.orders).sort(roster.weights)[0]}
+def in_order(info: ModelInfo) -> dict[str, Weight]:
+    return {name: info.weights[name] for name in Order(info.orders).sort(info.weights)[0]}
 
 
-def of_location(url: Any, storage_options: dict[str, Any] | None) -> Roster:
+def of_location(url: Any, storage_options: dict[str, Any] | None) -> ModelInfo:
     """A weights file, a model's folder, a config, or a JSON list of names."""
     place = locate(url, storage_options)
     if isinstance(place, ForeignFolder):
-        roster = in_folder(place) or Roster(place.url, {})
-        if not roster.weights and not place.find(CONFIG):
+        info = in_folder(place) or ModelInfo(place.url, {})
+        if not info.weights and not place.find(CONFIG):
             if not place.listing:
                 raise nothing_at(place)
             raise UnsupportedFormatError(f"{place.url} holds neither weights nor a {CONFIG}.")
-        return completed(roster, place)
+        return completed(info, place)
     if place.name.endswith(".json") and not place.name.endswith(".index.json"):
         content = place.json()
         if isinstance(content, dict):
-            return architectures.with_config(Roster(place.url, {}), content, place.url)
-        return Roster(place.url, {}, listed=content)
+            return architectures.with_config(ModelInfo(place.url, {}), content, place.url)
+        return ModelInfo(place.url, {}, listed=content)
     return completed(of_file(place), ForeignFolder(place.store))
 
 
-def in_folder(folder: ForeignFolder) -> Roster | None:
+def in_folder(folder: ForeignFolder) -> ModelInfo | None:
     """The weights that a folder holds under one of the usual names."""
     file = folder.find(*FILES, dcp.METADATA)
     if file is None:
         return None
     stem, _, suffix = file.name.partition(".")
-    rosters = {stem: of_file(file)}
-    while file := folder.find(f"{stem}_{len(rosters)}.{suffix}"):  # Accelerate's further models
-        rosters[f"{stem}_{len(rosters)}"] = of_file(file)
-    return joined(rosters)
+    infos = {stem: of_file(file)}
+    while file := folder.find(f"{stem}_{len(infos)}.{suffix}"):  # Accelerate's further models
+        infos[f"{stem}_{len(infos)}"] = of_file(file)
+    return joined(infos)
 
 
-def of_file(file: ForeignFile) -> Roster:
+def of_file(file: ForeignFile) -> ModelInfo:
     if file.name.endswith(".index.json"):
         tensors: dict[str, Any] = {}
         with file.parsing("JSON"):
@@ -81,13 +81,13 @@ def of_file(file: ForeignFile) -> Roster:
                 tensors |= archives.load(ForeignFolder(file.store).require(name, file))
         return of_tensors(tensors, file.url, ordered=False)
     content = dcp.load(file) if file.name == dcp.METADATA else archives.load(file)
-    roster = in_tree(content, file.url)
-    if roster is None:
+    info = in_tree(content, file.url)
+    if info is None:
         raise file.unsupported("holds no weights: expected a state_dict of tensors.")
     if isinstance(content, archives.Safetensors):
         with suppress(KeyError, ValueError, TypeError):
-            roster.listed = json.loads(content.metadata["groups"])
-    return roster
+            info.listed = json.loads(content.metadata["groups"])
+    return info
 
 
 def model_keys(tree: dict[Any, Any]) -> list[str]:
@@ -97,7 +97,7 @@ def model_keys(tree: dict[Any, Any]) -> list[str]:
     return usual[:1] or [k for k in keys if not any(w in k.lower() for w in ("ema", "rng", "rand"))]
 
 
-def in_tree(tree: Any, source: str) -> Roster | None:
+def in_tree(tree: Any, source: str) -> ModelInfo | None:
     if not isinstance(tree, dict):
         return None
     if keys := model_keys(tree):
@@ -105,29 +105,29 @@ def in_tree(tree: Any, source: str) -> Roster | None:
     return of_tensors(tree, source) if is_state_dict(tree) else None
 
 
-def completed(roster: Roster, folder: ForeignFolder) -> Roster:
+def completed(info: ModelInfo, folder: ForeignFolder) -> ModelInfo:
     """Add what the nearest config tells: the live names, their order, ties and buffers."""
-    if roster.parts:
-        return roster
+    if info.parts:
+        return info
     config = folder.find(CONFIG)
     adapter_file = folder.find(ADAPTER_CONFIG)
-    if adapter_file and any("base_model" in n or "prompt_" in n for n in roster.weights):
+    if adapter_file and any("base_model" in n or "prompt_" in n for n in info.weights):
         adapter = _settings(adapter_file)
         with adapter_file.parsing("adapter settings"):
-            roster = adapters.with_live_names(roster, adapter)
+            info = adapters.with_live_names(info, adapter)
         config = config or _base_config(adapter.get("base_model_name_or_path"))
         if config is None:
-            roster.doubts.append("The config of the adapter's base model was not found.")
-            return roster
+            info.gaps.append("The config of the adapter's base model was not found.")
+            return info
         task = str(adapter.get("task_type"))
         base = architectures.base_model(_settings(config), task, config.url)
-        return adapters.over_base(roster, base)
-    if config is None and roster.weights:  # Only weights can show that this one belongs here.
+        return adapters.over_base(info, base)
+    if config is None and info.weights:  # Only weights can show that this one belongs here.
         with suppress(ResilientOptimError):
             config = _if_readable(folder.parent().find(CONFIG))
     if config is None or "model_type" not in (settings := _settings(config)):
-        return roster
-    return architectures.with_config(roster, settings, config.url)
+        return info
+    return architectures.with_config(info, settings, config.url)
 
 
 def _if_readable(file: ForeignFile | None) -> ForeignFile | None:

@@ -9,10 +9,10 @@ import torch
 from ....live import stock
 from ....schema.slots import STEP, Shape
 from ....schema.snapshot import Snapshot, TensorRef
-from ....tensors.refs import Held
+from ....tensors.refs import MemoryRef
 from . import originals, ours
 from .parsed import ParsedOptimizer, ParsedParam, refusal
-from .quantised import Coded
+from .quantised import QuantisedRef
 
 _STOCK = (
     # The class, its family, and the options that mark it. The first that fits is the one.
@@ -46,7 +46,9 @@ def recognise(saved: ParsedOptimizer, live: Snapshot | None) -> None:
         if saved.describe is None:
             entry.shape = _shape(entry, saved.family)
         if saved.family == "adam" and isinstance(step := entry.values.get(STEP), int | float):
-            entry.values[STEP] = Held(torch.tensor(float(step), dtype=torch.float32, device="cpu"))
+            entry.values[STEP] = MemoryRef(
+                torch.tensor(float(step), dtype=torch.float32, device="cpu")
+            )
 
 
 def _stock(saved: ParsedOptimizer) -> bool:
@@ -77,7 +79,7 @@ def _adam_like(saved: ParsedOptimizer) -> bool:
 
 def _adam(saved: ParsedOptimizer) -> None:
     values = (value for entry in saved.entries for value in entry.values.values())
-    label = next((value.label for value in values if isinstance(value, Coded)), "")
+    label = next((value.label for value in values if isinstance(value, QuantisedRef)), "")
     first = saved.groups[0].options
     if "decouple" in first:
         saved.name = "ai-toolkit Adam8bit"
@@ -116,7 +118,7 @@ def _bitsandbytes(saved: ParsedOptimizer) -> None:
         kind, slots = "RMSprop", {"state1": "square_avg"}
     else:
         kind, slots = "Adagrad", {"state1": "sum"}
-    coded = any(isinstance(entry.values.get("state1"), Coded) for entry in saved.entries)
+    coded = any(isinstance(entry.values.get("state1"), QuantisedRef) for entry in saved.entries)
     saved.name = f"bitsandbytes {kind}{'8bit' if coded else ''}"
     for entry in saved.entries:
         entry.values = {slots.get(name, name): value for name, value in entry.values.items()}

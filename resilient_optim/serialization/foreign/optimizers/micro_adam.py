@@ -12,7 +12,7 @@ from ....algos.micro_adam import MicroAdam
 from ....kernels.compression import MAX_SELECTION_BLOCK, kept
 from ....schema.slots import STEP, STEP_SLOT
 from ....schema.snapshot import SlotState, Snapshot
-from ....tensors.refs import Held
+from ....tensors.refs import MemoryRef
 from ..parsing.file_tensors import loaded
 from .parsed import ParsedOptimizer, ParsedParam, counter, live_options, refusal
 
@@ -34,7 +34,7 @@ def adopt(saved: ParsedOptimizer, live: Snapshot | None) -> None:
         if -(-math.prod(shape) // 2) != state["error"].shape[0]:
             raise ValueError(f"the error of {entry.name} is not that of a parameter of {shape}")
         blocks = range(-(-math.prod(shape) // options["quant_block_size"]))
-        extremes = {key: Held(state[key].read(blocks)) for key in ("min_vals", "max_vals")}
+        extremes = {key: MemoryRef(state[key].read(blocks)) for key in ("min_vals", "max_vals")}
         parts = {
             STEP: {"": counter(step)},
             "window": {"indices": state["I"], "values": state["V"]},

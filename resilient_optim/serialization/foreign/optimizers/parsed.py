@@ -15,11 +15,11 @@ from ....schema.slots import Shape
 from ....schema.snapshot import ParamState, SlotState, Snapshot, TensorRef
 from ....schema.text import printable
 from ....tensors.portable import from_portable, to_portable
-from ....tensors.refs import Held
+from ....tensors.refs import MemoryRef
 from ..models.model_info import some
 from ..parsing.file_tensors import loaded, stand_in
 from ..parsing.pickles import objects
-from .quantised import Coded, decoded_slots
+from .quantised import QuantisedRef, decoded_slots
 
 
 @dataclass
@@ -93,7 +93,7 @@ def stock_slots(family: str, entry: ParsedParam, options: dict[str, Any]) -> dic
 
 
 def counter(steps: int) -> TensorRef:
-    return Held(torch.tensor(steps, dtype=torch.int64, device="cpu"))
+    return MemoryRef(torch.tensor(steps, dtype=torch.int64, device="cpu"))
 
 
 def live_options(live: Snapshot | None, family: str) -> dict[str, Any]:
@@ -167,7 +167,9 @@ def portable_options(group: ParsedGroup) -> dict[str, Any]:
 
 
 def stored_sizes(entry: ParsedParam) -> dict[str, list[Any]]:
-    coded = ((name, value) for name, value in entry.values.items() if isinstance(value, Coded))
+    coded = (
+        (name, value) for name, value in entry.values.items() if isinstance(value, QuantisedRef)
+    )
     return {name: [value.label, value.stored_bytes] for name, value in coded}
 
 

@@ -22,7 +22,7 @@ _BNB_BLOCKS = (256, 2048, 4096)
 """Today's, then those of earlier releases. The file does not say which."""
 
 
-class Coded(TensorRef):
+class QuantisedRef(TensorRef):
     """`label` and `stored_bytes` tell how the values lie in the file."""
 
     dtype = "float32"
@@ -46,7 +46,7 @@ class Coded(TensorRef):
         raise NotImplementedError
 
 
-class Blockwise(Coded):
+class BlockwiseRef(QuantisedRef):
     """Element i is `codebook[code[i]] * scale[i // block]`. Float codes have no codebook."""
 
     def __init__(
@@ -85,7 +85,7 @@ class Blockwise(Coded):
         return (values.float() * scales.float()[blocks]).cpu()
 
 
-class Linear(Coded):
+class Int8Ref(QuantisedRef):
     """AI Toolkit's `Auto8bitTensor`: int8 codes times one scale."""
 
     label = "ai-toolkit 8bit"
@@ -113,13 +113,13 @@ def _decoded(value: Any) -> Any:
     ):
         held = value.attributes
         block = math.prod(value.shape) // held["scale"].shape[0]
-        return Blockwise(
+        return BlockwiseRef(
             "torchao", value.shape, held["codes"], held["scale"], held.get("qmap"), block
         )
     if isinstance(value, dict) and value.get("_type") == "Auto8bitTensor":
         value = value["state"]
     if isinstance(value, dict) and {"quantized", "scale"} <= set(value):
-        return Linear(value["quantized"], value["scale"])
+        return Int8Ref(value["quantized"], value["scale"])
     return value
 
 
@@ -137,6 +137,6 @@ def _bitsandbytes(state: dict[str, Any]) -> dict[str, Any]:
                 block = next(fitting, _BNB_BLOCKS[0])
             else:  # block_wise=False, in earlier releases
                 scales, block = state[f"max{n}"], count
-            codes = Blockwise("bnb", codes.shape, codes, scales, state[f"qmap{n}"], block)
+            codes = BlockwiseRef("bnb", codes.shape, codes, scales, state[f"qmap{n}"], block)
         slots[f"state{n}"] = codes
     return slots

@@ -12,9 +12,9 @@ from ....containers.coding import decoded
 from ....schema.slots import STEP, STEP_SLOT
 from ....schema.snapshot import ParamState, SlotState, Snapshot
 from ....schema.text import plural
-from ....tensors.refs import Computed
+from ....tensors.refs import ComputedRef
 from .parsed import counter
-from .quantised import Linear
+from .quantised import Int8Ref
 
 
 def repaired(snapshot: Snapshot) -> Snapshot:
@@ -34,13 +34,13 @@ def repaired(snapshot: Snapshot) -> Snapshot:
 
 def _is_zeroed(family: str, slots: dict[str, SlotState]) -> bool:
     second = slots.get("exp_avg_sq")
-    return family == "adam" and second is not None and isinstance(second.parts.get(""), Linear)
+    return family == "adam" and second is not None and isinstance(second.parts.get(""), Int8Ref)
 
 
 def _without_zeros(param: ParamState) -> ParamState:
     first, second = param.slots["exp_avg"], param.slots["exp_avg_sq"]
     codes = second.parts[""]
-    assert isinstance(codes, Linear)
+    assert isinstance(codes, Int8Ref)
     # A zero was anything below half a code. A scale of 1 marks a tensor that had no finite scale.
     middle = 0.0 if codes.scale == 1 else codes.scale / 4
     step = max(1, int(decoded(param.slots[STEP]).read()))
@@ -52,7 +52,7 @@ def _without_zeros(param: ParamState) -> ParamState:
         least = (decoded(first).read(rows).float() / correction1) ** 2 * correction2
         return torch.where(values == 0, least.clamp(min=middle), values)
 
-    state = replace(second, parts={"": Computed(codes.shape, "float32", compute)})
+    state = replace(second, parts={"": ComputedRef(codes.shape, "float32", compute)})
     return replace(param, slots=param.slots | {"exp_avg_sq": state})
 
 

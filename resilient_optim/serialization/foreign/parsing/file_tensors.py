@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ....schema.slots import Shape
 from ....schema.snapshot import TensorRef
-from ....tensors.refs import Computed, Held, own, torch_dtype
+from ....tensors.refs import ComputedRef, MemoryRef, read_owned, torch_dtype
 from .files import ForeignFile
 
 
@@ -113,11 +113,11 @@ class FileTensor(TensorRef):
         count = math.prod(self.shape)
         if self.stride == FileTensor(self.blob, self.dtype, self.shape).stride:
             return FileTensor(self.blob, self.dtype, (count,), offset=self.offset)
-        return Held(self.read().reshape(count))
+        return MemoryRef(self.read().reshape(count))
 
 
 def flat(ref: TensorRef) -> TensorRef:
-    return ref.flat() if isinstance(ref, FileTensor) else Held(ref.read().reshape(-1))
+    return ref.flat() if isinstance(ref, FileTensor) else MemoryRef(ref.read().reshape(-1))
 
 
 def reshaped(ref: TensorRef, shape: Shape) -> TensorRef:
@@ -128,12 +128,12 @@ def reshaped(ref: TensorRef, shape: Shape) -> TensorRef:
 
     def compute(rows: range | None) -> Tensor:
         if rows is None:
-            return own(ref).reshape(shape)
+            return read_owned(ref).reshape(shape)
         width = math.prod(shape[1:])
         values = flat(ref).read(range(rows.start * width, rows.stop * width))
         return values.reshape(len(rows), *shape[1:]).clone()
 
-    return Computed(shape, ref.dtype, compute)
+    return ComputedRef(shape, ref.dtype, compute)
 
 
 def identity(ref: TensorRef) -> Hashable:
@@ -151,7 +151,7 @@ def stand_in(ref: TensorRef) -> Tensor:
 def loaded(value: Any) -> Any:
     """Plain data with its tensors read."""
     if isinstance(value, TensorRef):
-        return own(value)
+        return read_owned(value)
     if isinstance(value, dict):
         return type(value)({key: loaded(member) for key, member in value.items()})
     if type(value) in (list, tuple):
