@@ -72,4 +72,5 @@ def _error_lines(error: dict[str, Any]) -> Iterator[str]:
     if "update" in error:
         parts.insert(0, f"{percent(error['update'])} in the next update")
     if parts:
-        yield f"Error    {', '.join(parts)} (relative L2{', from a sample' * error['sampled']})"
+        sampled = ", from a sample" if error["sampled"] else ""
+        yield f"Error    {', '.join(parts)} (relative L2{sampled})"

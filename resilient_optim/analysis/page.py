@@ -80,7 +80,9 @@ def _overview(summary: dict[str, Any]) -> str:
 def _findings(stats: dict[str, Any]) -> Iterator[str]:
     for kind, places in by_kind(stats).items():
         severity, title, advice = KINDS[kind]
-        shown = places[:_PLACES] + [f"and {len(places) - _PLACES:,} more"] * (len(places) > _PLACES)
+        shown = places[:_PLACES]
+        if len(places) > _PLACES:
+            shown.append(f"and {len(places) - _PLACES:,} more")
         items = "".join(f"<li>{escape(place)}</li>" for place in shown)
         head = f"<b>{title}</b> ({severity}). {advice}"
         yield f'<div class="finding {severity}">{head}<ul>{items}</ul></div>'

@@ -128,7 +128,7 @@ def _groups(groups: list[dict[str, Any]]) -> Iterator[str]:
             and (value != first.get(key) if index else value is not None and value is not False)
         }
         text = ", ".join(f"{key}={value}" for key, value in shown.items())
-        return f"as group 0{', but ' * bool(text)}{text}" if index else text
+        return f"as group 0{', but ' if text else ''}{text}" if index else text
 
     for index, group in enumerate(groups[:8]):
         size = plural(len(group["params"]), "tensor")
@@ -146,7 +146,7 @@ def _table(params: dict[str, dict[str, Any]]) -> str:
         slots = "; ".join(f"{', '.join(names)}: {kind}" for kind, names in by_container.items())
         slots = slots or ("frozen" if param["frozen"] else "no state")
         shape = "?" if param["shape"] is None else "x".join(map(str, param["shape"])) or "scalar"
-        return shape, slots + " (parked)" * param["parked"], param["bytes"]
+        return shape, f"{slots} (parked)" if param["parked"] else slots, param["bytes"]
 
     folded = fold_names((name, row(param)) for name, param in params.items())
     return format_table(

@@ -55,7 +55,10 @@ class Signals:
         self._previous: dict[int, Any] = {}
         self._process, self._open = os.getpid(), True
         try:
-            chosen = _USUAL * numbers if isinstance(numbers, bool) else list(numbers)
+            if isinstance(numbers, bool):
+                chosen = _USUAL if numbers else []
+            else:
+                chosen = list(numbers)
             for number in dict.fromkeys(chosen):
                 self._previous[number] = signal.signal(number, self._handle)
         except (ValueError, OSError, TypeError) as error:

@@ -94,7 +94,8 @@ def decoded(state: SlotState) -> TensorRef:
         if rows is None:
             return open_container(state).decode()
         decode = kept.pop() if kept else open_container(state).row_decoder()
-        kept.extend([decode] * (rows.stop < slot.shape[0]))
+        if rows.stop < slot.shape[0]:
+            kept.append(decode)
         return decode(slice(rows.start, rows.stop))
 
     return ComputedRef(slot.shape, "float32", compute)

@@ -44,7 +44,7 @@ def run(checkpoint: Path, last_step: int, edit: bool) -> None:
         saving = step % SAVE_EVERY == 0
         if saving:
             save(checkpoint, optimizer, model, step=step, extras=extras, overwrite=True)
-        print(f"step {step} loss {loss.item()!r}{' saved' * saving}", flush=True)
+        print(f"step {step} loss {loss.item()!r}{' saved' if saving else ''}", flush=True)
 
 
 if __name__ == "__main__":

@@ -100,7 +100,8 @@ class LiveModel:
                     names.append(name)
                     if len(names) == 1:
                         self.tensors[name] = tensor
-                        self.buffers.update([name] * (leaf in persistent))
+                        if leaf in persistent:
+                            self.buffers.add(name)
             if _module_state(module):
                 self.stateful[strip_wrappers(prefix).rstrip(".")] = module
 

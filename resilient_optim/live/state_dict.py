@@ -192,7 +192,7 @@ def _read(state_dict: Mapping[str, Any], like: OptimizerState | None) -> Snapsho
     if emptied:
         snapshot.notes.append(
             f"The state of {len(emptied)} parameters was taken out of the state_dict, and starts "
-            f"again: {', '.join(emptied[:3])}{', ...' * bool(emptied[3:])}. "
+            f"again: {', '.join(emptied[:3])}{', ...' if emptied[3:] else ''}. "
             "torch.distributed.checkpoint does that to frozen and resting parameters; "
             "resilient_optim.load does not."
         )

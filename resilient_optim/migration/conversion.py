@@ -68,7 +68,8 @@ def convert_param(
             remarks.append(f"{name} {remark}")
         else:
             slots[name] = initial_state(slot, weight)
-            remarks += [f"{name} reset"] * (slot.axes != () or name == STEP)
+            if slot.axes != () or name == STEP:
+                remarks.append(f"{name} reset")
     remarks += [
         f"{name} dropped"
         for name, held in state.slots.items()
@@ -132,7 +133,7 @@ def _derived(
             result = (
                 _as(held, slot) if factor == 1 else encoded(slot, scaled(decoded(held), factor))
             )
-            words = "carried" + f" from {source}" * (source != name)
+            words = "carried" if source == name else f"carried from {source}"
             return result, {source}, words + _correction(held.slot, slot)
     if (estimate := moment(state, slot.power)) is None:
         return None

@@ -12,10 +12,10 @@ from ..containers.coding import check_layout
 from ..schema.errors import InvalidArgumentError, MismatchError
 from ..schema.slots import ResolvedSlot, Shape
 from ..schema.snapshot import Group, OptimizerState, ParamState, Snapshot
-from ..schema.text import plural
+from ..schema.text import first_few, plural
 from .conversion import convert_param, why_not
 from .groups import PROGRESS, GroupPlan, Policy, plan_group
-from .matching.assumptions import mark_assumptions, some
+from .matching.assumptions import mark_assumptions
 from .matching.links import Matching
 from .matching.match import match
 from .matching.pairing import align_positions, pair_optimizers, tensors_of
@@ -103,7 +103,10 @@ class Planner:
         if self.matching.saved and not self.routes and not self.matching.is_live:
             raise MismatchError(
                 f"{self.saved.source} shares no name and no weight with this model.",
-                [f"saved: {some([*self.matching.saved])}", f"here: {some([*self.matching.live])}"],
+                [
+                    f"saved: {first_few([*self.matching.saved])}",
+                    f"here: {first_few([*self.matching.live])}",
+                ],
                 "Nothing was changed. If it is the right checkpoint, say how the names "
                 "correspond with migrate=Rules(rename=...).",
             )
@@ -134,7 +137,7 @@ class Planner:
         if not (left_out := [name for name in new if name not in held]) or not self.report.weights:
             return []
         return [
-            f"No optimizer here trains the new {some(left_out)}. Build the optimizer after the "
+            f"No optimizer here trains the new {first_few(left_out)}. Build the optimizer after the "
             "edit, or call resilient_optim.rebind."
         ]
 

@@ -189,7 +189,8 @@ def _note_conversion(old: ResolvedSlot, new: ResolvedSlot, result: Remapped) -> 
     if old.storage != new.storage and new.role is not Role.COUNTER:
         result.converted = True
         remark = f"{old.storage.label} to {new.storage.label}"
-        result.remarks += [remark] * (remark not in result.remarks)
+        if remark not in result.remarks:
+            result.remarks.append(remark)
 
 
 def _source(

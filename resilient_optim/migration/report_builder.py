@@ -53,7 +53,8 @@ class ReportBuilder:
         old, new = self.matching.saved[link.source].shape, self.matching.live[name].shape
         moved = link.basis != "name" and (link.source != name or link.basis == "untied")
         words = [_BASES[link.basis]] if moved else []
-        words += ["a copy"] * (link.copy and not link.section)
+        if link.copy and not link.section:
+            words.append("a copy")
         action: Action = "resized"
         if old != new:
             words.append(f"{old} to {new}")

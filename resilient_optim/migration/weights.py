@@ -7,6 +7,7 @@ from dataclasses import replace
 from ..containers.coding import cast
 from ..schema.errors import MismatchError
 from ..schema.snapshot import Snapshot, TensorRef, Weight
+from ..schema.text import first_few
 from .gather import gather
 from .matching.fingerprint import has_values_of
 from .matching.routes import Route, transposed
@@ -41,8 +42,9 @@ def plan_weights(
             entry = replace(amended(entry, "keeps its own values"), action="fresh")
         report.weights[name] = entry
     if unsaved:
-        more = f" and {len(unsaved) - 1} more" if unsaved[1:] else ""
-        report.warnings.append(f"No saved values fit {unsaved[0]}{more}: the model keeps its own.")
+        report.warnings.append(
+            f"No saved values fit {first_few(unsaved, 1)}: the model keeps its own."
+        )
     report.weights |= dict(
         builder.gone(name) for name in saved.weights if name not in builder.taken
     )

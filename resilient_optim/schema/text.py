@@ -29,6 +29,13 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def first_few(items: Iterable[object], most: int = 3) -> str:
+    """The first items, and a count of the rest: `a, b, c and 7 more`."""
+    listed = list(map(str, items))
+    more = f" and {len(listed) - most:,} more" if len(listed) > most else ""
+    return ", ".join(listed[:most]) + more
+
+
 def format_table(header: Sequence[str], rows: Iterable[Sequence[str]], right: str = "") -> str:
     """Align columns. `right` lists, space-separated, the headings to align on the right."""
     cells = [list(header), *([printable(cell) for cell in row] for row in rows)]

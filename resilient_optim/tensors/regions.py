@@ -97,7 +97,7 @@ def _holders(mesh: Any, axis: int) -> tuple[tuple[int, ...], ...]:
 def owned_by(owner: int, shape: Shape) -> Region:
     """All the rows on one rank."""
     here = torch.distributed.get_rank() == owner
-    return Region(range(shape[0] * here), shape[0], ((owner,),))
+    return Region(range(shape[0] if here else 0), shape[0], ((owner,),))
 
 
 def distributed_like(param: Any, local: Tensor, shape: Shape, *, by_rows: bool) -> Tensor:

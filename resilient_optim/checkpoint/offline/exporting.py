@@ -76,7 +76,7 @@ def _below(snapshot: Snapshot, prefix: str) -> dict[str, Weight]:
         if name := next((n for n in (first, *weight.aliases) if n.startswith(prefix)), None):
             found[name.removeprefix(prefix).lstrip(".")] = weight
     if not any(weight.parts for weight in found.values()):
-        example = f" Its first is {next(iter(snapshot.weights))}." * bool(snapshot.weights)
+        example = f" Its first is {next(iter(snapshot.weights))}." if snapshot.weights else ""
         which = f" whose names start with {prefix!r}.{example}" if prefix and not found else "."
         raise CheckpointNotFoundError(f"{snapshot.source} holds no weights{which}")
     return found

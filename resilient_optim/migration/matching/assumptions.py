@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from ...schema.text import first_few
 from ..names import stack_position, without_wrappers
 from .fingerprint import is_distinctive
 from .links import Matching
@@ -22,16 +23,12 @@ _WARNINGS: dict[Assumption, str] = {
 }
 
 
-def some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if names[3:] else "")
-
-
 def mark_assumptions(matching: Matching, routes: Mapping[str, Route]) -> list[str]:
     warnings = _mark_resized_stacks(matching, routes)
     _mark_changed_values(matching, routes)
     for assumption, text in _WARNINGS.items():
         if names := [name for name, route in routes.items() if route.assumption == assumption]:
-            warnings.append(text.format(some(names)))
+            warnings.append(text.format(first_few(names)))
     if any(_changes_rank(name, route) for name, route in routes.items()):
         warnings.append(
             "The LoRA rank changed. PEFT scales an adapter by lora_alpha / r, so change lora_alpha "
@@ -39,7 +36,7 @@ def mark_assumptions(matching: Matching, routes: Mapping[str, Route]) -> list[st
         )
     if unsettled := sorted(matching.ambiguous - routes.keys()):
         warnings.append(
-            f"It is ambiguous which saved tensors {some(unsettled)} continue, so they start "
+            f"It is ambiguous which saved tensors {first_few(unsettled)} continue, so they start "
             "afresh. Rules(rename=...) settles it."
         )
     return warnings

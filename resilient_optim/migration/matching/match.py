@@ -80,7 +80,8 @@ def _match_names(matching: Matching) -> dict[str, Link]:
             found[name] = Link((saved[original],), "adapter", copy=True)
     targets: dict[str, list[str]] = defaultdict(list)
     for name, link in found.items():
-        targets[link.source] += [name] * (not link.copy)
+        if not link.copy:
+            targets[link.source].append(name)
     for source, names in targets.items():
         names.sort(key=lambda name: without_wrappers(name) != without_wrappers(source))
         for name in names[1:]:

@@ -56,7 +56,9 @@ class Router:
         if len(old) != len(new):
             return Route(link, [], ["the number of axes changed"])
         maps = [leading(a, b) for a, b in zip(old, new, strict=True)]
-        route = Route(link, [SourceMap(link.source, maps, flipped)], ["transposed"] * flipped)
+        route = Route(
+            link, [SourceMap(link.source, maps, flipped)], ["transposed"] if flipped else []
+        )
         if name in self.ruled:
             for kind, value in self.ruled[name]:
                 self._apply(kind, value, name, old, maps)

@@ -220,10 +220,10 @@ def _weight(
         if any(weight.parts for weight in weights):
             remarks["not every input has the weight's values, so the result has none"] += 1
         agreed = all(weight.fingerprint == first.fingerprint for weight in weights)
-        return replace(first, parts={}, live=None, fingerprint=first.fingerprint * agreed)
+        return replace(first, parts={}, live=None, fingerprint=first.fingerprint if agreed else "")
     if any(set(weight.parts) != {""} for weight in weights):
-        differing = not all(same_weight(first, weight) for weight in weights[1:])
-        refuse([f"{name}  is quantised, and differs"] * differing, "Save the weights unquantised.")
+        if not all(same_weight(first, weight) for weight in weights[1:]):
+            refuse([f"{name}  is quantised, and differs"], "Save the weights unquantised.")
         return first
     refs = [weight.parts[""] for weight in weights]
     if not ("float" in refs[0].dtype or "complex" in refs[0].dtype):

@@ -112,7 +112,7 @@ def _owners(snapshots: Sequence[Snapshot], rule: str) -> tuple[dict[str, int], l
             "pass --mode average for branches of one run.",
         )
     note = f"The {rule} input won {plural(len(problems), 'name')} that several inputs hold."
-    return owners, [note] * bool(problems)
+    return owners, [note] if problems else []
 
 
 def _agree(name: str, snapshots: Sequence[Snapshot]) -> bool:

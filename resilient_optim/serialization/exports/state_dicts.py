@@ -13,7 +13,7 @@ from ...migration.groups import PROGRESS
 from ...migration.remap import without_births
 from ...schema.slots import FP32, PLAIN, STEP, Role, Storage
 from ...schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, Snapshot
-from ...schema.text import plural
+from ...schema.text import first_few, plural
 from ...tensors.portable import from_portable
 
 _OURS = (*CommonOptions.__annotations__, *PROGRESS, "decouple")
@@ -121,7 +121,9 @@ def _unused(name: Any, param: ParamState, group: Group) -> dict[str, Any]:
     if param.shape is None:
         return {}
     zeros = torch.zeros((), dtype=getattr(torch, param.dtype)).expand(param.shape)
-    slots = ["exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * bool(group.options["amsgrad"])]
+    slots = ["exp_avg", "exp_avg_sq"]
+    if group.options["amsgrad"]:
+        slots.append("max_exp_avg_sq")
     return {name: {STEP: torch.tensor(0.0), **dict.fromkeys(slots, zeros)}}
 
 
@@ -150,9 +152,10 @@ def training_tree(snapshot: Snapshot, notes: list[str], *, by_name: bool = False
             tree[name] = from_portable(extra.load())
         elif name != "step":
             left.append(name)
-    left += ["the random generators"] * ("rng" in snapshot.runtime)
-    left += ["the modules' extra state"] * ("modules" in snapshot.runtime)
+    if "rng" in snapshot.runtime:
+        left.append("the random generators")
+    if "modules" in snapshot.runtime:
+        left.append("the modules' extra state")
     if left:
-        more = f" and {len(left) - 8:,} more" if left[8:] else ""
-        notes.append(f"Left behind: {', '.join(left[:8])}{more}.")
+        notes.append(f"Left behind: {first_few(left, 8)}.")
     return tree

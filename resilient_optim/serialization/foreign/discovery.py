@@ -10,9 +10,10 @@ from typing import Any
 
 from ...schema.errors import ResilientOptimError, UnsupportedFormatError
 from ...schema.snapshot import SOLE, TensorRef
+from ...schema.text import first_few
 from ..format.filenames import numbered_folders
 from .models import weights
-from .models.model_info import ModelInfo, some
+from .models.model_info import ModelInfo
 from .optimizers.parsed import is_optimizer
 from .parsing import archives, dcp
 from .parsing.files import ForeignFile, ForeignFolder, nothing_at
@@ -74,7 +75,7 @@ def _in_folder(folder: ForeignFolder, depth: int) -> Discovered:
 
 
 def _some(names: list[str]) -> str:
-    return some(map(repr, names))
+    return first_few(map(repr, names), 4)
 
 
 def _holds_one(folder: ForeignFolder, name: str) -> bool:
@@ -120,7 +121,9 @@ def _in_files(files: list[ForeignFile], source: str) -> Discovered:
             if not held:
                 raise _why_none(tree, file)
             for path, state_dict in held.items():
-                words = [file.name.rpartition(".")[0]] * (len(files) > 1) + list(map(str, path))
+                words = list(map(str, path))
+                if len(files) > 1:
+                    words.insert(0, file.name.rpartition(".")[0])
                 alone = len(files) == len(held) == 1
                 found.optimizers[SOLE if alone else ".".join(words)] = state_dict, file.url
             if isinstance(tree, dict) and () not in held:

@@ -71,8 +71,10 @@ def give_names(
 
     positional = [saved for saved in optimizers.values() if not saved.named]
     failure = None
-    # Together, each optimizer rules out the parameters of the others.
-    for members in [positional] * (len(positional) > 1) + [[saved] for saved in positional]:
+    attempts = [[saved] for saved in positional]
+    if len(positional) > 1:  # together, each optimizer rules out the parameters of the others
+        attempts.insert(0, positional)
+    for members in attempts:
         try:
             if not members[0].named:
                 settle(members)

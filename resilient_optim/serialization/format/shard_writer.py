@@ -69,7 +69,9 @@ class Digest:
                     done.append(hasher.hexdigest())
                     hasher, room = xxhash.xxh3_64(), CHECKSUM_BLOCK
                 yield head
-        self.checksums = "".join(done) + hasher.hexdigest() * (room < CHECKSUM_BLOCK)
+        if room < CHECKSUM_BLOCK:  # a last, shorter block
+            done.append(hasher.hexdigest())
+        self.checksums = "".join(done)
 
 
 class ShardWriter:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from ...schema.errors import CorruptCheckpointError, UnsupportedFormatError
 from ...schema.records import MALFORMED, count, expect
+from ...schema.text import first_few
 from ..format.filenames import SHARD_NAME, STEP_NAME
 from ..format.manifest import MANIFEST, NewerFormatError, read_manifest
 from ..store import ListingUnsupportedError, Store, open_store
@@ -129,8 +130,7 @@ def _finite(value: Any) -> float | None:
 
 def _health(document: Mapping[str, Any]) -> tuple[Status, str]:
     if keys := document.get("nonfinite"):
-        more = f" and {len(keys) - 3:,} more" if len(keys) > 3 else ""
-        return "non-finite", f"It has non-finite values in {', '.join(keys[:3])}{more}."
+        return "non-finite", f"It has non-finite values in {first_few(keys)}."
     if document["metadata"].get(WEIGHTS_ONLY):
         return "weights-only", "Its optimizer state was pruned, and only its weights are left."
     return "ok", ""

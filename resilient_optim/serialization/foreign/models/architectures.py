@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from .model_info import ModelInfo, of_module, some, with_structure
+from ....schema.text import first_few
+from .model_info import ModelInfo, of_module, with_structure
 
 Config = dict[str, Any]
 
@@ -161,7 +162,7 @@ def _with_live_names(saved: ModelInfo, model: Any, skeleton: ModelInfo) -> Model
         result.weights |= {name: skeleton.weights[name] for name in fused}
         result.notes = [
             *result.notes,
-            f"The values of {some(fused)} are left behind, as save_pretrained stored them in "
+            f"The values of {first_few(fused, 4)} are left behind, as save_pretrained stored them in "
             "another layout. Load them with from_pretrained.",
         ]
     return result

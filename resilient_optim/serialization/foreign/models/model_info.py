@@ -12,6 +12,7 @@ from torch import nn
 
 from ....migration.names import strip_wrappers
 from ....schema.snapshot import DTYPES, TensorRef, Weight
+from ....schema.text import first_few
 from ....tensors.refs import dtype_name, row_chunks
 from ..parsing.archives import Safetensors
 from ..parsing.file_tensors import identity
@@ -129,7 +130,7 @@ def of_tensors(tensors: Mapping[str, Any], source: str, *, ordered: bool = True)
             weight = Weight(ref.shape, ref.dtype, {"": ref}, buffer=buffer)
             info.weights[name] = seen[identity(ref)] = weight
     if left:
-        info.notes.append(f"Left behind in {source}, as not plain tensors: {some(left)}.")
+        info.notes.append(f"Left behind in {source}, as not plain tensors: {first_few(left, 4)}.")
     if isinstance(tensors, Safetensors):
         ordered = False
         # safetensors.torch.save_model maps each name that it drops to the one that it keeps.
@@ -153,7 +154,7 @@ def joined(infos: Mapping[str, ModelInfo]) -> ModelInfo:
         whole.orders += part.orders
         whole.notes += part.notes
         whole.parts.append(f"{key}.")
-    whole.notes.append(f"There are several models, so names start with {some(whole.parts)}")
+    whole.notes.append(f"There are several models, so names start with {first_few(whole.parts, 4)}")
     return whole
 
 
@@ -188,9 +189,3 @@ def _same_values(a: Weight, b: Weight) -> bool:
     return not (a.parts and b.parts) or all(
         torch.equal(a.parts[""].read(rows), b.parts[""].read(rows)) for rows in row_chunks(a.shape)
     )
-
-
-def some(names: Iterable[Any], most: int = 4) -> str:
-    listed = list(map(str, names))
-    more = f" and {len(listed) - most} more" if len(listed) > most else ""
-    return ", ".join(listed[:most]) + more

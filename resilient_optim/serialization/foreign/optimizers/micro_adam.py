@@ -103,7 +103,7 @@ def _step(states: list[dict[str, Any]], rows: int, saved: ParsedOptimizer) -> in
     if saved.step is not None and saved.step % rows == index:
         return saved.step
     full = any(state["V"].read(range(index, index + 1)).any() for state in states)
-    step = index + rows * full
+    step = index + rows if full else index
     if full:
         saved.notes.append(
             f"MicroAdam did not save its step count. It is taken as {step}, the least that fits "

@@ -20,7 +20,7 @@ from ....algos.trion import Trion
 from ....migration.names import strip_wrappers
 from ....schema.slots import FP32, STEP, STEP_SLOT, Fill, Shape, Slot, Storage
 from ....schema.snapshot import SlotState, Snapshot, TensorRef
-from ..models.model_info import some
+from ....schema.text import first_few
 from ..parsing.file_tensors import loaded, reshaped
 from . import micro_adam
 from .parsed import ParsedGroup, ParsedOptimizer, ParsedParam, counter, live_options, stock_slots
@@ -127,7 +127,7 @@ def _adam_mini(saved: ParsedOptimizer) -> None:
     partition = {"partition": "gist" if "iteration" in saved.slot_names else "official"}
     saved.name = saved.family = "AdamMini"
     if dropped := sorted(saved.slot_names - _MINI_SLOTS):
-        saved.notes.append(f"Adam-mini's bookkeeping is not needed: {some(dropped)}.")
+        saved.notes.append(f"Adam-mini's bookkeeping is not needed: {first_few(dropped, 4)}.")
     decay = max(group.options["weight_decay"] for group in saved.groups)
     merged: dict[str, ParsedGroup] = {}
     for group in saved.groups:

@@ -13,10 +13,9 @@ from ....migration.names import strip_wrappers
 from ....schema.errors import UnsupportedFormatError
 from ....schema.slots import Shape
 from ....schema.snapshot import ParamState, SlotState, Snapshot, TensorRef
-from ....schema.text import printable
+from ....schema.text import first_few, printable
 from ....tensors.portable import from_portable, to_portable
 from ....tensors.refs import MemoryRef
-from ..models.model_info import some
 from ..parsing.file_tensors import loaded, stand_in
 from ..parsing.pickles import objects
 from .quantised import QuantisedRef, decoded_slots
@@ -123,13 +122,15 @@ def parse(state_dict: dict[Any, Any], source: str) -> ParsedOptimizer:
             entry.name = name
         saved.groups.append(ParsedGroup(entries, _options(group, saved.notes)))
     if strays := [key for key, value in state.items() if isinstance(value, dict) and value]:
-        saved.notes.append(f"Left behind, as it is of no group's parameter: {some(strays)}.")
+        saved.notes.append(
+            f"Left behind, as it is of no group's parameter: {first_few(strays, 4)}."
+        )
     saved.shared = {
         key: loaded(value) for key, value in state.items() if not isinstance(value, dict)
     }
     if others := [key for key in state_dict if key not in ("state", "param_groups")]:
         saved.notes.append(
-            f"Left behind in {source}, beside the optimizer's state: {some(others)}."
+            f"Left behind in {source}, beside the optimizer's state: {first_few(others, 4)}."
         )
     return saved
 
