@@ -60,7 +60,7 @@ def adam_mini_rule(
 
 
 class _Substrings:
-    """One of the official class's editable sets. It lives in the groups, so that it is saved."""
+    """A mutable set of substrings, as in the official class. It is in the groups, to be saved."""
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.key = name
@@ -214,7 +214,7 @@ class AdamMini(CohortOptimizer):
 
 
 def _sums(grads: list[Tensor], state: State, number: int, backend: str) -> Tensor:
-    """Each block's sum of squares. A block of one row stays where it lies; others are shared."""
+    """Each block's sum of squares. Blocks of one row stay on their rank; others are all-reduced."""
     axes, shard = state.slots["vmean"].axes, state.shard
     if axes == "opaque" and shard is WHOLE:
         return by_row(square, [grad.reshape(number, -1) for grad in grads], backend)
@@ -237,7 +237,7 @@ def _scales(grads: list[Tensor], cohort: Cohort) -> Sequence[Operand]:
 
     correction: Tensor | float = 1 / (1 - beta2**state.step)
     if axis is not None and (births := state.births(axis)) is not None:
-        # A block is as old as its oldest member, however young the others are.
+        # A block's step count is that of its oldest entry.
         births = births.view(number, -1).amin(1)
         correction = state.correction_since(
             shard.cut(births) if shard.cuts(slot) else births, beta2

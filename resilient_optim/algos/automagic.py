@@ -127,7 +127,7 @@ class Automagic(SwappingOptimizer, CohortOptimizer):
 
     def slots(self, shape: Shape, group: Group) -> dict[str, Slot]:
         def second_moment(*axes: int) -> Slot:
-            # There is no bias correction, so an empty average would make a new entry leap.
+            # There is no bias correction, so from zero a new entry's first steps would be huge.
             return Slot(Role.AVERAGE, 2, group["beta2"], axes=axes, fill=Fill.MEAN, storage=FP32)
 
         bounds = float(group["min_lr"]), float(group["max_lr"])
@@ -166,7 +166,7 @@ class Automagic(SwappingOptimizer, CohortOptimizer):
         ]
         if axes <= 2:
             return updates
-        # These scales are as large as the weights, and must not pile up.
+        # These scales are as large as the weights, so apply them now and free them.
         dispatch.run([update for update in updates if update.grad.numel()], group["backend"])
         return []
 

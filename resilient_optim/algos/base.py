@@ -1,4 +1,4 @@
-"""`ResilientOptimizer`: all of an optimizer but its state's meaning and its mathematics."""
+"""`ResilientOptimizer`: the step, the options and the groups that all our optimizers share."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _COMMON_LIMITS: Limits = {
     "stochastic_accumulation": BOOLEAN,
 }
 _SCHEDULED = ("betas", "momentum", "weight_decay")
-"""Schedulers move these at every step. A layout depends on them only through their being zero."""
+"""Options that schedulers change at every step. Slots may depend only on whether they are zero."""
 _SKIPPED_BY_CACHE = (
     *("update", "elementwise", "weight", "state_of"),
     *("check_gradient", "loop_params", "step_hook", "optimizer_step"),
@@ -91,7 +91,7 @@ class ResilientOptimizer(DeclaredOptimizer):
         fused: bool | None = None,
         foreach: bool | None = None,
     ) -> None:
-        del fused, foreach  # taken so that torch's call works as it is; `backend` decides here
+        del fused, foreach  # accepted for compatibility with torch; `backend` decides
         defaults = {
             **defaults,
             "state_format": state_format,
@@ -161,7 +161,7 @@ class ResilientOptimizer(DeclaredOptimizer):
         return ((group, self.state_of(param, group), param) for group, param in others)
 
     def _steps_by_rule_alone(self) -> bool:
-        """Whether a replay would skip none of a subclass's code."""
+        """Whether no method is overridden that the launch cache would skip."""
         return all(
             getattr(getattr(self, name), "__func__", None) is getattr(ResilientOptimizer, name)
             for name in _SKIPPED_BY_CACHE
@@ -209,7 +209,7 @@ class ResilientOptimizer(DeclaredOptimizer):
         return loss
 
     def _prepare(self) -> None:
-        """Raise whatever can be raised, before any weight moves."""
+        """Validate options and gradients and allocate state, so errors come before any update."""
         for index, group in enumerate(self.param_groups):
             options = {key: group.get(key) for key in self.defaults if key != "lr"}
             known, text = self._options.get(index, ("", "")), repr(options)
@@ -266,7 +266,7 @@ class ResilientOptimizer(DeclaredOptimizer):
     # Groups
 
     def add_param_group(self, param_group: Group) -> None:
-        if isinstance(param_group, dict) and "params" in param_group:  # or else torch objects
+        if isinstance(param_group, dict) and "params" in param_group:  # otherwise torch raises
             param_group = unpacked(param_group)
             self.validate(self.defaults | param_group)
             name_alike(param_group, self.param_groups, self.module)
@@ -294,7 +294,7 @@ class ResilientOptimizer(DeclaredOptimizer):
 
 
 def _layout(options: Group) -> str:
-    """What of the options may decide which slots there are, and their shapes."""
+    """The options that can affect which slots there are and their shapes, as text to compare."""
 
     def masked(value: Any) -> Any:
         if isinstance(value, (tuple, list)):
@@ -305,7 +305,7 @@ def _layout(options: Group) -> str:
 
 
 def _advanced(stepping: Iterable[Stepping]) -> Iterator[Stepping]:
-    """Count the step of each parameter, and pass on those that have elements."""
+    """Increment each parameter's step count, and yield the parameters that are not empty."""
     for group, state, param in stepping:
         state.advance()
         if state.distributed:  # kernels write to its local tensor, which autograd cannot see

@@ -1,7 +1,7 @@
-"""Step the parameters that are alike together.
+"""Step parameters of one shape together, as a cohort.
 
 A model has hundreds of tensors but few shapes. With their statistics stacked, the number of
-launches, and of collectives among ranks, follows the shapes and not the tensors.
+launches and collectives grows with the shapes and not with the tensors.
 """
 
 from __future__ import annotations
@@ -17,13 +17,13 @@ from .base import Group, ResilientOptimizer, Stepping
 from .core.state import State
 
 _ELEMENTS = 1 << 26
-"""The most in a cohort of several tensors. Gradients that are not contiguous are copied."""
+"""The most elements in a cohort of several tensors. Non-contiguous gradients are copied."""
 _COPIED_ELEMENTS = {"cpu": 1 << 20, "accelerator": 1 << 24}
 """The same, where the step always takes a temporary of the cohort's size."""
 
 
 class Cohort(NamedTuple):
-    """Parameters of one group, shape, device, age and way of sharding, with like gradients."""
+    """Parameters of one group, shape, device, step count, sharding and kind of gradient."""
 
     group: Group
     states: list[State]
@@ -31,7 +31,7 @@ class Cohort(NamedTuple):
 
     @property
     def first(self) -> State:
-        """Stands for all of them in `shape`, `size`, `step` and `shard`."""
+        """The first state. All members have its `shape`, `size`, `step` and `shard`."""
         return self.states[0]
 
     def members(self) -> Iterator[tuple[State, Tensor]]:
@@ -68,7 +68,7 @@ class CohortOptimizer(ResilientOptimizer):
         raise NotImplementedError
 
     def kinship(self, state: State) -> Hashable:
-        """What else the members of a cohort must have in common. The same on every rank."""
+        """A further key that the members of a cohort must share. It must be equal on all ranks."""
         return None
 
     def takes_copies(self, state: State) -> bool:
@@ -87,7 +87,7 @@ class CohortOptimizer(ResilientOptimizer):
                 yield cohort.group, param, update
 
     def _cohorts(self, stepping: Iterable[Stepping]) -> Iterator[Cohort]:
-        """Nothing here depends on a rank's own rows, so all ranks meet in the same collectives."""
+        """Nothing here depends on a rank's own rows, so all ranks call the same collectives."""
         filling: dict[Hashable, Cohort] = {}
         for group, state, param in stepping:
             grad, ranks = param.grad, state.shard.ranks

@@ -47,7 +47,7 @@ def madgrad_rule(
     weight = weight * shrink
     new_sum_sq, new_s = grad_sum_sq + gain * grad * grad, s + gain * grad
     displacement = _displacement(new_s, new_sum_sq, eps)
-    if x0 is None:  # the weights themselves stand for it
+    if x0 is None:  # without momentum, it follows from the current weights
         weight = weight + (_displacement(s, grad_sum_sq, eps) - displacement)
     else:
         weight = weight + (1 - momentum) * (x0 - weight - displacement)
@@ -80,11 +80,11 @@ class MADGRAD(ResilientOptimizer):
         super().__init__(params, defaults, **common)
 
     def slots(self, shape: Shape, group: Group) -> dict[str, Slot]:
-        # Late gradients weigh more: over an empty sum, a new entry would leap.
+        # Late gradients weigh more, so from a sum of zero a new entry's first step would be huge.
         grad_sum_sq = Slot(Role.SUM, 2, fill=Fill.MEAN)
         if not group["momentum"]:
             return {"grad_sum_sq": grad_sum_sq, "s": Slot(Role.SUM, 1)}
-        # The weights are rebuilt from `s` at every step, so it is no more to be narrowed than they.
+        # The weights are recomputed from `s` at every step, so it needs their precision.
         s = Slot(Role.SUM, 1, storage=FP32)
         return {"grad_sum_sq": grad_sum_sq, "s": s, "x0": Slot(Role.WEIGHTS, fill=Fill.WEIGHTS)}
 

@@ -1,7 +1,7 @@
 """Which rows of a parameter this rank holds, and the collectives that its statistics need.
 
-An algorithm asks `state.shard` for them. For a parameter that is not cut that is `WHOLE`, whose
-collectives return their argument, so one piece of code serves one process and many.
+An algorithm reaches them through `state.shard`. For a parameter that is not sharded that is
+`WHOLE`, whose collectives return their argument, so the same code runs in one process and many.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from ..tensors.regions import (
 
 
 def gradient(param: Any) -> Tensor:
-    """The gradient of the rows that this rank holds. A pending sum over the ranks is made."""
+    """The gradient of this rank's rows. A `Partial` gradient is reduced first."""
     grad = param.grad
     if not is_distributed(grad):
         return grad
@@ -39,7 +39,7 @@ def gradient(param: Any) -> Tensor:
 
 
 class RankGroup:
-    """The ranks of one process group. Tensors travel on `device`, if it is given."""
+    """A process group, and the device type that its collectives need, if they need one."""
 
     def __init__(self, group: dist.ProcessGroup, device: str | None = None) -> None:
         self.group, self.device = group, device
@@ -66,7 +66,10 @@ class RankGroup:
 
 
 class Shard:
-    """All the rows. Every rank must call the collectives in the same order, even with no rows."""
+    """A parameter that is not sharded, and the base class of one that is.
+
+    Every rank must call the collectives in the same order, even if it holds no rows.
+    """
 
     ranks: RankGroup | None = None
     """The ranks that hold the other rows."""
@@ -78,7 +81,7 @@ class Shard:
         return whole
 
     def gather(self, rows: Tensor, to: int | None = None) -> Tensor:
-        """All ranks' rows, everywhere or only on one member; the others get theirs back."""
+        """All ranks' rows, on every rank or only on the member `to`; the others get their own."""
         return rows
 
     def sum(self, partial: Tensor) -> Tensor:
@@ -93,11 +96,11 @@ class Shard:
         return by_row.mean(-1)
 
     def sum_runs(self, values: Tensor, length: int, runs: int) -> Tensor:
-        """Sum equal runs of a last axis of this `length`, which is spread as the rows are."""
+        """Sum `runs` equal segments of a last axis of full `length`, sharded as the rows are."""
         return values.unflatten(-1, (runs, -1)).sum(-1)
 
     def cuts(self, slot: ResolvedSlot) -> bool:
-        """Whether a slot is cut along with the rows. If not, every rank has all of it."""
+        """Whether a slot is sharded with the rows. If not, every rank has all of it."""
         return False
 
 
@@ -105,7 +108,7 @@ WHOLE = Shard()
 
 
 class RowShard(Shard):
-    """One of the runs of rows that `torch.chunk` makes. The last ones may be short or empty."""
+    """One of the chunks of rows that `torch.chunk` makes. The last ones may be short or empty."""
 
     ranks: RankGroup
 
@@ -151,14 +154,14 @@ class RowShard(Shard):
     def cuts(self, slot: ResolvedSlot) -> bool:
         axes = () if slot.axes == "opaque" else slot.axes
         follows = axes[:1] == (0,) and slot.shape[0] == self.length
-        # Births stay whole: they are few, and a block of rows is as old as its oldest.
+        # Births are replicated: they are small, and a block that spans ranks needs them all.
         return follows and slot.role is not Role.BIRTH and container_type(slot.storage).rowwise
 
     def local_shape(self, shape: Shape) -> Shape:
         return (self.stop - self.start, *shape[1:])
 
     def matches(self, tensor: Any) -> bool:
-        """Whether a DTensor is cut exactly as the parameter is."""
+        """Whether a DTensor has the parameter's mesh and placements."""
         return (tensor.device_mesh, tensor.placements) == (self.mesh, self.placements)
 
     def take(self, whole: Container) -> Container:
@@ -171,7 +174,7 @@ class RowShard(Shard):
 
 
 def shard_of(param: Any, label: str = "a parameter") -> Shard:
-    """How a parameter is cut. Refuses every way but one `Shard(0)` among `Replicate()`s."""
+    """How a parameter is sharded. Raises unless that is by one `Shard(0)` among `Replicate()`s."""
     if getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False):
         raise InvalidArgumentError(
             f"{label} was flattened by FullyShardedDataParallel, which hides its rows. Use "

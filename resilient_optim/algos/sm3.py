@@ -151,7 +151,7 @@ class SM3(CohortOptimizer):
             whole = operands | {"cover": Outer(first, ones, "mul")}
             dense = param.grad.float().to_dense()
             dispatch.run([Update(sm3_rule, weight, dense, {}, whole, state.seed)], backend)
-        # The other axes are kept up too, so that a dense gradient may follow.
+        # The other axes' accumulators are updated too, so that a dense gradient may follow.
         peaks = _peaks([touched.grad], [operands | {"cover": Outer(rows, ones, "mul")}], backend)
         for accumulator, peak in zip([rows, *others], peaks, strict=True):
             torch.maximum(accumulator, peak[0], out=accumulator)

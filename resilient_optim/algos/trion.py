@@ -147,7 +147,7 @@ class Trion(OwnerOptimizer):
 
     def update(self, group: Group, state: State, param: Tensor) -> Update | None:
         if group["use_muon"]:
-            return None  # it waits for its round
+            return None  # `_step_round` updates it
         return self.elementwise(adam_rule, state, param, adam_operands(group, state))
 
     def optimizer_step(self) -> None:
@@ -156,7 +156,7 @@ class Trion(OwnerOptimizer):
             self._step_round(tasks)
 
     def _step_round(self, tasks: list[MatrixTask]) -> None:
-        """Stage by stage, so that no rank waits for a message while it has a matrix to work on."""
+        """Run each stage for all matrices, so that ranks compute in parallel, then broadcast."""
         steps = [_MatrixStep(task) for task in tasks]
         for step in steps:
             step.orthogonalise()

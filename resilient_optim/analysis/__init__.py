@@ -1,1 +1,1 @@
-"""Summaries and comparisons of checkpoints, as data and as text."""
+"""Summaries, statistics and comparisons of checkpoints, as data, text and HTML."""

@@ -1,4 +1,4 @@
-"""From statistics to findings: what is wrong with a checkpoint's state, and what is only odd."""
+"""Turn a checkpoint's statistics into findings: errors, warnings and notes."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ Found = tuple[str, str | None, str]
 
 
 def diagnose(params: dict[str, Any]) -> list[dict[str, Any]]:
-    """The findings, gravest first."""
+    """The findings, most severe first."""
     found = [(name, *item) for name, stats in params.items() for item in _of_param(stats)]
     found += _across_params(params)
     order = list(KINDS)

@@ -89,7 +89,7 @@ def _findings(stats: dict[str, Any]) -> Iterator[str]:
 
 
 def _place(name: str) -> tuple[str, int | None]:
-    """A tensor's kind, which it shares with its likes in other layers, and its layer."""
+    """A tensor's name without its indices, and the number of its layer."""
     text, indices = split_indices(name)
     return "*".join(text), indices[0] if indices else None
 

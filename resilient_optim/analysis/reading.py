@@ -11,7 +11,7 @@ from ..serialization.opening import Location, StorageOptions, open_snapshot
 
 
 def checked(snapshot: Snapshot) -> Snapshot:
-    """Refuse slots whose parts are not as declared, before a kernel trusts their sizes."""
+    """Refuse slots whose parts are not as declared, since kernels do not check sizes."""
     for optimizer in snapshot.optimizers.values():
         for name, state in optimizer.params.items():
             for slot, held in state.slots.items():

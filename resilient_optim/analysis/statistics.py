@@ -30,7 +30,7 @@ _NEAR_BOUND = 1.05
 class Tally:
     """Counts, extremes and sums of the finite values among those that were added.
 
-    Signs and the spread of magnitudes take longer, and are counted only if it is `detailed`.
+    Signs and the histogram of magnitudes take longer, and are counted only if it is `detailed`.
     """
 
     def __init__(self, *, detailed: bool = False) -> None:
@@ -112,7 +112,7 @@ def statistics(snapshot: Snapshot, param: str | None = None) -> dict[str, Any]:
 
 
 def _read_once(held: SlotState) -> SlotState:
-    """The update and a slot's own statistics want the same rows, one right after the other."""
+    """Cache the last rows read, since the update and the slot's statistics read the same ones."""
 
     def remembering(ref: TensorRef) -> TensorRef:
         last: dict[range | None, Tensor] = {}
@@ -131,7 +131,7 @@ def _read_once(held: SlotState) -> SlotState:
 class _SlotTally(Tally):
     def __init__(self, held: SlotState) -> None:
         super().__init__(detailed=True)
-        # What is kept in a subspace means something there, and not in the weights' coordinates.
+        # State in a subspace is measured there: it is not a moment in the weights' coordinates.
         own_basis = held.slot.axes == "opaque" and "coefficients" in held.parts
         self.held, self.values = held, held.parts["coefficients"] if own_basis else decoded(held)
         self.saturated = 0

@@ -24,7 +24,7 @@ _WINDOWS, _WINDOW_ELEMENTS = 16, 1 << 15
 _ROOTS = {"MADGRAD": 1 / 3}
 _SIGN_DESCENT = ("Lion",)
 _SIZE_UNKNOWN = ("muon", "adafactor", "transformers_adafactor")
-"""They scale a step by norms of whole tensors, which the state does not hold."""
+"""Families that scale a step by norms of whole tensors, which the state does not hold."""
 
 
 def options_by_name(optimizer: OptimizerState) -> dict[str, dict[str, Any]]:
@@ -32,7 +32,7 @@ def options_by_name(optimizer: OptimizerState) -> dict[str, dict[str, Any]]:
 
 
 class ImpliedUpdate:
-    """One parameter's next update, if the next gradient is as the moments expect it.
+    """One parameter's next update, if the next gradient equals its current estimate.
 
     Weight decay and clipping are left out.
     """

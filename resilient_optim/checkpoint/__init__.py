@@ -1,1 +1,1 @@
-"""The public verbs: save, load, read and rebind."""
+"""`save`, `load`, `rebind` and `CheckpointManager`, in one process or on several ranks."""

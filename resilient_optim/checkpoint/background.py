@@ -1,4 +1,4 @@
-"""One job at a time in a thread that the interpreter waits for, and whose error is not lost."""
+"""Run one job at a time in a non-daemon thread, and hand its error to the caller."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ class Background:
             try:
                 outcome.set_result(job())
             except BaseException as error:
-                # Said at once too, for a program that ends without another call.
+                # Logged now too, in case the program ends without calling `collect`.
                 _log.error("%s failed: %s", printable(title), printable(str(error)))
                 traceback.clear_frames(error.__traceback__)
                 outcome.set_exception(error)

@@ -1,4 +1,4 @@
-"""`load` and `rebind`."""
+"""`load` and `rebind`: fill live objects from a checkpoint, or follow an edit to them."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`CheckpointManager`. It only joins the steps; see `docs/manager.md` for how they divide."""
+"""`CheckpointManager`, which ties together staging, writing, pruning and resuming."""
 
 from __future__ import annotations
 
@@ -250,7 +250,7 @@ class CheckpointManager:
         if received := vote.signals:
             try:
                 self.wait()
-            finally:  # an earlier save's failure is all the more reason for this one
+            finally:  # save even if the earlier save failed
                 if step != self._started:
                     self.save(step, metrics, blocking=True)
                 self.should_stop |= asks_to_stop(received)

@@ -1,4 +1,4 @@
-"""Find the checkpoint of a run to go on from."""
+"""Choose the checkpoint of a run to resume from, skipping those that fail."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ Attempt = Callable[[CheckpointInfo], Report]
 
 
 class Resumption(NamedTuple):
+    """The checkpoint that was loaded, its report, and what was skipped on the way."""
+
     saved: CheckpointInfo | None
     """None on a new run."""
     report: Report

@@ -1,4 +1,4 @@
-"""A manager's saves, each in two halves: the capture, and a job that may run in the background."""
+"""A manager's saves, each in two parts: the capture, and a job that may run in the background."""
 
 from __future__ import annotations
 
@@ -34,11 +34,12 @@ class SaveJobs:
         self._history, self._state_format = history, state_format
         self._writer = RunWriter(history, check_finite=check_finite)
         self.scanned = False
-        """Whether what the run held before this manager has been looked at."""
+        """Whether the checkpoints from before this manager have been listed."""
 
     def single(
         self, take: Callable[[], Snapshot], step: int, staging: Staging | None, overwrite: bool
     ) -> Job:
+        """Capture in one process, and return the job that writes and prunes."""
         early = self._place_early(step, overwrite)
         snapshot = for_single_process(take(), self._state_format)
         flat = staging.copy(snapshot) if staging else flatten(snapshot)
@@ -57,7 +58,7 @@ class SaveJobs:
         staging: Staging | None,
         overwrite: bool,
     ) -> Job:
-        """Only the first rank keeps the ledger."""
+        """The same on several ranks. Only the first one keeps the `RunHistory`."""
         placement: Placement | None = None
 
         def check() -> None:
@@ -84,7 +85,7 @@ class SaveJobs:
         )
 
     def _place_early(self, step: int, overwrite: bool) -> Placement | None:
-        """Where a refusal is likely, it should come from this call and not from a later one."""
+        """Place the step now if it may be refused, so that this call raises, not a later one."""
         history = self._history
         if self.scanned and (history.step is None or step > history.step):
             return None

@@ -1,4 +1,4 @@
-"""`save`."""
+"""`save`: capture the live objects, and write them as one checkpoint."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ def capture(training: TrainingState, step: int | None, weights: bool | Collectio
 
 
 def for_single_process(snapshot: Snapshot, state_format: str | None) -> Snapshot:
-    """A captured snapshot as one process writes it."""
+    """Refuse sharded tensors, which one process cannot write, and apply `state_format`."""
     if dist.is_available() and dist.is_initialized():
         refuse_partial(snapshot)
     return snapshot if state_format is None else in_format(snapshot, state_format)

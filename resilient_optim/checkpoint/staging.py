@@ -1,4 +1,4 @@
-"""The copy that a background save waits for, into host memory that is used again each time."""
+"""Copy a snapshot into reusable host buffers, so that training can go on during a save."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from ..tensors.memory import host_tensor
 from ..tensors.refs import MemoryRef, row_chunks, torch_dtype
 
 _LATER = "later"
+"""Marks a fingerprint that `finish` computes from the copy, outside the training thread."""
 
 
 class Staging:
@@ -28,9 +29,9 @@ class Staging:
         return self.hold(flatten(snapshot))
 
     def hold(self, flat: FlatSnapshot) -> FlatSnapshot:
-        """Put copies in the place of the tensors of `flat`, and return it."""
+        """Replace the tensors of `flat` by copies, and return it."""
         refs = {key: ref for section in flat.sections.values() for key, ref in section.items()}
-        # What no longer fits goes first, so that an edit of the model never needs two copies.
+        # Free the buffers that no longer fit first, so that a model edit never needs two copies.
         self._buffers = {k: held for k, held in self._buffers.items() if _fits(held, refs.get(k))}
         with torch.inference_mode(False), torch.no_grad():
             devices = {self._stage(key, ref) for key, ref in refs.items()}
@@ -64,7 +65,7 @@ def _fits(buffer: MemoryRef, ref: TensorRef | None) -> bool:
 
 
 def finish(flat: FlatSnapshot) -> FlatSnapshot:
-    """Work out from the copy what `Staging.copy` put off."""
+    """Compute the fingerprints that `Staging.copy` deferred."""
     for weight in flat.document["weights"].values():
         if weight["fingerprint"] == _LATER:
             weight["fingerprint"] = fingerprint(sample(flat.sections["model"][weight["parts"][""]]))

@@ -39,7 +39,7 @@ class Intervals:
         self._step, self._time = step, time.monotonic()
 
     def due(self, step: int) -> bool:
-        """Passing a multiple counts too, for loops that do not ask at every step."""
+        """Whether an interval has passed. A multiple of the steps that was skipped over counts."""
         if self._seconds and time.monotonic() - self._time >= self._seconds:
             return True
         if self._step is None:
@@ -48,17 +48,14 @@ class Intervals:
 
 
 class Signals:
-    """Notes signals for the training loop to act on. Handlers that were there still run."""
+    """Records signals for the training loop to act on. Earlier handlers still run."""
 
     def __init__(self, numbers: bool | Iterable[int]) -> None:
         self._received: list[int] = []
         self._previous: dict[int, Any] = {}
         self._process, self._open = os.getpid(), True
         try:
-            if isinstance(numbers, bool):
-                chosen = _USUAL if numbers else []
-            else:
-                chosen = list(numbers)
+            chosen = _USUAL if numbers is True else [] if numbers is False else list(numbers)
             for number in dict.fromkeys(chosen):
                 self._previous[number] = signal.signal(number, self._handle)
         except (ValueError, OSError, TypeError) as error:

@@ -1,4 +1,4 @@
-"""`read_weights`."""
+"""`read_weights`: a checkpoint's model tensors, with no optimizer."""
 
 from __future__ import annotations
 

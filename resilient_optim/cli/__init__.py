@@ -1,4 +1,4 @@
-"""`roptim`. Each module in `commands/` is one command, imported only when it is asked for."""
+"""The `roptim` command, which imports each module in `commands/` only when it is called."""
 
 from __future__ import annotations
 

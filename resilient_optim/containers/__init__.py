@@ -1,4 +1,4 @@
-"""Typed views over the plain tensors in `optimizer.state`."""
+"""Encodings of a slot, as typed views over the plain tensors in `optimizer.state`."""
 
 from .auto8bit import Auto8bit
 from .base import Container, container_type

@@ -1,4 +1,4 @@
-"""What every container offers, and the table of container kinds."""
+"""`Container`, the base class of all encodings, and the registry of their kinds."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Between values, containers and a snapshot's `SlotState`, a few rows at a time."""
+"""Encode and decode the slots of a snapshot lazily, a few rows at a time."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ def as_slot_state(slot: ResolvedSlot, container: Container) -> SlotState:
 
 
 def check_layout(state: SlotState, where: str) -> None:
-    """Refuse parts that are not what the declaration promises. Kernels trust their sizes."""
+    """Raise unless the parts have the declared shapes and dtypes, which kernels do not check."""
     slot = state.slot
     if slot.storage == PLAIN:
         return
@@ -88,7 +88,7 @@ def decoded(state: SlotState) -> TensorRef:
             slot.shape, "float32", lambda rows: open_container(state, rows).decode()
         )
         return streamed(by_rows)
-    kept: list[Callable[[slice], Tensor]] = []  # from the first rows that are read to the last
+    kept: list[Callable[[slice], Tensor]] = []  # the decoder, until the last rows are read
 
     def compute(rows: range | None) -> Tensor:
         if rows is None:
@@ -102,7 +102,7 @@ def decoded(state: SlotState) -> TensorRef:
 
 
 def streamed(ref: TensorRef) -> TensorRef:
-    """The same tensor, worked out in chunks when it is read whole, to bound the temporaries."""
+    """The same tensor, but a whole read is computed in chunks, to bound the temporaries."""
 
     def compute(rows: range | None) -> Tensor:
         chunks = list(row_chunks(ref.shape)) if rows is None else [rows]
@@ -129,10 +129,10 @@ def encoded(slot: ResolvedSlot, values: TensorRef) -> SlotState:
 
 
 class _Encoding:
-    """Encodes a chunk at a time for the first part, and keeps the others until they are read.
+    """Encodes a chunk when its first part is read, and caches the other parts until they are.
 
-    Those are scales or the like, a small fraction of the whole. Read in any other order, the parts
-    are still right, and still take little memory, but are encoded once each.
+    The others are scales or the like, a small fraction of the whole. If the parts are read in
+    another order, they are still correct and memory stays bounded, but each is encoded separately.
     """
 
     def __init__(self, slot: ResolvedSlot, values: TensorRef) -> None:
@@ -171,7 +171,7 @@ class _Encoding:
             piece = self._piece(name, rows[done : done + step])
 
     def _piece(self, name: str, rows: range | None) -> Tensor:
-        """The part from the first of `rows` on. A piece that was kept may be of another length."""
+        """The part from the first of `rows` on. A cached piece may have another length."""
         start = 0 if rows is None else rows.start
         if (kept := self._spare[name].pop(start, None)) is not None:
             return kept()
@@ -184,7 +184,7 @@ class _Encoding:
 
 
 def _set_aside(tensor: Tensor) -> Callable[[], Tensor]:
-    """Keep a tensor off the heap, where it would pin the freed chunks on either side of it."""
+    """Move a tensor to its own pages. On the heap, it would keep freed chunks from the system."""
     if not tensor.is_cpu or tensor.nbytes < mmap.PAGESIZE:
         return lambda: tensor
     pages, shape, dtype = mmap.mmap(-1, tensor.nbytes), tensor.shape, tensor.dtype

@@ -18,6 +18,7 @@ from .base import Container, Layout
 
 FACTORED = Storage("factored")
 FACTORED_MAXIMA = Storage("factored", options=(("keeps", "maxima"),))
+"""None of our optimizers uses it. It is part of the format, so a custom one may have."""
 
 
 class Factored(Container):

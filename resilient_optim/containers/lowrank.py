@@ -65,7 +65,7 @@ class LowRank(Container):
 
     @property
     def indices(self) -> Tensor:
-        """Within the basis, whatever a file has held."""
+        """The chosen basis vectors, clamped so that a corrupt file cannot index out of range."""
         return self.parts["indices"].clamp(0, min(matrix_shape(self.shape)) - 1)
 
     def vectors(self) -> Tensor:

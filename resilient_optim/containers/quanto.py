@@ -1,4 +1,4 @@
-"""An optimum-quanto 8-bit weight, seen as values to decode and to store again."""
+"""An optimum-quanto 8-bit weight, with the `decode` and `store` of a container."""
 
 from __future__ import annotations
 

@@ -21,7 +21,7 @@ def run(checkpoint: Path, last_step: int, edit: bool) -> None:
     torch.manual_seed(0)
     model = LanguageModel(dropout=0.05)
     if edit:
-        # Surgery starts from the trained weights, and by them the moved layer is then recognised.
+        # Edit the trained weights, so that the load can recognise the moved layer by its values.
         load(checkpoint, Adam8bit(model), model)
         model.add_tokens(len(WORDS))
         model.layers.insert(1, Block(64, 4, 256, dropout=0.05).silence())

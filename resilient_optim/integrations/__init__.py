@@ -1,5 +1,5 @@
-"""Our optimizers and checkpoints inside other libraries' training loops. See `docs/trainers.md`.
+"""Our optimizers and checkpoints in Transformers, Accelerate and Lightning.
 
-Each of `transformers`, `accelerate` and `lightning` here imports the library of its name, and
-nothing else in the package imports them.
+Each of the modules `transformers`, `accelerate` and `lightning` imports the library of its name,
+and nothing else in the package imports them. See `docs/trainers.md`.
 """

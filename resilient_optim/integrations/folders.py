@@ -1,4 +1,4 @@
-"""A Trainer's `checkpoint-N` folders on any store: which to resume, and moving their files."""
+"""A trainer's numbered checkpoint folders on any store: which to resume, rotation and copying."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ _CHUNK_BYTES = 16 << 20
 
 @dataclass
 class TrainerFolder:
-    """`url` is as the user spelt it: unlike the store's, it still has its credentials."""
+    """A trainer's output folder, or a checkpoint in it. `url` may hold credentials."""
 
     url: str
     options: StorageOptions = None
@@ -66,7 +66,7 @@ class TrainerFolder:
         return text
 
     def why_skipped(self) -> str | None:
-        """One that was finished and lost a file afterwards is not skipped: that is an error."""
+        """Why a resume skips it, or None. A finished one that lost a file is an error instead."""
         if self.saved:
             return self.saved.problem if self.saved.status == "non-finite" else None
         return None if self.trainer_state() else "Its save was cut short."
@@ -80,17 +80,17 @@ def merged(local: TrainerFolder, remote: TrainerFolder | None) -> dict[int, Trai
 
 def newest(checkpoints: dict[int, TrainerFolder]) -> TrainerFolder | None:
     """None if no save was ever finished."""
-    spoilt = None
+    nonfinite = None
     for _, folder in sorted(checkpoints.items(), reverse=True):
         if (problem := folder.why_skipped()) is None:
             return folder
-        spoilt = spoilt or (folder if folder.saved else None)
+        nonfinite = nonfinite or (folder if folder.saved else None)
         text = f"Skipped {folder.store.url}. {problem}"
         warnings.warn(printable(text), ResilientOptimWarning, stacklevel=3)
-    if spoilt:
+    if nonfinite:
         raise CorruptCheckpointError(
-            f"Every finished checkpoint has non-finite values, {spoilt.store.url} too. Name one to "
-            "resume it all the same, or start again in another location."
+            f"Every finished checkpoint has non-finite values, {nonfinite.store.url} too. Name "
+            "one to resume it all the same, or start again in another location."
         )
     return None
 
@@ -111,21 +111,21 @@ def set_aside(run: TrainerFolder, after: int) -> list[str]:
 
 
 def rotate(run: TrainerFolder, limit: int | None, protected: Collection[int]) -> None:
-    """The Trainer's rule, for a URL: the oldest go first, and earlier unfinished ones too."""
+    """Apply `save_total_limit` at a URL: remove the oldest, and unfinished ones before them."""
     if not limit or limit < 0:
         return
     folders = run.checkpoints()
     ages = {step: f.saved.created for step, f in folders.items() if f.saved and f.saved.id}
     spare = sorted(ages.keys() - set(protected), key=lambda step: (ages[step], step))
-    doomed = spare[: max(0, len(ages) - limit)]
+    expired = spare[: max(0, len(ages) - limit)]
     for step, folder in folders.items():
-        outlived = step < max(doomed, default=0) and step not in protected
-        if step in doomed or (outlived and not folder.saved and not folder.has(TRAINER_STATE)):
+        outlived = step < max(expired, default=0) and step not in protected
+        if step in expired or (outlived and not folder.saved and not folder.has(TRAINER_STATE)):
             remove(folder.store)
 
 
 def remove(store: Store) -> None:
-    """The manifest goes first, so that what an interruption leaves is not taken for whole."""
+    """Remove a folder, the manifest first, so that an interruption leaves no broken checkpoint."""
     if store.is_link():
         os.unlink(store.url)
         return

@@ -156,7 +156,7 @@ class ResilientStrategyMixin(_Base):
             hyperparameters=self._hyperparameters,
             storage_options=self._storage_options,
         )
-        report.extras.clear()  # Lightning has had them
+        report.extras.clear()  # Lightning has loaded them already
         checkpoint["lr_schedulers"].clear()  # or it would load them again, by position
         if self.is_global_zero and set(report.counts()) - {"kept"}:
             print(report)

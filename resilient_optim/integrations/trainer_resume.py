@@ -36,7 +36,7 @@ def find(place: TrainerFolder) -> TrainerFolder:
 
 
 def _refuse_overwritten(place: TrainerFolder) -> None:
-    """A stock Trainer that reuses the folder leaves our older checkpoint in it."""
+    """Refuse a folder in which a stock Trainer has saved over our older checkpoint."""
     times = {entry.name: entry.modified or 0 for entry in place.store.entries()}
     if times.get("optimizer.pt", 0) > times.get(MANIFEST, 0):
         raise CorruptCheckpointError(

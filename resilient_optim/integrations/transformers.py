@@ -173,10 +173,10 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             warnings.warn(text, ResilientOptimWarning, stacklevel=2)
 
     def _save_scaler(self, output_dir: str) -> None:
-        """It is in our checkpoint."""
+        """Nothing to do: our checkpoint holds the scaler."""
 
     def _save_rng_state(self, output_dir: str) -> None:
-        """It is in our checkpoint."""
+        """Nothing to do: our checkpoint holds the generators."""
 
     # Resuming
 
@@ -214,7 +214,7 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
                 self._resuming = self._restore_generators = None
 
     def _find_best(self, state: dict[str, Any], source: TrainerFolder) -> None:
-        """The path that was recorded may be another machine's."""
+        """Make `best_model_checkpoint` a local folder: the saved path may be of another host."""
         step, recorded = state.get("best_global_step"), state.get("best_model_checkpoint")
         if not step or os.path.isdir(recorded or ""):
             return

@@ -1,4 +1,4 @@
-"""Gather updates by kernel into tables, so that each kernel runs once over all of its tensors."""
+"""Group updates by kernel, so that each kernel is launched once for all of its tensors."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ class Backend(Protocol):
     """What `cpu.backend` and `gpu.backend` offer."""
 
     BLOCKS_PER_UNIT: int
-    """An update's unit of work."""
+    """The blocks in one unit of work of an update."""
     TILE: tuple[int, int]
     """A reduction's unit of work, in rows and columns."""
     ALIGNMENT: int
-    """Tensors whose rows are a multiple of this long are kept apart from the others."""
+    """Tensors whose row length is a multiple of this get a launch apart from the others."""
 
     def trusts(self, signature: Signature, scalars: list[float], device: torch.device) -> bool:
         """Whether `backend="auto"` may use the kernel that is generated for a signature."""
@@ -93,21 +93,21 @@ def _tiles(backend: Backend, geometry: tuple[int, int]) -> tuple[int, int]:
 
 
 class Batch:
-    """Updates that wait for `run`. With `checked`, a backend may refuse a kernel it distrusts."""
+    """Updates that are queued for `run`. With `checked`, a kernel must pass a check first."""
 
     def __init__(self, checked: bool) -> None:
         self.jobs: dict[tuple[Signature, torch.device, bool], Job] = {}
         self._checked = checked
 
     def add(self, backend: Backend, update: Update, position: int) -> bool:
-        """Take an update, unless no kernel covers it."""
+        """Queue an update. Returns False if no kernel covers it."""
         grad, stored = update.grad, [*update.states.values(), update.weight]
         codecs = [item.codec for item in stored]
         if not _is_plain(grad) or not CODECS.issuperset(codecs):
             return False
         device, shape = grad.device, grad.shape
         written = [part for item in stored for part in item.parts.values()]
-        # A kernel trusts its addresses. What does not fit gets torch's own treatment, or error.
+        # A kernel checks no bounds, so any mismatch is left to the torch path to handle or refuse.
         if any(i.shape != shape for i in stored) or any(p.device != device for p in written):
             return False
         kinds, scalars, inputs = _operands(update.operands, grad)
@@ -128,7 +128,7 @@ class Batch:
             job.written += written
             job.members.append(position)
             return True
-        # Other layouts go through row-major copies, at once, so that the copies do not pile up.
+        # Non-contiguous tensors are updated now, through copies that are then freed.
         copies = [tensor.contiguous() for tensor in tensors]
         job = Job(backend, signature, device)
         job.add(geometry, copies, scalars, update.seed, update.offset)
@@ -154,7 +154,7 @@ def reduce(backend: Backend, reductions: Sequence[Reduction], checked: bool) -> 
         return None
     described = [_operands(reduction.operands, grad) for reduction in reductions]
     kinds, scalars, _ = described[0]
-    # A kernel trusts its addresses.
+    # A kernel checks no bounds, so all members must have one shape, dtype and device.
     forms = {(r.expression, r.grad.shape, r.grad.dtype, r.grad.device) for r in reductions}
     if len(forms) > 1 or any(own != kinds for own, _, _ in described):
         return None

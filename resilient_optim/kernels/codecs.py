@@ -26,7 +26,7 @@ SIGNED_NAN = 128
 POSITIVE_STEPS = 253
 POSITIVE_NAN = 255
 _FUSED_FROM = 1 << 18
-"""Larger tensors on the CPU are worth loading a kernel for. The torch path's chunks are not."""
+"""CPU tensors above this size use a fused kernel. The torch path's own chunks stay below it."""
 
 
 def round_to(values: Tensor, dtype: torch.dtype, noise: Tensor | None = None) -> Tensor:
@@ -70,7 +70,7 @@ def _unblock(blocks: Tensor, shape: tuple[int, ...]) -> Tensor:
 def _fused(action: str, codec: str, tensor: Tensor, *rest: Tensor) -> Any:
     if not tensor.is_cpu or tensor.numel() <= _FUSED_FROM:
         return None
-    from . import transcoding  # whose kernels are written from this module's constants
+    from . import transcoding  # here, since the kernels that it loads import this module
 
     return getattr(transcoding, action)(codec, tensor, *rest)
 

@@ -1,4 +1,4 @@
-"""4-bit codes and top-k selection over the blocks of a flat tensor, a few blocks at a time."""
+"""MicroAdam's state: 4-bit codes and top-k selection over the blocks of a flat tensor."""
 
 from __future__ import annotations
 
@@ -101,7 +101,7 @@ class Selection(NamedTuple):
         return part[row, start:stop].view(span.blocks, -1)
 
     def read(self, row: int, span: Span) -> tuple[Tensor, Tensor]:
-        """Positions and values. The positions lie in their block whatever a file has held."""
+        """Positions and values. Positions are clamped to the block, in case a file was corrupt."""
         positions = self._entries(self.indices, row, span).long().clamp_(0, span.width - 1)
         return positions, self._entries(self.values, row, span).float()
 
@@ -115,7 +115,7 @@ class Selection(NamedTuple):
 
 
 class MicroAdamState(NamedTuple):
-    """One parameter's state."""
+    """One parameter's window of sparse gradients, and its quantised error."""
 
     window: Selection
     error: FourBit
@@ -129,10 +129,12 @@ class MicroAdamState(NamedTuple):
 
 
 class MicroAdamScalars(NamedTuple):
+    """The numbers of one MicroAdam step, which all of its tensors share."""
+
     newest: int
     """The row of the window that this step fills."""
     gains: list[tuple[float, float]]
-    """By age, a row's weights in the two moments."""
+    """For each row of the window, newest first, its weights in the two moments."""
     lr: float
     eps: float
     alpha: float

@@ -23,7 +23,7 @@ _AUTOMATIC = {"cpu": "numba", "cuda": "triton"}
 
 @cache
 def load(name: str) -> Any:
-    """A fused backend's module, or the `ImportError` that stands in its way."""
+    """A fused backend's module, or the `ImportError` from importing it."""
     try:
         return import_module(_MODULES[name], __package__)
     except ImportError as error:
@@ -31,6 +31,7 @@ def load(name: str) -> Any:
 
 
 def _obstacle(name: str, device: torch.device) -> str | None:
+    """Why a backend cannot run on a device, or None if it can."""
     module = load(name)
     if isinstance(module, ImportError):
         return f"{name.title()} cannot be imported ({module}). Install {name}"
@@ -47,7 +48,7 @@ def check_backend(backend: str, device: torch.device) -> None:
 
 @cache
 def choose(backend: str, device: torch.device) -> Backend | None:
-    """The fused backend for a device, or None for the torch path. Warns once about a lack."""
+    """The fused backend for a device, or None for the torch path. Warns once if it is missing."""
     check_backend(backend, device)
     name = _AUTOMATIC.get(device.type, "torch") if backend == "auto" else backend
     if name == "torch":

@@ -1,4 +1,4 @@
-"""Trace a rule into a list of operations, from which a backend writes its kernel."""
+"""Trace a rule into a graph of operations, from which a backend generates its kernel."""
 
 from __future__ import annotations
 
@@ -31,9 +31,9 @@ def _binary(op: str) -> tuple[Callable[[Expr, Any], Expr], Callable[[Expr, Any],
 class Expr:
     """A value inside a traced rule.
 
-    A `uniform` value is the same for every element. Backends work those out in float64, as Python
-    does on the torch path, and round to float32 where they meet an element: `1 - 0.999` in
-    float32 would be off by 1e-5.
+    A `uniform` value is the same for every element. Backends compute those in float64, as Python
+    does on the torch path, and round to float32 only to combine them with an element: `1 - 0.999`
+    in float32 would be off by 1e-5.
     """
 
     def __init__(self, op: str, args: tuple[Any, ...], uniform: bool) -> None:
@@ -100,7 +100,7 @@ class Expr:
 
 
 def in_order(outputs: list[Expr]) -> list[Expr]:
-    """Every node that the outputs need, each once and after its arguments."""
+    """The nodes that the outputs depend on, in topological order."""
     ordered: dict[int, Expr] = {}
 
     def visit(node: Expr) -> None:

@@ -58,7 +58,7 @@ def _fused(
 
 
 def _fit(work: Tensor, states: list[MicroAdamState]) -> bool:
-    """Whether the tensors are exactly what a kernel, which checks nothing, takes them for."""
+    """Whether the tensors have the dtypes, shapes and layout that the kernels assume."""
     size, device, (window, error) = work.shape[1], work.device, states[0]
     entries = len(window.values), kept(size, window.block, window.density)
     extremes = torch.bfloat16, (-(-size // error.block),)
@@ -71,7 +71,7 @@ def _fit(work: Tensor, states: list[MicroAdamState]) -> bool:
 
 
 def _agrees(block: int, alpha: float, device: torch.device) -> bool:
-    """Three steps on two made-up tensors, each with a short last block."""
+    """Compare Triton with the torch path: three steps on two tensors with a short last block."""
     size, generator = 2 * block + 5077, torch.Generator().manual_seed(0)
     grads = torch.randn(3, 2, size, generator=generator, dtype=torch.float32, device="cpu")
 
@@ -95,7 +95,7 @@ def _agrees(block: int, alpha: float, device: torch.device) -> bool:
             changes = step(list(pair), states, step=number, backend=backend)
         return [*changes, *(state.error.codes.float() for state in states)]
 
-    # A last bit of difference now and then sends a code to its neighbour, and the next step on.
+    # A difference in the last bit can change a code, and with it the later steps of that entry.
     return all(
         torch.isclose(ours, theirs, rtol=1e-3, atol=1e-6).float().mean() >= 0.99
         for ours, theirs in zip(outcome("triton"), outcome("torch"), strict=True)

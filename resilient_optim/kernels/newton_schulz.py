@@ -11,7 +11,7 @@ from . import dispatch
 
 Coefficients = Sequence[tuple[float, float, float]]
 _PER_GRAM = 3
-"""Iterations from one Gram matrix. Each magnifies its rounding errors up to 17 times."""
+"""Iterations before the Gram matrix is recomputed. Each magnifies its error up to 17 times."""
 
 
 def newton_schulz(
@@ -47,8 +47,11 @@ def _iterate(x: Tensor, a: float, b: float, c: float) -> Tensor:
 
 
 def _iterate_on_gram(x: Tensor, coefficients: Coefficients) -> Tensor:
-    """Several iterations for the two long products of one. Each only multiplies `x` by a
-    polynomial in its Gram matrix, and the next Gram matrix follows from that."""
+    """Several iterations with only two products that involve the long side of `x`.
+
+    Each iteration multiplies `x` by a polynomial in its Gram matrix, and the next Gram matrix
+    follows from that polynomial alone.
+    """
     gram = (x @ x.mT).double()
     total = identity = torch.eye(len(x), dtype=gram.dtype, device=x.device)
     for a, b, c in coefficients:

@@ -1,4 +1,4 @@
-"""What a rule may use besides arithmetic, comparisons and `abs`. All of them pass NaN on."""
+"""What a rule may use besides arithmetic, comparisons and `abs`. All of them propagate NaN."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Value = Any
 """Inside a rule: a tensor, a number or a traced expression, depending on the backend."""
 
 RCBRT_BITS = 0x54A21D2A
-"""Less a third of the bit pattern of x, this is x ** (-1/3) to 4%: the operation "rough_rcbrt"."""
+"""This minus a third of x's bit pattern is x ** (-1/3) to 4%: the operation "rough_rcbrt"."""
 
 
 def _traced(*values: Value) -> bool:

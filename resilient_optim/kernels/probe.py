@@ -1,4 +1,4 @@
-"""Made-up work for a kernel's signature, on which a backend can be compared with the torch path."""
+"""Synthetic inputs for a kernel's signature, to compare a backend with the torch path."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _BLOCKWISE = {
 
 
 class SampleContainer:
-    """Values in any codec that the kernels know: the least that an `Update` needs."""
+    """A minimal `Encoded`, in any codec that the kernels know."""
 
     def __init__(self, codec: str, values: Tensor) -> None:
         self.codec, self.shape = codec, tuple(values.shape)
@@ -59,13 +59,13 @@ class SampleContainer:
 def sample(
     signature: Signature, scalars: Sequence[float], shape: tuple[int, ...], device: torch.device
 ) -> Any:
-    """An `Update` or a `Reduction`, the same at every call. Torch's generators are left alone."""
+    """An `Update` or a `Reduction` on fixed random data. Torch's generators are not used."""
     generator = torch.Generator().manual_seed(0)
 
     def draw(size: Sequence[int], codec: str = "float32", signed: bool = False) -> Tensor:
         values = torch.randn(size, generator=generator, dtype=torch.float32, device="cpu") / 64
         values = values > 0 if codec == "bits" else values
-        # What a dense state or an operand means is unknown here, so it must bear a square root.
+        # The rule may take the square root of any dense state or operand, so none is negative.
         return (values if signed or codec == "signed" else values.float().abs()).to(device)
 
     numbers = iter(scalars)

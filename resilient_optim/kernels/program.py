@@ -23,7 +23,7 @@ Kinds = tuple[tuple[str, str | bool | None], ...]
 
 
 class Signature(NamedTuple):
-    """All that a kernel is specialised for. Shapes and numbers are not among it."""
+    """Everything that a kernel is specialised for. Shapes and scalars are not part of it."""
 
     rule: Callable[..., Any]
     weight: str
@@ -44,11 +44,13 @@ class Input(NamedTuple):
 
 
 class Program(NamedTuple):
+    """A traced rule with its inputs and outputs."""
+
     inputs: list[Input]
     """The gradient, the states, the weight, and the tensor operands."""
     scalars: list[str]
     written: list[Input]
-    """The states and the weight. A position here is a lane of noise."""
+    """The states and the weight. Each one's position is its lane of rounding noise."""
     results: list[Expr]
     """Their new values, or the one value to reduce."""
     reduces: tuple[How, How] | None

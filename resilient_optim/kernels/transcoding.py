@@ -1,4 +1,4 @@
-"""The 8-bit codes of large CPU tensors through the fused kernels, which give the same bits."""
+"""Encode and decode large 8-bit CPU tensors with fused kernels, bit for bit as in `codecs`."""
 
 from __future__ import annotations
 

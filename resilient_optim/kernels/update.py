@@ -20,7 +20,7 @@ A slot that a group does not keep has the default None and is returned as None.
 
 
 class Encoded(Protocol):
-    """Stored values that can be decoded and written back. Containers are such."""
+    """Stored values that can be decoded and written back. Every container is one."""
 
     parts: dict[str, Tensor]
     """The tensors, in the order in which a fused kernel takes them."""
@@ -30,7 +30,7 @@ class Encoded(Protocol):
 
     @property
     def codec(self) -> str:
-        """Tells a fused backend how to read `parts`. One that it lacks means the torch path."""
+        """Tells a fused backend how to read `parts`. An unknown codec takes the torch path."""
 
     @property
     def rounds(self) -> bool:

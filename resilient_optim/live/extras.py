@@ -1,4 +1,4 @@
-"""What is saved beside the optimizer and the weights: schedulers, generators, any plain data."""
+"""Get and set the state of extras: schedulers, random generators and plain data."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def accessor(item: Any) -> Accessor | None:
 
 
 def fill_in_place(item: Any, value: Any) -> bool:
-    """Put saved plain data into the caller's own object, if it is one that can change."""
+    """Copy saved plain data into the caller's object. Returns False if that is not possible."""
     if type(item) is type(value) and isinstance(item, dict | set):
         item.clear()
         item.update(value)

@@ -1,4 +1,4 @@
-"""A live model's tensors, under names that no training wrapper changes."""
+"""A live model's parameters, buffers and extra state, by names without training wrappers."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class _Dequantised(TensorRef):
 
 
 def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
-    """The plain tensors that hold the values: the tensor itself, or a quantised one's insides."""
+    """The plain tensors that hold the values: the tensor itself, or a subclass's inner ones."""
     if not hasattr(tensor, "__tensor_flatten__") or is_distributed(tensor):
         return {"": tensor}
     return {
@@ -64,7 +64,7 @@ def _modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Modu
 
 
 def _reshard(modules: Iterable[nn.Module]) -> None:
-    """After a forward pass alone, FSDP2 leaves gathered copies in the parameters' place."""
+    """After a forward pass with no backward, FSDP2 leaves the parameters unsharded."""
     fsdp = sys.modules.get("torch.distributed.fsdp")
     if kind := getattr(fsdp, "FSDPModule", None):
         for module in modules:
@@ -73,6 +73,8 @@ def _reshard(modules: Iterable[nn.Module]) -> None:
 
 
 class LiveModel:
+    """An index of a module's tensors. A tied tensor is listed once, under its first name."""
+
     def __init__(self, model: nn.Module) -> None:
         if not isinstance(model, nn.Module):
             raise InvalidArgumentError(

@@ -1,4 +1,4 @@
-"""One live optimizer, ours or anyone's: described as a snapshot, and filled from one."""
+"""Read the state of one live optimizer, ours or any other, as a snapshot, and install new state."""
 
 from __future__ import annotations
 
@@ -49,6 +49,8 @@ def options_of(group: dict[str, Any], where: str) -> dict[str, Any]:
 
 
 class LiveOptimizer:
+    """An optimizer without its framework's wrappers, with a name for each parameter."""
+
     def __init__(self, key: str, optimizer: Optimizer, model: LiveModel | None) -> None:
         self.key, self.model = key, model
         self.optimizer: Any = unwrap(optimizer)
@@ -109,13 +111,13 @@ class LiveOptimizer:
             for name, param in zip(names, group["params"], strict=True):
                 yield name, param, group
 
-    # Describing
+    # Reading
 
     def is_frozen(self, param: Tensor) -> bool:
         return self.optimizer.is_frozen(param) if self.ours else not param.requires_grad
 
     def outline(self) -> OptimizerState:
-        """Groups and parameters, without state."""
+        """The groups and parameters, without state."""
         groups = [
             Group(list(dict.fromkeys(names)), options_of(group, f"param_groups[{index}]"))
             for index, (names, group) in enumerate(
@@ -185,7 +187,7 @@ class LiveOptimizer:
         place = partial(slot_region, self.optimizer, self.members[name][0], held.slot)
         return {part: place(ref.shape) for part, ref in held.parts.items()}
 
-    # Filling
+    # Installing
 
     def install(
         self, state: OptimizerState, plans: list[GroupPlan], shared: dict[Any, Any]
@@ -199,7 +201,7 @@ class LiveOptimizer:
             optimizer.load_state_dict(optimizer.state_dict() | own)
         optimizer.state.clear()
         if self.ours:
-            optimizer.refresh()  # lets go of the old tensors before the new ones reach a device
+            optimizer.refresh()  # frees the old tensors before the new ones reach the device
         optimizer.state.update(shared)
         parking = Parking()
         for name, held in state.params.items():
@@ -249,16 +251,16 @@ class LiveOptimizer:
     def _placed(self, key: str, tensor: Tensor, name: str) -> Tensor:
         param, group = self.members[name]
         if self.ours:
-            return tensor.contiguous()  # the optimizer moves it when it takes note
+            return tensor.contiguous()  # `refresh` moves it to the device
         if key == STEP and not (group.get("fused") or group.get("capturable")):
             return tensor.cpu()
         if tensor.shape == param.shape and not param.is_contiguous():
-            # Fused optimizers walk the weights and the state in step, in memory order.
+            # Fused optimizers assume that the state has the same strides as the weights.
             return torch.empty_like(param, dtype=tensor.dtype).copy_(tensor)
         return tensor.to(param.device)
 
     def unpark(self) -> None:
-        """Give parked state to the parameters that have joined a group."""
+        """Install the parked state of the parameters that have since joined a group."""
         parking = parking_of(self.optimizer)
         names = {id(param): name for name, (param, _) in self.members.items()}
         for key, parked in list(parking.items()):

@@ -1,4 +1,4 @@
-"""State of parameters that are in no group for now, kept with the optimizer until they are."""
+"""Parked state: that of parameters in no group, such as frozen ones, kept until they join one."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ PARKING = "_resilient_optim_parking"
 class Parked:
     state: ParamState
     param: Tensor | None
-    """The parameter itself, if the model was at hand."""
+    """The parameter itself, if the load was given the model."""
 
 
 class Parking(dict[str, Parked]):
-    """By name. The tensors stay in host memory."""
+    """Parked state by parameter name. The tensors stay in host memory."""
 
 
 def parking_of(optimizer: Optimizer) -> Parking:

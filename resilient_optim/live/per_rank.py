@@ -22,6 +22,8 @@ _RNG = "runtime/rng"
 
 
 class RankInfo(NamedTuple):
+    """This process's rank in a process group, and the group's size."""
+
     rank: int
     size: int
 
@@ -35,7 +37,10 @@ def all_extras(snapshot: Snapshot) -> dict[str, Extra]:
 
 
 def as_saved_by(rank: int, snapshot: Snapshot, differing: Container[str]) -> Snapshot:
-    """`differing` has the keys of `all_extras` under which the first rank holds something else."""
+    """The snapshot that one rank writes.
+
+    `differing` has the keys of `all_extras` whose values are not the same as on the first rank.
+    """
     if rank == 0:
         return snapshot
     own = {f"rank-{rank}/{k}": e for k, e in all_extras(snapshot).items() if k in differing}

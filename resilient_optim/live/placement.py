@@ -1,4 +1,4 @@
-"""Which rank holds what of an optimizer's state, for ours and for anyone's."""
+"""Which rank holds which rows of an optimizer's state, for our optimizers and any other."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ def owner_of(optimizer: Any, param: Tensor) -> int | None:
 
 
 def follows_rows(optimizer: Any, param: Tensor, slot: ResolvedSlot) -> bool:
+    """Whether a slot is sharded as its parameter's rows are."""
     if not is_distributed(param) or slot.storage == PLAIN or not slot.shape:
         return False
     if hasattr(optimizer, "follows_rows"):
@@ -35,7 +36,7 @@ def slot_region(optimizer: Any, param: Tensor, slot: ResolvedSlot, shape: Shape)
 
 
 def with_owner(held: SlotState, owner: int) -> SlotState:
-    """A slot that one rank keeps, with parts that say so on every rank."""
+    """A slot that one rank keeps, with that rank as the region of its parts on every rank."""
     slot = held.slot
     if slot.storage == PLAIN or not slot.shape:
         return held

@@ -63,7 +63,7 @@ def follow_edit(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) 
 def _capture_before(
     before: TrainingState, now: LiveModel, weights: dict[str, Weight]
 ) -> tuple[Snapshot, dict[str, Tensor]]:
-    """The optimizers as a snapshot, and the parameters that its names stand for."""
+    """The optimizers as a snapshot, and the parameter for each of its names."""
     saved = before.capture_optimizers()
     saved.source = "The optimizer"
     params: dict[str, Tensor] = {}
@@ -91,7 +91,7 @@ def _capture_before(
 
 
 def _replacement(old: Weight, added: dict[str, Weight]) -> list[str]:
-    """The one new parameter that took over values from a replaced, nameless one."""
+    """The name of the only new parameter that has values of a replaced, unnamed one."""
     candidates = [name for name, new in added.items() if is_derived_from(new, old)]
     if len(candidates) != 1:
         return []

@@ -1,4 +1,4 @@
-"""Put a snapshot into a live run: plan, read everything, and only then change anything."""
+"""Load a snapshot into live objects: plan, read everything, and only then change anything."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ def restore(
     hyperparameters: Policy = "saved",
     announce: bool = False,
 ) -> Report:
-    """With `announce`, changes to the state raise a warning too: for callers who see no report."""
+    """Plan, read and apply. `announce` warns of changes, for callers that ignore the report."""
     restoration = prepare(
         training, saved, weights=weights, migrate=migrate, hyperparameters=hyperparameters
     )
@@ -140,7 +140,7 @@ def read_all(snapshot: Snapshot, training: TrainingState) -> None:
 
 
 class Restoration:
-    """Building one does all the reading. `apply` then either succeeds or undoes itself."""
+    """A planned load. The constructor does all the reading, and `apply` changes the objects."""
 
     def __init__(
         self,
@@ -194,7 +194,7 @@ class Restoration:
         self._stage(f"extras[{name!r}]", item, state)
 
     def _policy(self, key: str) -> Policy:
-        """The rates of another kind of optimizer mean nothing to this one."""
+        """Under another family of optimizer the saved rates do not apply, so the live ones stay."""
         same_family = (
             self.saved.optimizers[self.plan.paired[key]].family
             == self.training.optimizers[key].family
@@ -219,7 +219,7 @@ class Restoration:
             self.report.warnings.append(f"No module takes the extra state saved for {name!r}.")
 
     def _check_unscheduled(self) -> None:
-        """A scheduler that is out of reach will overrule the rate that has just been decided."""
+        """Warn if a scheduler that was not passed in will overwrite the loaded rate."""
         if not self.saved.runtime:
             return  # a bare state_dict, whose scheduler is loaded by a call of its own
         for key in self.training.optimizers.keys() - {key for _, key, _ in self.schedulers}:

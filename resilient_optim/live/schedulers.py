@@ -1,4 +1,4 @@
-"""Make a scheduler's saved state follow the groups, which it knows only by position."""
+"""Reorder a scheduler's saved per-group lists to match the live groups."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ _SETTINGS = frozenset(
     | {"start_factor", "end_factor", "factor", "patience", "threshold", "cooldown", "T_mult"}
     | {"total_steps", "_schedule_phases"}
 )
-"""The arguments of torch's schedulers, as opposed to how far they have come."""
+"""The attributes of torch's schedulers that are arguments, and not progress."""
 
 
 class Realignment:
-    """`sources` holds, for each live group, the position of the saved one that it continues."""
+    """Adapts a scheduler's saved state. `sources` has each live group's saved index, or None."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class Realignment:
         self.name, self.sources, self.saved_groups = name, list(sources), saved_groups
         self.policy, self.report = policy, report
         self.retuned = False
-        """Whether a setting of the live scheduler's stays in force, against the saved one."""
+        """Whether the live scheduler keeps a setting that differs from the saved one."""
 
     def apply(self, saved: Any, live: Any) -> Any:
         if type(saved) is not dict or not isinstance(live, dict):
@@ -78,12 +78,12 @@ def catch_up(
     saved: Sequence[dict[str, Any] | None],
     stale: Sequence[bool],
 ) -> None:
-    """Bring the groups that kept their own base rate to the point that the schedule has reached.
+    """Set the rate of each `stale` group to the schedule's value at the loaded step.
 
-    `saved` holds the options of the saved group that each continues, if it continues one.
+    `saved` has, for each live group, the options of its saved group, or None for a new one.
     """
     for group, before in zip(groups, saved, strict=True):
-        # A scheduler that cycles momentum has written it, so it is no setting of the user's.
+        # A momentum that the scheduler cycles is progress, not a setting, so it is restored.
         cycle = [group.get(key) for key in ("base_momentum", "max_momentum")]
         if (
             before

@@ -1,11 +1,11 @@
 """`state_dict()` and `load_state_dict()` for our optimizers, by name.
 
-The dictionary keeps torch's form, since other tools renumber or drop anything else. What loading
-by name needs rides along in each group under `HEADER`, as JSON text and plain tensors.
+The dictionary keeps torch's form, since other tools renumber or drop anything else. What loading by
+name needs is stored in each group under `HEADER`, as JSON text and plain tensors.
 
 `torch.distributed.checkpoint` loads only the tensors that a fresh optimizer has too, but replaces
-text whole. So the header also repeats the births, and shows when any other state has gone missing.
-Nothing here is collective: trainers call it on one rank.
+text whole. So the header also repeats the births, and shows when any other state is missing.
+Nothing here is collective, since trainers call it on one rank.
 """
 
 from __future__ import annotations
@@ -57,7 +57,7 @@ def _add_headers(optimizer: Any, packed: dict[str, Any]) -> None:
     whole = {name for name, param in live.items() if not is_distributed(param)}
     grouped = {name for group in state.groups for name in group.params}
     parked = [name for name in state.params if name not in grouped]
-    # Torch hands out its own dictionaries, which a caller would then edit under our feet.
+    # Torch returns the live dictionaries. Copy them, so that a caller cannot change the state.
     packed["state"] = {key: dict(flat) for key, flat in packed["state"].items() if flat}
     for index, (group, out) in enumerate(zip(state.groups, packed["param_groups"], strict=True)):
         # NumPy scalars and config lists would not pass torch.load(weights_only=True).
@@ -92,7 +92,7 @@ def _is_owned(optimizer: Any, param: Tensor) -> bool:
 
 
 def _births(state: ParamState) -> dict[str, Any]:
-    """As runs, `[steps, lengths]`: an edit adds its indices together."""
+    """The birth slots, run-length encoded as `[steps, lengths]`."""
     runs = {
         name: [run.tolist() for run in held.parts[""].read().unique_consecutive(return_counts=True)]
         for name, held in state.slots.items()
@@ -237,7 +237,7 @@ def _missing(
     *,
     lazily: bool,
 ) -> dict[str, SlotState]:
-    """Births from the header, and stand-ins for the state that another rank kept."""
+    """Births from the header, and placeholders that raise for state that another rank kept."""
 
     def refuse(rows: range | None = None) -> Tensor:
         raise MismatchError(
@@ -252,7 +252,7 @@ def _missing(
         if key in record.get("births", {}):
             found[key] = SlotState(slot, {"": _from_runs(slot, *record["births"][key])})
         elif record.get("owned"):
-            if not lazily:  # only a live optimizer can have no need of it
+            if not lazily:  # a live optimizer on another rank may never read it
                 refuse()
             layout = container_type(slot.storage).layout(slot.storage, slot.shape)
             found[key] = SlotState(slot, {k: ComputedRef(*v, refuse) for k, v in layout.items()})

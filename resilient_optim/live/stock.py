@@ -1,4 +1,4 @@
-"""Slot declarations kept on behalf of `torch.optim`, and a cautious guess for everyone else."""
+"""Slot declarations for `torch.optim`'s classes, and a conservative default for any other."""
 
 from __future__ import annotations
 
@@ -163,7 +163,7 @@ def describe(
 ) -> dict[str, SlotState]:
     """Pair what one parameter's `state` holds with its declarations. The values stay as they are.
 
-    An entry that is undeclared, or not of the declared shape, gets a slot that promises nothing.
+    An entry that is undeclared, or not of the declared shape, gets `Role.OTHER`.
     """
     declared = declare(family, shape, group)
     slots = {}

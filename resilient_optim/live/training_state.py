@@ -31,6 +31,8 @@ def by_key(optimizer: Optimizers) -> dict[str, Optimizer]:
 
 
 class TrainingState:
+    """The optimizers by key, the model and the extras, as given to `save` or `load`."""
+
     def __init__(
         self,
         optimizer: Optimizers,
@@ -46,7 +48,7 @@ class TrainingState:
         members = (m for live in self.optimizers.values() for m in live.members.values())
         self.generators = Generators(param.device for param, _ in members)
         self.fingerprints: dict[str, str] = {}
-        """Of the sharded weights, for which the ranks have to pool their samples."""
+        """The fingerprints of sharded weights, which the ranks compute together."""
 
     def tensors(self) -> dict[str, Tensor]:
         """The parameters and buffers, by name."""
@@ -92,7 +94,7 @@ class TrainingState:
         return Snapshot(states, step, self._weights(values=weights))
 
     def capture(self, *, step: int | None = None, weights: bool = True) -> Snapshot:
-        """Everything to save. Tensors are referred to, not copied; the run is left as it was."""
+        """Everything to save, by reference. No tensor is copied and nothing is changed."""
         snapshot = self.capture_optimizers(weights=weights)
         if step is not None:
             snapshot.step = step
@@ -104,7 +106,7 @@ class TrainingState:
             for name, item in self.extras.items():
                 snapshot.extras[name] = _extra(item, f"extras[{name!r}]", self.scheduled(item))
         finally:
-            if self.extras:  # a data loader may draw a seed just to tell its state
+            if self.extras:  # a data loader's state_dict() may draw a random seed
                 self.generators.load_state_dict(generators)
         snapshot.runtime["rng"] = _extra(self.generators, "The random generators")
         if weights and self.model and self.model.stateful:

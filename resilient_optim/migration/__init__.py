@@ -1,1 +1,1 @@
-"""Matching, planning and reshaping of state. Does no I/O of its own."""
+"""Plan how saved state maps to another model, optimizer or precision, with no I/O of its own."""

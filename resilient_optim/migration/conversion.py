@@ -1,7 +1,7 @@
-"""Fill one optimizer's slots from another's, by what they say about the gradient.
+"""Convert one optimizer's state into another's, through the moments of the gradient.
 
-Each moment is freed of the source's bias, then given the bias that the target would have at the
-same step under its own decay. With a constant gradient the result is the target's own state.
+Each moment is bias-corrected, and then given the bias that the target would have at the same step
+under its own decay. With a constant gradient the result is the target's own state.
 """
 
 from __future__ import annotations
@@ -17,11 +17,11 @@ from .moments import POWERS, bias_factor, covers, mapped, moment, moment_slots, 
 from .remap import initial_state, step_of, without_births
 
 _SOURCE_ONLY = ("nadam",)
-"""NAdam's `mu_product` is a history of its own schedule, which nobody else keeps."""
+"""Families that cannot be a target. NAdam's `mu_product` is a history that no other keeps."""
 
 
 def why_not(source_family: str, target_family: str) -> str | None:
-    """None if the source has the moment that the target cannot do without."""
+    """Why one family's state cannot be converted for another, or None if it can."""
     if source_family == target_family:
         return None
     if source_family not in POWERS:
@@ -99,7 +99,7 @@ def _same_meaning(state: ParamState, declared: Mapping[str, ResolvedSlot]) -> bo
 def _relabelled(
     state: ParamState, declared: Mapping[str, ResolvedSlot]
 ) -> tuple[ParamState, list[str]]:
-    """Only the containers change. Those that do not keep every code."""
+    """Change only the containers. A slot that keeps its container keeps its exact codes."""
     if not any(slot.fill is Fill.NEWBORN for slot in declared.values()):
         state = without_births(state)
     slots = {
@@ -114,7 +114,7 @@ def _relabelled(
 def _derived(
     state: ParamState, name: str, slot: ResolvedSlot, powers: set[int]
 ) -> tuple[SlotState, set[str], str] | None:
-    """A slot, the names of those that it came from, and how."""
+    """A slot computed from the saved ones, the names of those, and a remark for the report."""
     shape, step = state.shape, step_of(state)
     if shape is None or not covers(slot, shape):
         return None
@@ -157,7 +157,7 @@ def _correction(old: ResolvedSlot, new: ResolvedSlot) -> str:
 
 
 def _signs(state: ParamState, slot: ResolvedSlot) -> tuple[SlotState, set[str], str] | None:
-    """The last update had the sign of the momentum."""
+    """Estimate the sign of the last update by that of the momentum."""
     momentum, sources = moment(state, 1), set(moment_slots(state, 1))
     if momentum is None or not slot.is_elementwise(momentum.shape):
         return None

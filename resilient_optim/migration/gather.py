@@ -1,4 +1,4 @@
-"""Build a new tensor from indexed pieces of old ones, lazily and by rows."""
+"""Build a new tensor from indexed parts of old ones, lazily and by rows."""
 
 from __future__ import annotations
 

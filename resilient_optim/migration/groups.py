@@ -24,17 +24,19 @@ LIVE_OPTIONS = frozenset(
         "name",
     }
 )
-"""How the optimizer runs, and what its groups are called. A checkpoint never changes these."""
+"""Options that say how the optimizer runs, or name a group. A load never changes them."""
 PROGRESS = ("optim_steps",)
 _SYNONYMS = {"decouple": "decoupled_weight_decay", "decoupled_weight_decay": "decouple"}
 
 
 @dataclass
 class GroupPlan:
+    """The options that one live group will have after a load."""
+
     options: dict[str, Any]
     """What the group will have."""
     source: int | None
-    """The saved group that it continues."""
+    """The index of the saved group that it takes over from."""
     updates: dict[str, Any] = field(default_factory=dict)
     """Those of the options that come from the checkpoint."""
     changes: list[Change] = field(default_factory=list)
@@ -42,7 +44,7 @@ class GroupPlan:
 
 
 def _settings(saved: Group, live: Group, progress: Collection[str]) -> dict[str, Any]:
-    """A saved group's hyperparameters, in the live optimizer's words."""
+    """A saved group's hyperparameters, under the names that the live optimizer uses."""
     settings = {}
     for key, value in saved.options.items():
         if key not in live.options and _SYNONYMS.get(key) in live.options:
@@ -59,7 +61,7 @@ def plan_group(
     policy: Policy,
     progress: Collection[str],
 ) -> GroupPlan:
-    """`origins` has the saved groups that the live one draws on, each with a parameter from it."""
+    """`origins` maps each saved group that has a parameter of this one to (its name, the group)."""
     plan = GroupPlan(dict(live.options), next(iter(origins), None))
     if plan.source is None:
         return plan

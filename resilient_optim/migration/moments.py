@@ -1,4 +1,4 @@
-"""What a parameter's slots say about its gradients, whichever optimizer filled them."""
+"""Estimate the moments of a parameter's gradient from its slots, whichever optimizer wrote them."""
 
 from __future__ import annotations
 
@@ -26,11 +26,14 @@ POWERS: dict[str, tuple[int, ...]] = {
 A declaration cannot tell this: RMSprop's momentum, say, is of gradients that were already scaled.
 """
 LARGEST_UPDATE = 10.0
-"""In learning rates. With Adam's usual betas, no gradients at all can bring about more than 7.3."""
+"""In units of the learning rate. With Adam's usual betas, no gradients can give more than 7.3."""
 
 
 def bias_factor(slot: ResolvedSlot, step: int) -> float:
-    """What `step` gradients of 1 leave in a slot. Without a count, it is taken to be full."""
+    """A slot's value after `step` gradients of 1: `1 - decay**step` for an average.
+
+    A step of 0 means that the count is unknown, and gives the limit.
+    """
     if slot.decay is None or slot.decay >= 1:
         return 1.0
     share = 1 - slot.decay**step if step > 0 else 1.0
@@ -38,13 +41,13 @@ def bias_factor(slot: ResolvedSlot, step: int) -> float:
 
 
 def floats(ref: TensorRef, rows: range | None = None) -> Tensor:
-    """Values on the CPU, in fp32 or wider. They may be someone else's memory."""
+    """Values on the CPU, in fp32 or wider. The memory may be shared, so do not write to it."""
     values = ref.read(rows).cpu()
     return values if values.dtype == torch.float64 or values.is_complex() else values.float()
 
 
 def mapped(function: Callable[..., Tensor], *refs: TensorRef) -> TensorRef:
-    """An elementwise function of tensors of one shape, worked out as it is read."""
+    """An elementwise function of tensors of one shape, computed when it is read."""
 
     def compute(rows: range | None) -> Tensor:
         return function(*(floats(ref, rows) for ref in refs)).float()
@@ -68,7 +71,7 @@ def moment_slots(state: ParamState, power: int) -> dict[str, SlotState]:
 
 
 def moment(state: ParamState, power: int) -> TensorRef | None:
-    """The mean of gradient**power for each element, free of bias. `state` has no births."""
+    """The bias-corrected mean of gradient**power for each element. `state` must have no births."""
     found, shape = list(moment_slots(state, power).values()), state.shape
     if shape is None or not found or not all(covers(held.slot, shape) for held in found):
         return None
@@ -83,10 +86,11 @@ def moment(state: ParamState, power: int) -> TensorRef | None:
 
 
 def with_clamped_momentum(state: ParamState) -> ParamState:
-    """State to train from, after `factored` or `lowrank:R`. Any other comes back as it is.
+    """Make state that was compressed to `factored` or `lowrank:R` safe to train from.
 
-    An approximated moment no longer fits the other: a low-rank momentum is not zero where no
-    gradient ever came, and would be divided by eps alone. It is cut to `LARGEST_UPDATE`.
+    An approximated moment no longer fits the other one: a low-rank momentum is nonzero even where
+    the gradient always was zero, and would be divided by eps alone. So it is clamped to an update
+    of `LARGEST_UPDATE`. Any other state is returned as it is.
     """
     firsts, seconds = moment_slots(state, 1), moment_slots(state, 2)
     slots = [held.slot for held in (firsts | seconds).values()]
@@ -113,7 +117,7 @@ def covers(slot: ResolvedSlot, shape: Shape) -> bool:
 
 
 def _run(slot: ResolvedSlot, shape: Shape) -> int:
-    """The length of a block, if the slot is a column with an entry for each run of elements."""
+    """The block length, if the slot is a column with one entry for each block of flat elements."""
     column = slot.axes == "opaque" and slot.storage.kind == "dense" and slot.shape[1:] == (1,)
     size = math.prod(shape)
     return size // slot.shape[0] if column and shape and size % (slot.shape[0] or -1) == 0 else 0

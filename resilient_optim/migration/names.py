@@ -39,6 +39,6 @@ def module_of(name: str) -> str:
 
 
 def stack_position(name: str) -> tuple[str, int, str] | None:
-    """Part `model.layers.3.mlp.weight` at its first index: ("model.layers.", 3, ".mlp.weight")."""
+    """Split `model.layers.3.mlp.weight` at its first index: ("model.layers.", 3, ".mlp.weight")."""
     text, indices = split_indices(name)
     return (text[0], indices[0], name[len(f"{text[0]}{indices[0]}") :]) if indices else None

@@ -1,6 +1,6 @@
-"""The planner: from a saved snapshot and an outline of the live objects to what they should hold.
+"""Plan a load: from a saved snapshot and the live names and shapes, to the state to install.
 
-Planning changes nothing. Its result refers to the saved tensors lazily, and comes with the report.
+Planning changes nothing. Its result refers to the saved tensors lazily, and includes the report.
 """
 
 from __future__ import annotations
@@ -34,11 +34,11 @@ Declare = Callable[[str, dict[str, object], ParamState, Shape], dict[str, Resolv
 
 @dataclass
 class Target:
-    """The live side. Its optimizers list their groups and parameters, without state."""
+    """What to load into. Its optimizers list their groups and parameters, without state."""
 
     snapshot: Snapshot
     declare: Mapping[str, Declare] = field(default_factory=dict)
-    """By optimizer. Without one, the saved declarations go on."""
+    """By optimizer. One that is not here keeps the saved declarations."""
     progress: Mapping[str, Collection[str]] = field(default_factory=dict)
     has_model: bool = True
     """False if only the optimizers' own parameters are known."""
@@ -87,6 +87,8 @@ def start_matching(saved: Snapshot, live: Snapshot) -> Matching:
 
 
 class Planner:
+    """Turns a matching into a `Plan`, or raises `MismatchError`."""
+
     def __init__(
         self, saved: Snapshot, target: Target, matching: Matching, rules: Rules, policy: Policy
     ) -> None:
@@ -97,15 +99,15 @@ class Planner:
         self._assumptions = mark_assumptions(matching, self.routes)
         self.builder = ReportBuilder(matching, self.routes)
         self.conflicts: list[str] = []
-        """What not even a migration passes over."""
+        """Differences that are errors even with `migrate=True`."""
 
     def run(self, paired: dict[str, str], *, weights: bool, strict: bool) -> Plan:
         if self.matching.saved and not self.routes and not self.matching.is_live:
             raise MismatchError(
                 f"{self.saved.source} shares no name and no weight with this model.",
                 [
-                    f"saved: {first_few([*self.matching.saved])}",
-                    f"here: {first_few([*self.matching.live])}",
+                    f"saved: {first_few(self.matching.saved)}",
+                    f"here: {first_few(self.matching.live)}",
                 ],
                 "Nothing was changed. If it is the right checkpoint, say how the names "
                 "correspond with migrate=Rules(rename=...).",
@@ -137,8 +139,8 @@ class Planner:
         if not (left_out := [name for name in new if name not in held]) or not self.report.weights:
             return []
         return [
-            f"No optimizer here trains the new {first_few(left_out)}. Build the optimizer after the "
-            "edit, or call resilient_optim.rebind."
+            f"No optimizer here trains the new {first_few(left_out)}. Build the optimizer after "
+            "the edit, or call resilient_optim.rebind."
         ]
 
     def _refuse(self, differences: list[str]) -> None:
@@ -184,7 +186,7 @@ class _OptimizerPlanner:
             sources = self._sources(name)
             held = any(s in saved.params and saved.params[s].slots for s in sources)
             link = self.routes[name].link if held else None
-            # A spare copy is not worth parking while another heir trains on.
+            # Do not park a copy's state if another parameter from the same saved tensor trains.
             spare = link and link.copy and not link.section and used.issuperset(sources)
             if held and name not in params and not spare:
                 template = ParamState(weight.shape, weight.dtype, frozen=weight.frozen)
@@ -314,7 +316,7 @@ class _OptimizerPlanner:
         return entry, replace(live, slots=remapped.slots, dtype=dtype)
 
     def _account_for_the_rest(self, params: dict[str, ParamState]) -> None:
-        """State that has no heir is dropped, unless its parameter may only be out of sight."""
+        """Report unmatched state as dropped. With no model to check, frozen state is parked."""
         grouped = {name for group in self.saved.groups for name in group.params}
         for source, state in self.saved.params.items():
             if source in self.builder.taken or (state.frozen and not state.slots):

@@ -49,7 +49,7 @@ def compressed(snapshot: Snapshot, state: str) -> Snapshot:
 
 
 def trainable(snapshot: Snapshot) -> Snapshot:
-    """The snapshot as a load would take it: see `moments.with_clamped_momentum`."""
+    """The snapshot as a load would install it: see `moments.with_clamped_momentum`."""
     return _each_param(snapshot, with_clamped_momentum)
 
 

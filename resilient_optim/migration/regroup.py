@@ -1,4 +1,4 @@
-"""Choose groups for an edited model's parameters, where no live optimizer has chosen them."""
+"""Assign an edited model's parameters to groups, where no live optimizer has done so."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ GroupRef = tuple[str, int]
 def assign_groups(
     saved: Snapshot, links: dict[str, Link], weights: dict[str, Weight], notes: list[str]
 ) -> dict[str, GroupRef]:
-    """A group for each parameter: its source's, or else that of the parameters most like it."""
+    """A group for each parameter: its source's, or else that of the most similar parameter."""
     old = {
         name: (key, index)
         for key, optimizer in saved.optimizers.items()

@@ -1,4 +1,4 @@
-"""Carry one parameter's slots along a route, by what their declarations say."""
+"""Move one parameter's slots to their new indices, and fill new entries as each slot declares."""
 
 from __future__ import annotations
 
@@ -38,11 +38,13 @@ _FILLS = {
 
 @dataclass
 class Remapped:
+    """A parameter's new slots, and what to report about them."""
+
     slots: dict[str, SlotState] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
     converted: bool = False
     lost: list[str] = field(default_factory=list)
-    """Slots that were reset or dropped, in words."""
+    """A phrase for each slot that was reset or dropped."""
 
 
 def step_of(state: ParamState) -> int:
@@ -50,7 +52,7 @@ def step_of(state: ParamState) -> int:
 
 
 def redeclare(state: ParamState, shape: Shape) -> dict[str, ResolvedSlot]:
-    """The saved declarations, stretched to a new shape: for state that no live optimizer claims."""
+    """The saved declarations at a new shape, for state that no live optimizer declares."""
     declared = {}
     old = shape if state.shape is None else state.shape
     for name, held in state.slots.items():
@@ -70,7 +72,7 @@ def redeclare(state: ParamState, shape: Shape) -> dict[str, ResolvedSlot]:
 
 
 def _regrouped(length: int, old: int, new: int) -> int:
-    """Keep the size of a run (a head) if it still divides the axis, else the number of runs."""
+    """The new number of blocks (heads): keep their size if it still divides, else their number."""
     run = old // length if length else 1
     return new // run if run and new % run == 0 else length
 
@@ -103,7 +105,7 @@ def remap(
     shape: Shape,
     weight: TensorRef | None,
 ) -> Remapped:
-    """The slots in `declared`, from `sources` (one per piece). `weight` is the new tensor."""
+    """The slots in `declared`, from one of `sources` per source map. `weight` is the new one."""
     result = Remapped()
     newborn = any(slot.fill is Fill.NEWBORN for slot in declared.values())
     has_births = any(birth_name(a) in s.slots for s in sources for a in range(len(shape)))
@@ -196,7 +198,7 @@ def _note_conversion(old: ResolvedSlot, new: ResolvedSlot, result: Remapped) -> 
 def _source(
     name: str, slot: ResolvedSlot, source_map: SourceMap, state: ParamState, shape: Shape
 ) -> tuple[SlotState, Source] | None:
-    """The saved slot that follows the same axes, with the piece's maps turned into its own."""
+    """The saved slot that follows the same axes, and the index maps for that slot's own shape."""
     assert slot.axes != "opaque"
     if state.shape is None:
         return None
@@ -231,7 +233,7 @@ def _source(
 
 
 def _per_run(indices: IndexMap, before: int, after: int, old: int, new: int) -> IndexMap:
-    """An axis map for a slot with one entry per run: a run follows its first surviving index."""
+    """An index map for a slot with one entry per block: each follows its first surviving index."""
     if (old, new) == (before, after) or 0 in (old, new, before, after):
         return indices
     indices = torch.arange(after) if indices is None else indices
@@ -255,7 +257,7 @@ def _statistic(refs: list[TensorRef], fill: Fill) -> float:
 def _by_rows(
     slot: ResolvedSlot, route: Route, pieces: list[tuple[SlotState, Source]], fill: float
 ) -> SlotState | None:
-    """Move whole rows of codes and scales, if that is all the route asks for."""
+    """Move whole rows of codes and scales without decoding them, if the route changes only rows."""
     kind = container_type(slot.storage)
     if not kind.rowwise or slot.storage.kind == "dense" or route.source_maps[0].transposed:
         return None
@@ -272,7 +274,10 @@ def _by_rows(
 
 
 def _births(route: Route, sources: Sequence[ParamState], shape: Shape) -> dict[str, SlotState]:
-    """New indices are born now. A fused part that had fewer steps was born that much later."""
+    """The birth slots. A new index is born at the current step.
+
+    Where tensors are fused, one that had n steps fewer than the others is born n steps later.
+    """
     steps = [step_of(source) for source in sources]
     births = {}
     for axis, length in enumerate(shape):
@@ -290,7 +295,10 @@ def _births(route: Route, sources: Sequence[ParamState], shape: Shape) -> dict[s
 
 
 def without_births(state: ParamState) -> ParamState:
-    """The same bias-corrected moments under one step count, for an optimizer that has only one."""
+    """Rescale the moments to one step count, for an optimizer that keeps no births.
+
+    Their bias-corrected values stay the same.
+    """
     shape, step = state.shape or (), step_of(state)
     births = {a: state.slots[n] for a in range(len(shape)) if (n := birth_name(a)) in state.slots}
     if not births:
@@ -306,13 +314,13 @@ def without_births(state: ParamState) -> ParamState:
             return held
         decay = slot.decay
         # An entry with no step yet has no estimate at all: the largest is the safe one.
-        unborn = _statistic([values], Fill.LARGEST) if slot.power == 2 else 0.0
+        unstepped = _statistic([values], Fill.LARGEST) if slot.power == 2 else 0.0
 
         def compute(rows: range | None) -> Tensor:
             latest = reduce(torch.maximum, born).expand(shape)
             age = step - (latest if rows is None else latest[rows.start : rows.stop])
             factor = (1 - decay**step) / (1 - decay ** age.clamp(min=1).double())
-            return torch.where(age > 0, values.read(rows).cpu().float() * factor.float(), unborn)
+            return torch.where(age > 0, values.read(rows).cpu().float() * factor.float(), unstepped)
 
         storage = slot.storage if slot.storage.kind == "dense" else FP32
         return encoded(replace(slot, storage=storage), ComputedRef(shape, "float32", compute))

@@ -93,7 +93,7 @@ class Report:
 
 
 def _table(title: str, entries: dict[str, Entry]) -> list[str]:
-    """Everything but what was simply kept. Whole layers, and repeated ones, take one row."""
+    """A row for all that was not simply kept. A whole layer, or a range of them, takes one row."""
     rows, sources = [], defaultdict(list)
     for name, entry in _by_layer(entries).items():
         if entry.action != "kept" or not entry.verified:

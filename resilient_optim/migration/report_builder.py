@@ -1,4 +1,4 @@
-"""Put each route into words: an entry for the report, and a difference if it is one."""
+"""Describe each route as an entry of the report, and collect the mismatches."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class ReportBuilder:
         self.matching, self.routes = matching, routes
         self.taken = matching.taken()
         self.differences: list[str] = []
-        """What only a migration may pass over."""
+        """Each is an error unless the load migrates."""
         self._explained: set[str] = set()
         self._tied = {alias for weight in matching.live.values() for alias in weight.aliases}
 
@@ -45,7 +45,7 @@ class ReportBuilder:
             self.differences.append(f"{name}  {text}")
 
     def entry(self, name: str) -> Entry:
-        """What its route alone says of one of the model's tensors."""
+        """The entry for one of the model's tensors, from its route alone."""
         route = self.routes.get(name)
         if route is None:
             return self._fresh(name)
@@ -84,7 +84,7 @@ class ReportBuilder:
         return Entry("fresh", detail="not in the checkpoint")
 
     def gone(self, source: str) -> tuple[str, Entry]:
-        """The label and the entry of a saved tensor that nothing continues."""
+        """The label and the entry of a saved tensor that no tensor of the model comes from."""
         detail = "now tied to another" if source in self._tied else "not in the model"
         label = f"{source} (saved)" if source in self.matching.live else source
         self.differs(label, f"was saved, but is {detail}")

@@ -1,4 +1,4 @@
-"""The model's weights, along the same routes as their state."""
+"""Plan the model's weights, along the same routes as their optimizer state."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def plan_weights(
 
 
 def _is_unrecorded_base(name: str, saved: Weight) -> bool:
-    """PEFT's own files say nothing of the frozen base, not even enough to check it."""
+    """Whether this is PEFT's frozen base, of which its own files record no fingerprint."""
     return "base_model.model." in name and saved.frozen and not saved.fingerprint
 
 

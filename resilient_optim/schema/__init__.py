@@ -1,1 +1,1 @@
-"""Declarations, the snapshot model and errors. Imports no torch."""
+"""Slot declarations, the snapshot model and errors, with no import of torch."""

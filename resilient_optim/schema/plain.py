@@ -1,7 +1,7 @@
-"""Portable values, and their lossless spelling in JSON.
+"""Portable values, and their lossless encoding as JSON.
 
 A portable value is built from None, bool, int, float, complex, str, bytes, the standard
-collections, `TensorRef`, `Scalar` and `Tagged`. `containers.values` converts to and from them.
+collections, `TensorRef`, `Scalar` and `Tagged`. `tensors.portable` converts to and from them.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ class Scalar:
 
 @dataclass(frozen=True)
 class Tagged:
-    """A torch or NumPy object, taken apart into portable values."""
+    """A torch or NumPy object, such as a dtype or an array, represented by portable values."""
 
     kind: str
     payload: Any
@@ -38,7 +38,7 @@ _TAGS = {kind: tag for tag, kind in (SEQUENCES | MAPPINGS).items()}
 
 
 def to_json(value: Any, put: Callable[[TensorRef], str]) -> Any:
-    """Spell a portable value in strict JSON. `put` stores a tensor and returns its key."""
+    """Encode a portable value as strict JSON. `put` stores a tensor and returns its key."""
 
     def spell(item: Any) -> Any:
         kind = type(item)
@@ -100,7 +100,7 @@ def from_json(data: Any, get: Callable[[str], TensorRef]) -> Any:
 
 
 def simplify(value: Any) -> Any:
-    """A portable value as bare JSON, to show or to compare. Tuples equal lists here."""
+    """A portable value as untagged JSON, to show or to compare. Tuples become lists."""
     if isinstance(value, Scalar):
         return simplify(value.value)
     if isinstance(value, Tagged):

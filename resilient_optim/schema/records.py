@@ -1,4 +1,4 @@
-"""Declarations as JSON, and checked access to JSON that came from a file."""
+"""Slot declarations as JSON, and validation of JSON that was read from a file."""
 
 from __future__ import annotations
 
@@ -91,7 +91,7 @@ def slot_from_json(data: Any) -> ResolvedSlot:
 
 
 class Declarations:
-    """Numbers the distinct declarations, so that repeated layers share one."""
+    """A table of the distinct declarations, so that repeated layers store theirs once."""
 
     def __init__(self) -> None:
         self._numbers: dict[ResolvedSlot, int] = {}

@@ -19,7 +19,7 @@ STATE_FORMATS = ("fp32", "bf16", "8bit")
 BLOCK = 256
 """Elements that share a scale in 8-bit state. Blocks never cross rows."""
 MIN_COLUMNS = 32
-"""Shorter rows stay dense: their scales would take back much of the saving."""
+"""Shorter rows stay in fp32, since their scales would cancel much of the saving."""
 
 
 class Role(str, Enum):
@@ -35,11 +35,11 @@ class Role(str, Enum):
     COUNTER = "counter"  # of updates
     BIRTH = "birth"  # per index of one axis, the parameter's `step` when an edit added that index
     KEY = "key"  # seeds the parameter's stochastic rounding
-    OTHER = "other"  # no meaning that a tool may rely on
+    OTHER = "other"  # unknown, so tools can only copy or reset it
 
 
 class Fill(str, Enum):
-    """What the entries that a model edit adds start from."""
+    """The initial value of the entries that a model edit adds."""
 
     INIT = "init"  # the slot's first value
     NEWBORN = "newborn"  # the first value, with a step count of their own (BIRTH slots)
@@ -51,7 +51,7 @@ class Fill(str, Enum):
 
 @dataclass(frozen=True)
 class Storage:
-    """Names a container (`kind`), the dtype that it holds, and its other options."""
+    """How a slot is stored: the container's `kind`, its dtype, and its other options."""
 
     kind: str
     dtype: str = "float32"
@@ -150,7 +150,7 @@ class ResolvedSlot:
     bounds: tuple[float, float] | None
     storage: Storage
     pinned: bool
-    """The algorithm chose the container, so no `state_format` changes it."""
+    """The algorithm fixed the container, so `state_format` does not change it."""
 
     def is_elementwise(self, shape: Shape) -> bool:
         """Whether the slot has one entry per element of a parameter of this shape."""
@@ -193,7 +193,10 @@ def birth_name(axis: int) -> str:
 
 
 def birth_slot(axis: int, shape: Shape) -> ResolvedSlot:
-    """An element's own step count is `step` less the latest birth among its indices."""
+    """The slot that records, for each index of an axis, the step at which an edit added it.
+
+    An element's own step count is `step` minus the latest birth among its indices.
+    """
     return Slot(Role.BIRTH, axes=(axis,), storage=INT64).resolve(shape)
 
 

@@ -1,4 +1,4 @@
-"""The one model of saved state: live optimizers, our files and other tools' files all become this.
+"""`Snapshot`: the common form of a live optimizer, our checkpoints and other tools' files.
 
 Tensors are references that are read on demand, so a snapshot of any size is cheap to hold.
 """
@@ -48,9 +48,9 @@ class TensorRef(ABC):
     shape: Shape
     dtype: str
     borrowed: bool = False
-    """`read` returns memory that belongs to someone else: copy it before keeping or changing it."""
+    """`read` returns memory that something else owns: copy it before keeping or changing it."""
     byproduct: bool = False
-    """It is worked out along with another tensor, and costs nothing if it is read after that."""
+    """It is computed along with another tensor, and is free if it is read right after that one."""
 
     @abstractmethod
     def read(self, rows: range | None = None) -> Tensor: ...
@@ -120,7 +120,7 @@ class Weight:
     """A parameter or buffer of the model, under its first name; `aliases` are its tied names.
 
     `parts` is `{"": tensor}`, the inner tensors of a quantised weight, or empty if the values
-    were not saved. `fingerprint` is empty until someone works it out. `live` gives the values of
+    were not saved. `fingerprint` is empty until it is computed. `live` gives the values of
     a tensor that is in memory, dequantised if need be; it is never saved.
     """
 
@@ -156,7 +156,7 @@ class Extra:
 class Snapshot:
     """Everything in one checkpoint.
 
-    `runtime` holds what is saved unasked: `"rng"`, the global random generators, and `"modules"`,
+    `runtime` holds what is always saved: `"rng"`, the global random generators, and `"modules"`,
     module state other than parameters and buffers. `metadata` is JSON for the writer's own use.
     `notes` are a reader's remarks on what it repaired or inferred, and end up in the report.
     """

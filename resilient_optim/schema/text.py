@@ -1,4 +1,4 @@
-"""Plain-text output in which names from a checkpoint stay text."""
+"""Format text for terminals. Control characters in names from a checkpoint are escaped."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ _INDEX = re.compile(r"(?<![^.])(0|[1-9][0-9]{0,8})(?![^.])")
 
 
 def printable(text: str) -> str:
-    """Spell out control characters, so that a terminal shows them instead of obeying them."""
+    """Escape control characters, so that a terminal shows them instead of acting on them."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
@@ -50,7 +50,7 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[str]], right: st
 
 
 def split_indices(name: str) -> tuple[tuple[str, ...], tuple[int, ...]]:
-    """Part `layers.3.weight` into its text, `("layers.", ".weight")`, and its indices, `(3,)`."""
+    """Split `layers.3.weight` into its text, `("layers.", ".weight")`, and its indices, `(3,)`."""
     pieces = _INDEX.split(name)
     return tuple(pieces[::2]), tuple(map(int, pieces[1::2]))
 

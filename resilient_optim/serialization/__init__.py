@@ -1,1 +1,1 @@
-"""Snapshots to and from files."""
+"""Read and write snapshots: our format and runs on any store, and other tools' formats."""

@@ -1,4 +1,4 @@
-"""From a location that a user gave to the snapshot there."""
+"""Open the checkpoint, run or other tool's file at a location that a user gave."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ StorageOptions = dict[str, Any] | None
 
 
 def locate(url: Location, storage_options: StorageOptions = None) -> Store:
-    """The directory that a location means, which may be given by its manifest."""
+    """The directory at a location. The path of a manifest means the directory that holds it."""
     store = open_store(url, storage_options)
     return store.parent() if store.name == MANIFEST else store
 
@@ -42,7 +42,7 @@ def open_checkpoint(url: Location, storage_options: StorageOptions = None) -> Ch
 
 
 def open_numbered(store: Store, names: list[str]) -> Checkpoint | None:
-    """The newest in a Trainer's or Accelerate's folder, unless that is in their own format."""
+    """The newest checkpoint in a trainer's output folder, unless it is in the trainer's format."""
     skipped: list[str] = []
     for name in reversed(numbered_folders(names).values()):
         files = {entry.name for entry in store.child(name).entries()}

@@ -1,4 +1,4 @@
-"""Progress bars for transfers, on a terminal only."""
+"""Progress bars for reads and writes. They are drawn only on a terminal."""
 
 from __future__ import annotations
 

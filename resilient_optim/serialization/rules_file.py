@@ -1,4 +1,4 @@
-"""Rules from a YAML or JSON file that someone wrote by hand."""
+"""Read `Rules` from a hand-written YAML or JSON file."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ Migrate = bool | Rules | str | os.PathLike[str]
 
 
 def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
-    """Both formats let a repeated key win silently, which would lose a rule."""
+    """Refuse a repeated key. Both parsers would keep the last one, and silently lose a rule."""
     mapping = {}
     for key, value in pairs:
         if key in mapping:

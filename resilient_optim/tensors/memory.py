@@ -1,4 +1,4 @@
-"""Host memory for tensors that are about to be filled whole."""
+"""Allocate host tensors that are about to be overwritten in full."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Live Python, torch and NumPy values to portable ones (`schema.plain`), and back."""
+"""Convert live Python, torch and NumPy values to portable ones (`schema.plain`), and back."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ MAX_DEPTH = 32
 
 
 def storable_ref(tensor: Tensor, where: str) -> MemoryRef:
-    """Refer to a dense tensor, after checking that a shard can take it."""
+    """Refer to a tensor, after checking that a safetensors file can hold it."""
     if tensor.is_meta or torch.nn.parameter.is_lazy(tensor):
         problem = "has no values yet (it is lazy, or on the meta device). Materialise it first"
     elif tensor.layout != torch.strided or hasattr(local_of(tensor), "__tensor_flatten__"):

@@ -1,4 +1,4 @@
-"""`TensorRef`s over tensors in memory and over computations."""
+"""`TensorRef`s for tensors in memory, and for tensors that are computed when they are read."""
 
 from __future__ import annotations
 
@@ -74,7 +74,7 @@ class ComputedRef(TensorRef):
 
 
 def row_chunks(shape: Shape, elements: int = CHUNK_ELEMENTS) -> Iterator[range | None]:
-    """Cut the first axis into runs of about `elements`; a small tensor is one chunk, None."""
+    """Split the first axis into ranges of about `elements`; a small tensor is one chunk, None."""
     if math.prod(shape) <= elements:
         yield None
         return
@@ -88,12 +88,12 @@ def region_in(ref: TensorRef) -> Region | None:
 
 
 def is_whole(ref: TensorRef) -> bool:
-    """False, on every rank, for a tensor of which some rank cannot read all the rows."""
+    """Whether every rank can read all the rows. All ranks get the same answer."""
     return region_in(ref) is None
 
 
 def read_owned(ref: TensorRef) -> Tensor:
-    """Read a tensor into memory that nobody else holds."""
+    """Read a tensor, and copy it if its memory belongs to something else."""
     tensor = ref.read()
     return tensor.clone() if ref.borrowed else tensor
 

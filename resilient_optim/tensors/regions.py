@@ -1,4 +1,4 @@
-"""Which rows of a tensor lie on which rank. Nothing here communicates."""
+"""Which rows of a tensor are on which rank. Nothing here communicates."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ NOT_CHUNKED = "is not cut as torch.chunk would cut it, in the order of the ranks
 
 
 class Region(NamedTuple):
-    """The rows are cut into runs of `chunk`, of which the last ones may be short or empty."""
+    """Where a tensor's rows are: in chunks of `chunk` rows, the last ones short or empty."""
 
     rows: range
-    """The run that this rank holds."""
+    """The rows on this rank."""
     chunk: int
     holders: tuple[tuple[int, ...], ...]
-    """For each replica of the tensor, the global rank that holds each run."""
+    """For each replica of the tensor, the global rank that holds each chunk."""
 
 
 class RowSplit(NamedTuple):
@@ -39,12 +39,12 @@ class PlacementError(ValueError):
 
 
 def is_distributed(tensor: Tensor) -> bool:
-    """Whether it is a DTensor, without the seconds that importing that class takes."""
+    """Whether it is a DTensor. Importing that class to ask would take seconds."""
     return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
 
 
 def local_of(tensor: Any) -> Tensor:
-    """The memory that this rank holds."""
+    """A DTensor's local tensor. A plain tensor is returned as it is."""
     return tensor._local_tensor if is_distributed(tensor) else tensor
 
 
@@ -95,7 +95,7 @@ def _holders(mesh: Any, axis: int) -> tuple[tuple[int, ...], ...]:
 
 
 def owned_by(owner: int, shape: Shape) -> Region:
-    """All the rows on one rank."""
+    """The region of a tensor that is whole on one rank, and absent from the others."""
     here = torch.distributed.get_rank() == owner
     return Region(range(shape[0] if here else 0), shape[0], ((owner,),))
 

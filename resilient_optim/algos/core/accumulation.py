@@ -42,7 +42,7 @@ class _Accumulator:
         param.requires_grad_(trainable)
 
     def before(self, grad: Tensor | None) -> None:
-        """Changes nothing yet: `torch.autograd.grad` calls this hook too, but not the other."""
+        """Compute the sum without writing it: `torch.autograd.grad` calls only this hook."""
         param = self.param()
         held = None if param is None else param.grad
         self.total = None
@@ -77,7 +77,7 @@ class Accumulation:
         weakref.finalize(self, _remove_all, self._accumulators)
 
     def follow(self, optimizer: DeclaredOptimizer) -> None:
-        """Hook exactly the parameters whose groups ask for it, and start a new round of noise."""
+        """Hook the parameters whose groups ask for it, unhook the others, and reseed the noise."""
         groups = [g for g in optimizer.param_groups if g.get("stochastic_accumulation")]
         wanted = {p: group for group in groups for p in group["params"] if p.is_floating_point()}
         for param in self._accumulators.keys() - wanted.keys():

@@ -31,7 +31,7 @@ from .state import State, held_slots, in_declared_form, place
 
 
 class DeclaredOptimizer(torch.optim.Optimizer):
-    """The half of `ResilientOptimizer` that knows nothing of steps."""
+    """The part of `ResilientOptimizer` that manages state. It has no `step`."""
 
     steps_shards: ClassVar[bool] = False
     """Set it beside an `update` that works on this rank's rows, with `state.shard`'s help."""
@@ -134,7 +134,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         return shape, slots | stock.describe("", shape, group, rest, self.label(param))
 
     def refresh(self) -> None:
-        """Take note of state or parameters that were put in from outside."""
+        """Rebuild the cached views, after state or parameters were replaced from outside."""
         self._views.clear()
         self.forget_names()
         for group in self.param_groups:
@@ -145,7 +145,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
     # Ranks
 
     def follows_rows(self, param: Tensor, slot: ResolvedSlot) -> bool:
-        """Whether a slot's parts are DTensors, cut as the parameter's rows are."""
+        """Whether a slot's parts are DTensors, sharded as the parameter's rows are."""
         return is_distributed(param) and shard_of(param).cuts(slot)
 
     def owner_of(self, param: Tensor) -> int | None:
@@ -175,7 +175,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
                 f"{kind.__name__}: stochastic_accumulation cannot reach the gradient of {label}, "
                 "a DTensor. Keep the shards in fp32, with FSDP2's MixedPrecisionPolicy."
             )
-        # A step that was written for whole tensors would take a shard's statistics for theirs.
+        # A step that was written for whole tensors would compute statistics of the shard alone.
         marks = {"steps_shards", "update", "update_cohort", "optimizer_step"}
         stepper = next(base for base in kind.__mro__ if marks & vars(base).keys())
         if not vars(stepper).get("steps_shards"):
@@ -204,7 +204,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         return self._locate(param)[1]
 
     def is_frozen(self, param: Tensor) -> bool:
-        """Whether the user has frozen a parameter, as opposed to the algorithm resting it."""
+        """Whether the user has frozen a parameter. One that is swapped out is not frozen."""
         return not param.requires_grad
 
     def label(self, param: Tensor) -> str:
@@ -213,7 +213,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         return name or f"parameter {position} of shape {tuple(param.shape)}"
 
     def forget_names(self) -> None:
-        """Look names up anew, after the groups' parameters were changed from outside."""
+        """Clear the cached names, after the groups' parameters were changed from outside."""
         self._locations.clear()
 
     def _locate(self, param: Tensor) -> tuple[int, str | None]:
@@ -246,7 +246,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
     ) -> Report:
         """Load by parameter name, whole or not at all. No state is cast to the weights' dtype.
 
-        `migrate` stands in, for this call, for the policy that the optimizer was built with.
+        `migrate` overrides, for this call, the policy that the optimizer was built with.
         """
         return import_state_dict(self, state_dict, migrate)
 

@@ -1,8 +1,8 @@
-"""Repeat the last step's launches with new gradients and numbers.
+"""Reuse the last step's kernel launches, with new gradients and scalars.
 
-Describing an update to a kernel costs far more than a small tensor's arithmetic, and on a GPU more
-than a large one's. So the tables are kept for as long as all that they point at stays in place.
-The checks run as `map`s, without a line of Python for each parameter.
+Building a launch's table costs far more than a small tensor's arithmetic, and on a GPU more than a
+large one's. So the tables are kept for as long as every tensor in them keeps its address. The
+checks use `map`, so that no Python code runs for each parameter.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _GRAD_FORM = attrgetter("layout", "dtype", "shape", "device")
 
 
 class _StepOnlyState(NamedTuple):
-    """Stands in for a `State`. Operands that need no more are the same for all of a group."""
+    """A `State` with only the step count. Operands that need no more can be shared by a group."""
 
     step: int
 
@@ -46,7 +46,7 @@ def _same(now: Iterable[Any], then: list[Any]) -> bool:
 
 
 class _Launch:
-    """One job, whose tensors fall into cohorts of one group and one age."""
+    """One cached job. Its tensors with one group and one step count share their scalars."""
 
     def __init__(self, job: Job, members: list[Member], state: Mapping[Tensor, Any]) -> None:
         self.job = job
@@ -81,12 +81,12 @@ class _Launch:
         )
 
     def scalars(self, operands: Operands) -> list[list[float]] | None:
-        """Each cohort's numbers for the next step, if they are all that this kernel needs."""
+        """The next step's scalars by group and step count; None if the kernel needs more."""
         try:
             given = [
                 operands(group, _StepOnlyState(self.steps[row] + 1)) for group, row in self.cohorts
             ]
-        except AttributeError:  # they depend on more of a parameter's state than its age
+        except AttributeError:  # they depend on more of a parameter's state than its step
             return None
         numbers = [scalars_of(values, self.job.signature.operands) for values in given]
         return None if None in numbers else numbers  # type: ignore[return-value]
@@ -104,7 +104,7 @@ class _Launch:
 
 
 class LaunchCache:
-    """The launches of one step that can be repeated, and the parameters that they leave out."""
+    """The launches of a step that can be repeated. `others` has the parameters they leave out."""
 
     def __init__(
         self,
@@ -134,12 +134,12 @@ class LaunchCache:
         return outline
 
     def is_valid(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Whether nothing has changed but numbers: those in tensors, and hyperparameters."""
+        """Whether nothing has changed but the values in tensors and the hyperparameters."""
         in_place = map(_Launch.is_in_place, self._launches)
         return _same(self._outline_of(optimizer), self._outline) and all(in_place)
 
     def run(self, operands: Operands) -> bool:
-        """Advance and update the parameters that it covers, or, returning False, none of them."""
+        """Step the cached parameters. Returns False, having changed nothing, if it cannot."""
         scalars = [launch.scalars(operands) for launch in self._launches]
         if None in scalars:
             return False

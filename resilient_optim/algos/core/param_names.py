@@ -1,4 +1,4 @@
-"""The names of an optimizer's parameters: putting them into groups, and looking them up."""
+"""Record parameters' names in an optimizer's groups, and look them up."""
 
 from __future__ import annotations
 

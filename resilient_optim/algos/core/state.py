@@ -50,7 +50,7 @@ def find_container(flat: Mapping[str, Any], name: str, slot: ResolvedSlot) -> Co
 def held_slots(
     flat: Mapping[str, Any], declared: Mapping[str, ResolvedSlot], shape: Shape
 ) -> dict[str, tuple[ResolvedSlot, Container]]:
-    """The declared slots and the births that a flat state holds, in whichever format it does."""
+    """The declared slots and the births that a flat state has, in whichever `state_format`."""
     births = {birth_name(axis): birth_slot(axis, shape) for axis in range(len(shape))}
     found = {}
     for name, slot in {**declared, **births}.items():
@@ -149,7 +149,7 @@ class State(Mapping[str, Container]):
         return step_seed(self._key.item(), self._step.item())
 
     def noise(self, lane: int, shape: Shape) -> Tensor:
-        """Bits for `Container.store`. Give each value that is rounded in a step its own lane."""
+        """Random bits for `Container.store`. Use another `lane` for each tensor in a step."""
         return noise(self.seed, lane, shape, self.device, self.offset)
 
     def births(self, axis: int) -> Tensor | None:
@@ -165,7 +165,7 @@ class State(Mapping[str, Container]):
         return (-torch.expm1(age * math.log(decay))) ** -power
 
     def bias_correction(self, decay: float, power: float = 1.0) -> float | Outer:
-        """`(1 - decay**t) ** -power`, where t counts from an element's birth."""
+        """`(1 - decay**t) ** -power`, where t counts the steps since an element was added."""
         if not self.has_births:
             return (1 - decay**self.step) ** -power
 

@@ -1,7 +1,7 @@
-"""The statistics of gradients that span more than one element, for a cohort at a time.
+"""Row and column statistics of gradients, for a cohort at a time.
 
-They leave non-finite entries out, so that such an entry spoils its own weight, where it shows, and
-not the statistics that it shares with others.
+Non-finite entries are left out. Such an entry then makes only its own weight non-finite, and not
+the statistics that it shares with other weights.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Tell a model's hidden matrices from its embeddings, heads and vectors."""
+"""Tell a model's hidden matrices, which Muon-like optimizers take, from its other parameters."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Share out, among ranks, work that needs a whole matrix: each rank takes one in each round."""
+"""Distribute work that needs a whole matrix over ranks: each rank takes one matrix in a round."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ..sharding import RankGroup
 
 
 class MatrixTask(NamedTuple):
-    """One matrix, and the member of the `ranks` that works on it. Without a team, everyone does."""
+    """One matrix, and the member of `ranks` that works on it. If `ranks` is None, all do."""
 
     group: Group
     state: State
@@ -35,7 +35,7 @@ class MatrixTask(NamedTuple):
 
 
 class OwnerOptimizer(ResilientOptimizer):
-    """Among replicas, each matrix that it `divides` has one owner, which alone keeps its state."""
+    """Among replicas, each matrix in a group that it `divides` has its state on one rank only."""
 
     _replicas: RankGroup | None = None
     _owners: dict[Tensor, tuple[int, Group]]
@@ -44,7 +44,7 @@ class OwnerOptimizer(ResilientOptimizer):
         raise NotImplementedError
 
     def find_replicas(self, params: Params, process_group: dist.ProcessGroup | None) -> None:
-        """Only DDP or the user can vouch that every rank has the same gradients."""
+        """Take the replicas from DDP or `process_group`, which imply equal gradients."""
         model = getattr(params, "_orig_mod", params)  # under torch.compile
         if process_group is None and isinstance(model, nn.parallel.DistributedDataParallel):
             process_group = model.process_group
@@ -66,7 +66,7 @@ class OwnerOptimizer(ResilientOptimizer):
         return rank if self.divides(group) else None
 
     def _assign_owners(self, ranks: RankGroup) -> dict[Tensor, tuple[int, Group]]:
-        """Group by group, so that a new group moves nothing; by shape, so that rounds are even."""
+        """Round robin: by group, so a new group moves nothing; by shape, so rounds are even."""
         groups, turns = self.param_groups, cycle(ranks.members)
         members = [(p, g) for g in groups for p in sorted(g["params"], key=_size, reverse=True)]
         return {param: (next(turns), group) for param, group in members}

@@ -1,4 +1,4 @@
-"""Parameter swapping: train a random subset of the tensors, and rest the others.
+"""Parameter swapping: train a random subset of the tensors, with the others swapped out.
 
 The subset is a function of the seed, the names and the number of swaps so far, all of which are
 saved, so it comes back after a resume and is the same on every rank.
@@ -17,11 +17,11 @@ from ..limits import BOOLEAN, Limits
 ENABLED, FACTOR, SWAPS = "do_parameter_swapping", "parameter_swapping_factor", "swaps"
 SWAPPING_LIMITS: Limits = {ENABLED: BOOLEAN, FACTOR: "(0, 1]"}
 _SWAPPED_OUT = "_resting_for_swap"
-"""Marks the parameter itself, so that the model's next optimizer does not take it for frozen."""
+"""An attribute on the parameter itself, so that a later optimizer does not take it for frozen."""
 
 
 def respelled(options: Group) -> Group:
-    """Options under our spelling, where they have the original's."""
+    """Options with the original's `paramiter` spelt `parameter`."""
     return {key.replace("paramiter", "parameter"): value for key, value in options.items()}
 
 
@@ -69,7 +69,7 @@ class SwappingOptimizer(ResilientOptimizer):
         return max(group.get(SWAPS, 0) for group in self.param_groups)
 
     def _choose(self) -> None:
-        """Wake tensors in a random order, up to and including the one that fills the budget."""
+        """Enable tensors in a random order, up to and including the one that fills the budget."""
         swaps, groups = self._swaps(), self.param_groups
         members = [(p, g) for g in groups for p in g["params"] if not self.is_frozen(p)]
         drawn = [(param, group) for param, group in members if group[ENABLED]]

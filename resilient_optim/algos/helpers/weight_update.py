@@ -1,4 +1,4 @@
-"""Write a step that was worked out with matrix products into the weights, or into a slot."""
+"""Apply an update that was computed with matrix products to the weights, or to a slot."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def _shrink(group: Group) -> float:
 
 
 def descend(members: Iterable[tuple[Encoded, Tensor, State]], rate: float, group: Group) -> None:
-    """Decay the weights and subtract `rate` times their directions, at once, to free those."""
+    """Decay the weights and subtract `rate` times their directions. This is not deferred."""
     operands = {"shrink": _shrink(group), "rate": rate}
     updates = (
         Update(_descend, weight, direction, {}, operands, state.seed, state.offset)
@@ -80,7 +80,7 @@ def accumulated(slot: Encoded, grad: Tensor) -> Tensor:
 
 
 def write_back(slot: Encoded, values: Tensor, group: Group, state: State) -> None:
-    """Keep decoded values that were changed in place. In fp32 they are the slot itself."""
+    """Encode values from `accumulated` into the slot. An fp32 slot was changed in place already."""
     if slot.codec != "float32" and values.numel():
         seed = ~state.seed & 0xFFFFFFFF  # not the bits that round the weights
         dispatch.run([Update(_replace, slot, values, {}, {}, seed, state.offset)], group["backend"])

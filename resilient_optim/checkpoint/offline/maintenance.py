@@ -239,7 +239,7 @@ def prune(
 
 
 def _damaged_newest(run: list[CheckpointInfo]) -> set[str]:
-    """The ids of those that a resume would try in vain."""
+    """The ids of the newest checkpoints that fail verification, up to the first that passes."""
     damaged = set()
     for saved in newest_first(run):
         if saved.status == "unsupported":

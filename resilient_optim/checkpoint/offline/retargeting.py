@@ -1,4 +1,4 @@
-"""Saved state as another of our optimizers would keep it, with no model at hand.
+"""Convert saved state for another of our optimizers, without the model.
 
 The class is built over meta tensors of the saved names and shapes, and declares its own slots.
 """
@@ -92,6 +92,8 @@ def _check_options(kind: type, options: Mapping[str, Any]) -> None:
 
 
 class _Target:
+    """The conversion of one saved optimizer."""
+
     def __init__(
         self,
         saved: OptimizerState,
@@ -132,7 +134,7 @@ class _Target:
             )
 
     def _group(self, names: Iterable[str], options: dict[str, Any]) -> dict[str, Any]:
-        """A saved group in the target's terms, before its place in the schedule is put back."""
+        """A saved group with the target's options and its base rate. `_scheduled` adds the rest."""
         saved = from_portable(options)
         if "decoupled_weight_decay" in saved:
             saved["decouple"] = saved.pop("decoupled_weight_decay")
@@ -178,7 +180,7 @@ class _Target:
         return OptimizerState(live.name, self.family, groups, params, saved.named, shared)
 
     def _scheduled(self, options: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-        """Put back what schedulers and the user have added to a group, and how far the run is."""
+        """Put back the keys that schedulers and the user added to a group, and its progress."""
         rates = {
             key: value * self.factor
             for key in _RATES
@@ -216,7 +218,7 @@ class _Target:
 
 
 def _rescheduled(extra: Extra, factor: float) -> Extra:
-    """A scheduler's saved state would otherwise bring the old rate back at its next step."""
+    """Scale the rates in a scheduler's state, which would otherwise restore the old ones."""
 
     def scale(value: Any, is_rate: bool = False) -> Any:
         if isinstance(value, dict):

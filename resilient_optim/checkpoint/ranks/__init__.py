@@ -1,1 +1,1 @@
-"""Saving and loading as one act of all the ranks of a process group. See `docs/distributed.md`."""
+"""Save and load on all ranks of a process group, with the same outcome on each."""

@@ -1,7 +1,8 @@
-"""The ranks that take part, and how they come to one outcome: the same result or an error for all.
+"""Make all ranks reach one outcome: the same result, or an error on each.
 
-In each round every rank reports, and the first rank answers with a verdict. A rank that has waited
-too long puts a failure in the verdict's place. Whichever comes first stands, for everyone.
+In each round every rank sends a report, and the first rank answers with a verdict. A rank that
+times out writes a failure as the verdict instead. The verdict is set by compare-and-swap, so the
+first one written holds for all.
 """
 
 from __future__ import annotations
@@ -28,8 +29,11 @@ Decide = Callable[[list[Any]], Any]
 
 TIMEOUT = 600.0
 _WARN_AFTER = 30.0
+"""Seconds without the other ranks before a warning is logged."""
 _READ_TIMEOUT = 5.0
-_OPEN_ID = "resilient_optim/door"
+"""Seconds that the first rank waits for the others to read a verdict."""
+_OPEN_ID = "resilient_optim/open-id"
+"""The key under which the first rank publishes the id of the operation that is starting."""
 _SAME_CALL = (
     "Every rank of the process group must make the same call. To save or load in one process, as "
     "under `if rank == 0`, pass process_group='alone'."
@@ -54,6 +58,8 @@ def find_peers(process_group: ProcessGroup, timeout: float) -> Peers | None:
 
 
 class Peers:
+    """The ranks of a process group that save or load together, and its key-value store."""
+
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
         self.rank_info, self.timeout = RankInfo(group.rank(), group.size()), timeout
         self.members: list[int] = dist.get_process_group_ranks(group)
@@ -66,8 +72,10 @@ class Peers:
 
 
 class Coordinator:
-    """The rounds of one save or load. The first must be made in the program's order, from its
-    own thread; the later ones may come from any, while other meetings go on.
+    """The rounds of one save or load.
+
+    All ranks must start their first rounds in the same order, from the calling thread. Later rounds
+    may run in any thread, while other coordinators are at work.
     """
 
     def __init__(self, peers: Peers, title: str) -> None:
@@ -135,7 +143,7 @@ class Coordinator:
         return failure if failure["kind"] else failure | {"text": f"{error!r:.2000}"}
 
     def _abort(self, error: BaseException) -> None:
-        """Spare the others the wait."""
+        """Publish a failure as the verdict, so that the other ranks stop waiting."""
         with suppress(RankError):
             if self._id:
                 self._claim({"failure": self._failure(error)})
@@ -165,6 +173,7 @@ class Coordinator:
     def _decide(
         self, report: dict[str, Any], decide: Decide, own: BaseException | None
     ) -> tuple[dict[str, Any], BaseException | None]:
+        """On the first rank: collect the reports, and publish the verdict."""
         if self._round == 1:
             # A random id, so that nothing is confused with what a killed job left in the store.
             self._id = os.urandom(8).hex()
@@ -200,8 +209,10 @@ class Coordinator:
     # The others
 
     def _report(self, report: dict[str, Any]) -> dict[str, Any]:
+        """On the other ranks: send a report, and wait for the verdict."""
+
         def answered() -> bool:
-            # The door first: it changes only after the verdict of the meeting before.
+            # Read the open id first: it changes only after the previous operation's verdict.
             open_id = self._round == 1 and self._mail.has(_OPEN_ID) and self._mail.get(_OPEN_ID)[0]
             if self._id and self._mail.has(self._key("verdict")):
                 return True
@@ -228,6 +239,7 @@ class Coordinator:
 
 
 def _first_failure(reports: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """The verdict if any rank failed, or is in another operation; otherwise None."""
     for rank, report in enumerate(reports):
         if report["title"] != reports[0]["title"]:
             text = f"Rank 0 is to {reports[0]['title']}, but rank {rank} to {report['title']}."

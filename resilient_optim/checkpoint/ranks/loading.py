@@ -32,7 +32,7 @@ from .samples import own_samples, pooled_fingerprints
 
 
 class JointLoad:
-    """Building one pools the fingerprints of the live weights."""
+    """A load on all ranks. The constructor pools their samples to fingerprint sharded weights."""
 
     def __init__(
         self,
@@ -55,7 +55,7 @@ class JointLoad:
         self._training.fingerprints = fingerprints
 
     def from_url(self, url: Location, storage_options: StorageOptions) -> Report:
-        """The first rank settles what the location stands for, since a run may be growing."""
+        """The first rank chooses the checkpoint, since a run may gain one in the meantime."""
         opened: list[Checkpoint] = []
 
         def choose() -> tuple[Any, str | None] | None:
@@ -97,7 +97,7 @@ class JointLoad:
             try:
                 found = choose(attempt)
             except Exception as error:
-                # The others go on listening after damage, as they expect another attempt.
+                # After damage the others wait for another attempt, so they must be told.
                 if not coordinator.has_shared(error) or isinstance(error, CorruptCheckpointError):
                     coordinator.fail(error)
                 raise

@@ -1,7 +1,7 @@
 """JSON messages in a process group's key-value store.
 
-The store is no collective: it may be used from any thread, in any order with training's
-collectives, and a rank that is gone leaves it in working order.
+Unlike a collective, the store may be used from any thread and in any order with training's
+collectives, and it still works after a rank has died.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ class Mailbox:
     def __init__(self, store: Any) -> None:
         self._store = store
         self._pieces: dict[str, list[str]] = {}
-        """Of the long messages that were seen here."""
+        """The keys of the pieces of each long message that was read, to remove with it."""
 
     def _call(self, method: str, *arguments: Any) -> Any:
         try:
@@ -40,12 +40,12 @@ class Mailbox:
         self._call("set", key, self._packed(key, message))
 
     def claim(self, key: str, message: Any, author: int) -> Any:
-        """Put a message unless there is one. Returns the one that stands."""
+        """Put a message unless the key has one. Returns the one that it has afterwards."""
         packed = self._packed(f"{key}/{author}", message)
         return self._unpacked(key, self._call("compare_set", key, "", packed))
 
     def get(self, *keys: str) -> list[Any]:
-        """Only for keys that are there."""
+        """The messages under keys that are known to exist."""
         return list(map(self._unpacked, keys, self._call("multi_get", list(keys))))
 
     def count(self, key: str, more: int = 0) -> int:
@@ -76,7 +76,7 @@ class Mailbox:
 
 
 def poll(ready: Callable[[], object], seconds: float) -> bool:
-    """The store's own `wait` would lock its connection against the other threads."""
+    """Wait until `ready()`, or return False. The store's own `wait` would block other threads."""
     start = time.monotonic()
     while not ready():
         waited = time.monotonic() - start

@@ -18,7 +18,7 @@ Samples = dict[str, tuple[int, str]]
 
 
 def own_samples(weights: Mapping[str, Weight], rank: int) -> Samples:
-    """`rank` is the global one. Of several replicas, the first answers."""
+    """The samples in this rank's rows, if it is in the first replica. `rank` is the global one."""
     samples = {}
     for name, weight in weights.items():
         ref = weight.live

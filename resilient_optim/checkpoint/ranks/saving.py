@@ -39,7 +39,7 @@ _SAME_MODEL = (
 
 
 class JointSave:
-    """Building one captures the run. With a `staging`, `write` may come later, in any thread."""
+    """A save on all ranks. The constructor captures; with `staging`, `write` may run later."""
 
     def __init__(
         self,

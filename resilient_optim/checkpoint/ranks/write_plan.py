@@ -1,4 +1,4 @@
-"""Who writes what. Every rank works this out for itself, and all come to the same answer."""
+"""Decide which rank writes which rows. Every rank computes the same plan by itself."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from .coordinator import Peers
 
 @dataclass
 class RankShare:
-    """One rank's part of a checkpoint. `flat` has the whole document, and only own rows."""
+    """One rank's part of a checkpoint. `flat` has the whole document, but only this rank's rows."""
 
     flat: FlatSnapshot
     frozen: list[str]
@@ -39,7 +39,7 @@ def _slots(snapshot: Snapshot) -> Iterator[tuple[str, SlotState]]:
 
 
 def refuse_partial(snapshot: Snapshot) -> None:
-    """For a process that saves alone."""
+    """Raise if a tensor is sharded, for a process that saves alone."""
     refs = [(name, weight.live) for name, weight in snapshot.weights.items() if weight.live]
     refs += [(name, ref) for name, held in _slots(snapshot) for ref in held.parts.values()]
     for name, ref in refs:
@@ -51,7 +51,7 @@ def refuse_partial(snapshot: Snapshot) -> None:
 
 
 def converted(snapshot: Snapshot, state_format: str) -> Snapshot:
-    """`in_format`, whose containers all go by rows, so that each part stays where it was."""
+    """`in_format`, with the regions kept. All its containers are rowwise, so no row moves."""
     result = in_format(snapshot, state_format)
     for (_, before), (_, after) in zip(_slots(snapshot), _slots(result), strict=True):
         if region := next(map(region_in, before.parts.values()), None):
@@ -70,7 +70,7 @@ def plan_writes(flat: FlatSnapshot, peers: Peers) -> RankShare:
         for key in weight["parts"].values() if weight["buffer"] else ():
             if replicated.pop(key, None) is not None and rank == 0:
                 rows[key] = None
-    # Frozen weights apart: their cuts must not move when the state grows, or none is reused.
+    # Frozen weights are divided separately. If their ranges moved, their files could not be reused.
     frozen_tensors = {key: replicated.pop(key) for key in frozen if key in replicated}
     for tensors in (frozen_tensors, replicated):
         rows |= _equal_share(tensors, rank, peers.rank_info.size)
@@ -118,7 +118,7 @@ def _held_rows(
 
 
 def _equal_share(tensors: Mapping[str, TensorRef], rank: int, size: int) -> dict[str, range | None]:
-    """Lay the tensors end to end, and take one of `size` equal stretches. None is all rows."""
+    """Concatenate the tensors, and take one of `size` equal byte ranges. None is all rows."""
     total = sum(ref.nbytes for ref in tensors.values()) + 1
     low, high = total * rank // size, total * (rank + 1) // size
     rows: dict[str, range | None] = {}

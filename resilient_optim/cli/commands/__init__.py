@@ -1,1 +1,1 @@
-"""One module for each command, which defines `command`. Heavy imports go inside it."""
+"""One module for each command of `roptim`, with its heavy imports inside the command."""

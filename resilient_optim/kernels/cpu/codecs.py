@@ -1,7 +1,7 @@
 """`kernels.codecs` for the fused CPU kernels, bit for bit.
 
-Floats are compared as bit patterns. The 8-bit codes work on one block at a time, with a short path
-for the usual block and a careful one for a block with special values.
+Floats are compared as bit patterns. The 8-bit codes work on one block at a time, with a fast path,
+and a slow one for a `special` block: one that has zeros, tiny or non-finite values.
 """
 
 from __future__ import annotations
@@ -82,11 +82,11 @@ def _extremes(length: Lanes, load: Callable[[Lanes], Lanes]) -> tuple[Lanes, Lan
 
 
 Decoder = Callable[[Lanes, bool], Lanes]
-"""From codes, and whether their block needs care, to float32 bit patterns."""
+"""From codes, and whether their block is special, to float32 bit patterns."""
 
 
 def decode_signed(block: CodeBlock) -> tuple[Lanes, Decoder]:
-    """Whether the block holds a zero or a NaN, and so needs care, and its decoder."""
+    """Whether the block holds a zero or a NaN, and its decoder."""
     base = block.scales.load() - (SIGNED_LEVELS << SHIFT)
     least, _ = _extremes(block.length, lambda i: block.codes.load(i, WIDE) & SIGNED_LEVELS)
 
@@ -99,7 +99,7 @@ def decode_signed(block: CodeBlock) -> tuple[Lanes, Decoder]:
 
 
 def encode_signed(block: CodeBlock, noise: Noise) -> Callable[[], None]:
-    """Find the block's extremes, and return what does the rest."""
+    """Emit the search for the block's extremes, and return what emits the rest of the encoding."""
 
     def sizes(i: Lanes, finite: bool = False) -> Lanes:
         size = block.values.load(i, WIDE) & MAGNITUDE
@@ -153,7 +153,7 @@ def encode_positive(block: CodeBlock, noise: Noise) -> Callable[[], None]:
         least, top = smallest, largest
         if special:
             top = _extremes(block.length, lambda i: cleaned(i)[0])[1]
-            # Taking one away wraps zero round to the far end.
+            # Subtracting one makes zero the largest unsigned value, so the minimum skips it.
             least = _extremes(block.length, lambda i: cleaned(i)[0] - 1)[0] + 1
         stride = ((top - least) // POSITIVE_STEPS).call("smin", 1 << SHIFT)
         inverse = (stride == 0).select(0.0, 1.0 / stride.to_float())

@@ -91,7 +91,7 @@ def cache_directory() -> Path:
 
 @cache
 def _generator_source() -> bytes:
-    """Numba would not notice a change to the code that wrote a cached kernel."""
+    """The source of the code generators. It goes into the cache key, since Numba ignores it."""
     kernels = Path(__file__).parent.parent
     paths = [path for pattern in _WRITERS for path in sorted(kernels.glob(pattern))]
     return b"".join(path.read_bytes() for path in paths)
@@ -109,7 +109,7 @@ def compile_kernel(program: Program) -> Any:
 
 
 def compile_module(source: str, names: dict[str, Any], key: str = "") -> Any:
-    """The `kernel` that a source defines, given these globals, for which `key` stands."""
+    """Compile or load the `kernel` that `source` defines. `key` identifies the globals `names`."""
     digest = xxhash.xxh3_128_hexdigest(_generator_source() + f"{BLOCK}{source}{key}".encode())
     name = f"roptim_kernel_{digest}"
     with global_compiler_lock, _uncollected():  # a background save may ask for a kernel, too
@@ -125,7 +125,7 @@ def compile_module(source: str, names: dict[str, Any], key: str = "") -> Any:
 
 @contextmanager
 def _uncollected() -> Iterator[None]:
-    """Numba makes so many objects that collections would double the time to load a kernel."""
+    """Pause garbage collection, which would double the time that Numba takes to load a kernel."""
     enabled = gc.isenabled()
     gc.disable()
     try:

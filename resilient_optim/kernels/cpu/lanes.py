@@ -39,7 +39,7 @@ def _comparison(op: str) -> Callable[..., Any]:
 
 
 class Lanes:
-    """A vector, or a scalar that is spread out where it meets one. Integers are signed."""
+    """An LLVM vector, or a scalar that is broadcast when combined with one. Integers are signed."""
 
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder, self.value = builder, value

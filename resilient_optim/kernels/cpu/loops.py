@@ -1,4 +1,4 @@
-"""The one loop behind every fused update on the CPU: decode a block, apply the rule, encode it."""
+"""The loop of every fused update on the CPU: decode a block, apply the rule, encode it."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def _hash(start: Lanes, i: Lanes, word: int) -> Lanes:
 
 
 def write_blocks(builder: Any, program: Program, args: list[Any]) -> None:
-    """Write the code for `(table row, scalars row, first block, last block)` of one tensor."""
+    """Emit the code for `(table row, scalars row, first block, last block)` of one tensor."""
     walk = Walk(builder, program, *args[:2])
     first, last = Lanes(builder, args[2]), Lanes(builder, args[3])
     columns, seed, offset = (walk.header[name] for name in ("columns", "seed", "offset"))

@@ -103,7 +103,7 @@ def _count(sizes: Any, least: Any) -> Any:
 
 @_jit
 def _kth_largest(sizes: Any, k: int) -> Any:
-    """Bit by bit, since counting is vectorised and never mispredicted."""
+    """Found bit by bit, since counting is vectorised and has no branch to mispredict."""
     found = _I32(0)
     for bit in range(30, -1, -1):
         if _count(sizes, _I32(found | 1 << bit)) >= k:
@@ -184,7 +184,7 @@ def _descend(job: Any, block: Any, indices: Any, values: Any, moments: Any) -> N
         for age in range(job.ages):
             row = (job.newest - age) % job.rows
             for i in range(indices.shape[1]):
-                place = min(max(indices[row, i], 0), len(block) - 1)  # whatever a file has held
+                place = min(max(indices[row, i], 0), len(block) - 1)  # in case a file was corrupt
                 mean, square = moments[place, 0], moments[place, 1]
                 if not applying:
                     value = _widened(values[row, i])

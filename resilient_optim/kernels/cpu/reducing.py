@@ -30,7 +30,7 @@ _HOW: dict[str | None, tuple[float, Callable[[Lanes, Lanes], Lanes]]] = {
 
 
 def write_tiles(builder: Any, program: Program, args: list[Any]) -> None:
-    """Write the code for `(table row, scalars row, first tile, last tile)` of one tensor."""
+    """Emit the code for `(table row, scalars row, first tile, last tile)` of one tensor."""
     assert program.reduces
     walk = Walk(builder, program, *args[:2])
     rows, columns = walk.header["rows"], walk.header["columns"]

@@ -1,4 +1,4 @@
-"""How a CPU kernel walks through its inputs, a block at a time, and evaluates a program on them."""
+"""Emit the code that reads and writes a CPU kernel's inputs by block, and evaluates a program."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ class Stream:
         self.data.store(i, _DENSE[self.codec][2](values, noise))
 
     def prepare_close(self, noise: codecs.Noise) -> None:
-        """Comes for every stream before any `close`, so that their latencies overlap."""
+        """Called for every stream before any `close`, so that their latencies overlap."""
 
     def close(self) -> None:
         with self.builder.if_then(self.ragged, likely=False):
@@ -134,7 +134,7 @@ class _CodeStream(Stream):
         self.values.store(i, values.bits())
 
     def prepare_close(self, noise: codecs.Noise) -> None:
-        # Padding repeats a real value, so that it has no say in the scales.
+        # Padding repeats a real value, so that it does not affect the scales.
         self.values.store(self.count, self.values.load().spread(WIDE))
         self.encode = _BLOCKWISE[self.codec][1](self.block, noise)
 
@@ -176,7 +176,7 @@ _STREAMS = {"rows": _RowStream, "columns": _ColumnStream, "bits": _BitStream} | 
 
 
 class Walk:
-    """One tensor's row of the table, its streams, and the program's values on them."""
+    """Emits the loop over one tensor: its row of the table, its streams and the program."""
 
     def __init__(self, builder: Any, program: Program, row: Any, scalars: Any) -> None:
         table, numbers = Array(builder, row, I64), Array(builder, scalars, F64)

@@ -34,7 +34,7 @@ def _openmp() -> Any:
 
 @cache
 def _is_forked(pid: int) -> bool:
-    """Linux also knows of a fork that came before this module's import."""
+    """Whether this is a forked child. Linux also tells of a fork before this module's import."""
     try:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
     except (OSError, ValueError, IndexError):

@@ -1,1 +1,1 @@
-"""Fused kernels for CUDA, written in Triton from the same traced programs as the CPU's."""
+"""The fused CUDA backend: Triton kernels generated from the same programs as the CPU's."""

@@ -1,7 +1,7 @@
 """Under `backend="auto"`, a kernel must agree with the torch path before it touches a weight.
 
-Drivers, cards and Triton releases are too many to have been tried. The check runs once for each
-kernel and device, on made-up tensors, and is the only time that a step waits for the GPU.
+There are too many drivers, cards and Triton releases to test them all. The check runs once for each
+kernel and device, on synthetic tensors, and is the only time that a step synchronises with the GPU.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ def trusts(signature: Signature, scalars: list[float], device: torch.device) -> 
 
 
 def verdict(key: Hashable, name: str, agrees: Callable[[], bool]) -> bool:
+    """Whether `agrees()` is true, remembered by `key`. A failure draws one warning."""
     if key not in _verdicts:
         try:
             problem = None if agrees() else "disagrees with the torch path"
@@ -54,7 +55,7 @@ def _agrees(signature: Signature, scalars: list[float], device: torch.device) ->
         dispatch.run([work], backend)
         return [stored.decode() for stored in (work.weight, *work.states.values())]
 
-    # A last bit of difference now and then sends a rounding to the other neighbour.
+    # A difference in the last bit can make a few values round the other way.
     return all(
         torch.isclose(ours, theirs, rtol=1e-4, atol=1e-10, equal_nan=True).float().mean() >= 0.99
         for shape in _SHAPES

@@ -1,4 +1,4 @@
-"""A program as a Triton kernel, with what the host must work out for each launch."""
+"""Compile a program as a Triton kernel, and compute its uniform values on the host."""
 
 from __future__ import annotations
 
@@ -33,14 +33,14 @@ class Kernel:
         self.options = {"num_warps": warps, "enable_fp_fusion": False}
         self._uniforms = source.uniforms(program)
         self._nodes = in_order(self._uniforms)
-        strays = [max(0, VECTOR * size - 1) for _, _, size in source.parts(program)]
-        self._stray_bits = np.array(
-            [(VECTOR - 1) * (name == "columns") for name in HEADER] + strays
+        low_bits = [max(0, VECTOR * size - 1) for _, _, size in source.parts(program)]
+        self._misaligned_bits = np.array(
+            [(VECTOR - 1) * (name == "columns") for name in HEADER] + low_bits
         )
 
     def vector(self, table: np.ndarray) -> int:
         """How many neighbours a thread can fetch at once, in all of these tensors."""
-        return 1 if (table & self._stray_bits).any() else VECTOR
+        return 1 if (table & self._misaligned_bits).any() else VECTOR
 
     def completed(self, table: np.ndarray, scalars: np.ndarray) -> np.ndarray:
         """The table with each tensor's uniform values, from its row of `scalars`."""

@@ -1,7 +1,8 @@
-"""What generated kernels call: finding their work, noise, and `kernels.codecs` bit for bit.
+"""Triton functions that generated kernels call: table look-up, noise, and `kernels.codecs`.
 
-Elements are tiles of [blocks, BLOCK], and what belongs to a whole block is [blocks, 1]. A tensor
-stands to the left of a constant, because Triton's interpreter takes the other order for a constant.
+The codecs match the torch ones bit for bit. Elements are tiles of [blocks, BLOCK], and per-block
+values are [blocks, 1]. A tensor is always the left operand of a constant, because Triton's
+interpreter treats the result of the other order as a constant.
 """
 
 from __future__ import annotations

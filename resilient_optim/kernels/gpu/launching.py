@@ -15,10 +15,10 @@ INTERPRETED = not isinstance(locate, triton.JITFunction)
 
 
 def on(device: torch.device) -> AbstractContextManager[Any]:
-    """Triton launches on the current device, wherever the tensors are."""
+    """Make a device the current one: Triton launches there, wherever the tensors are."""
     return nullcontext() if INTERPRETED else torch.cuda.device(device)
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, the copy waits for nothing."""
+    """Copy to the device from pinned memory, which does not block the host."""
     return tensor if INTERPRETED else tensor.pin_memory().to(device, non_blocking=True)

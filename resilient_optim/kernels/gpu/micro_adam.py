@@ -153,8 +153,8 @@ def encode_kernel(
         tops = tl.maximum(tops, tl.where(i < length, keys, SIGN))
         done += CHUNK
     least, most = tl.min(bottoms), tl.max(tops)
-    spoilt = (most > INFINITY) | (least < -INFINITY - 1)
-    least, most = tl.where(spoilt, NAN, ordered(least)), tl.where(spoilt, NAN, ordered(most))
+    has_nan = (most > INFINITY) | (least < -INFINITY - 1)
+    least, most = tl.where(has_nan, NAN, ordered(least)), tl.where(has_nan, NAN, ordered(most))
     low, high = _narrowed(least), _narrowed(most)
     bottom, unit = _grid(low, high)
     # The rest is encoded again. Rounding keeps the order, and so the extremes.
@@ -232,7 +232,7 @@ def descend_kernel(
                 i = done + tl.arange(0, ENTRIES)
                 value = decode_bfloat16(tl.load(values + row + i, i < entries, 0))
                 place = tl.load(indices + row + i, i < entries, 0).to(tl.int32)
-                place = tl.minimum(tl.maximum(place, 0), length - 1)  # whatever a file has held
+                place = tl.minimum(tl.maximum(place, 0), length - 1)  # in case a file was corrupt
                 live = value != 0  # the places of one row differ, but for those of an empty one
                 mean = tl.load(moments + place * 2, live, 0.0)
                 square = tl.load(moments + place * 2 + 1, live, 0.0)

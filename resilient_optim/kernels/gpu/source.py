@@ -16,7 +16,7 @@ from ..program import HEADER, SCALES, Input, Program
 BLOCKS = 2
 """Blocks that an update holds in registers at a time."""
 ROUNDS = 4
-"""And how many times over, for each search of the table."""
+"""Groups of `BLOCKS` blocks that a program updates for each search of the table."""
 UPDATE_WARPS = 1
 """A block's extremes then need no shared memory."""
 TILE = (128, 256)
@@ -82,7 +82,7 @@ _HOW = {
 
 
 def uniforms(program: Program) -> list[Expr]:
-    """The uniform values that an element meets."""
+    """The uniform values that are combined with elements, and so must be passed to the kernel."""
     used = [a for n in in_order(program.results) if not n.uniform for a in n.args] + program.results
     return list({id(a): a for a in used if isinstance(a, Expr) and a.uniform}.values())
 

@@ -1,4 +1,4 @@
-"""Mark the routes that rest on an assumption, and say in a warning what it is."""
+"""Mark the routes that rest on an assumption, and word a warning for each kind."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ _WARNINGS: dict[Assumption, str] = {
 
 
 def mark_assumptions(matching: Matching, routes: Mapping[str, Route]) -> list[str]:
+    """Set `Route.assumption` where it applies, and return the warnings."""
     warnings = _mark_resized_stacks(matching, routes)
     _mark_changed_values(matching, routes)
     for assumption, text in _WARNINGS.items():
@@ -57,6 +58,7 @@ def _stacks(names: Iterable[str]) -> dict[str, set[int]]:
 
 
 def _mark_resized_stacks(matching: Matching, routes: Mapping[str, Route]) -> list[str]:
+    """Mark the layers that were matched by name in a numbered stack whose length changed."""
     before, after = _stacks(matching.saved), _stacks(matching.live)
     ruled = [name for name, route in routes.items() if route.link.basis == "rule"]
     explained = _stacks([*ruled, *matching.dropped])
@@ -79,9 +81,10 @@ def _mark_resized_stacks(matching: Matching, routes: Mapping[str, Route]) -> lis
 
 
 def _mark_changed_values(matching: Matching, routes: Mapping[str, Route]) -> None:
-    """In an edited model that holds the saved weights, one that differs was set on purpose.
+    """Mark the tensors that differ from their saved values, in an edited model whose others agree.
 
-    In an unedited one it has only been trained further, as when a run is rolled back.
+    Those were changed on purpose. In an unedited model they may only have trained on, as before a
+    rollback.
     """
     same_tensors = len(routes) == len(matching.live) == len(matching.saved)
     if (

@@ -1,4 +1,4 @@
-"""The matches that rules dictate."""
+"""Match tensors as the user's `Rules` say."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .links import Link, Matching
 
 
 def spellings(weights: Mapping[str, Weight]) -> dict[str, str]:
-    """From every name, tied ones too, to the name that the tensor is listed under."""
+    """Map every name, tied ones too, to the name that its tensor is listed under."""
     aliases = {alias: name for name, weight in weights.items() for alias in weight.aliases}
     return aliases | {name: name for name in weights}
 
@@ -28,13 +28,13 @@ def refuse_rules(problems: list[str]) -> None:
 
 
 class Side:
-    """The names on one side, for rules to select from. Keeps what went wrong in `problems`."""
+    """The saved or the live names, for rules to select from. Errors are added to `problems`."""
 
     def __init__(self, weights: Mapping[str, Weight], title: str, problems: list[str]) -> None:
         self._names, self._title, self._problems = spellings(weights), title, problems
 
     def select(self, kind: str, pattern: Pattern) -> Iterator[tuple[str, str]]:
-        """Each tensor that the pattern matches: the spelling that did, and its listed name."""
+        """Each tensor that the pattern matches: the name that matched, and its listed name."""
         found = {name: text for text, name in self._names.items() if pattern.matches(text)}
         if not found:
             hint = closest(pattern.text, self._names)
@@ -108,7 +108,7 @@ def follow_rules(matching: Matching, rules: Rules) -> None:
 
 
 def check_displaced(matching: Matching) -> None:
-    """A rename onto a name whose own saved tensor then has nowhere to go is two sources."""
+    """Refuse a rename onto a name whose own saved tensor is neither used nor dropped."""
     claimed = matching.taken() | matching.dropped
     refuse_rules(
         [

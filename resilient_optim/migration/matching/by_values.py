@@ -1,4 +1,4 @@
-"""What the values of an edited model show: which indices it kept, and of which saved tensor."""
+"""Compare live and saved values to find which indices of which saved tensor an edit kept."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ def _comparable(saved: Weight, live: Weight) -> tuple[TensorRef, TensorRef] | No
 
 
 def _shifted(old: Shape, new: Shape) -> list[list[IndexMap]]:
-    """Every axis changed at its end; then equally at both ends, as a kernel does."""
+    """The usual index maps: each axis resized at its end, or a kernel's axes at both ends."""
 
     def centred(before: int, after: int) -> IndexMap:
         indices = torch.arange(after, device="cpu") + (before - after) // 2
@@ -48,7 +48,7 @@ def _shifted(old: Shape, new: Shape) -> list[list[IndexMap]]:
 
 
 def is_derived_from(live: Weight, saved: Weight) -> bool:
-    """Whether a tensor holds a good part of a saved one's rows or columns."""
+    """Whether a tensor has a quarter or more of a saved one's indices along each changed axis."""
     pair = _comparable(saved, live)
     if pair is None or not (is_distinctive(saved) and is_distinctive(live)):
         return False
@@ -60,6 +60,8 @@ def is_derived_from(live: Weight, saved: Weight) -> bool:
 
 
 class ValueMatcher:
+    """Finds the index maps of routes from the weights, and tries one tensor's on its neighbours."""
+
     def __init__(self, matching: Matching) -> None:
         self.matching = matching
         size = sum(math.prod(weight.shape) for weight in matching.live.values())
@@ -68,7 +70,7 @@ class ValueMatcher:
         """Maps found so far, by enclosing module and the lengths before and after."""
 
     def find_maps_for(self, name: str, route: Route) -> bool:
-        """Take the route's maps from the weights, if they show them."""
+        """Set the route's index maps from the weights. Returns False if they show none."""
         source_map = route.source_maps[0]
         saved, live = self.matching.saved[source_map.source], self.matching.live[name]
         unedited = saved.shape == live.shape and not source_map.transposed
@@ -113,14 +115,14 @@ class ValueMatcher:
 
     @staticmethod
     def _is_an_edit(maps: list[IndexMap], usual: list[IndexMap], old: Shape, live: Weight) -> bool:
-        """Rows that differ while none moved were trained on since, like the tokens a text uses."""
+        """False if rows differ but none moved: they trained on since, as embedding rows do."""
         if all(map(_same, maps, usual)):
             return True
         if not is_distinctive(live):
             return False  # as it was initialised, and so equal to any slice that was never trained
         vector = maps[0] if len(maps) == 1 and old == live.shape else None
         if vector is not None and bool((vector < 0).any()):
-            return False  # single numbers meet by chance, so a vector must match throughout
+            return False  # single numbers can be equal by chance, so all must match
         return any(map(_shows_a_move, maps, old))
 
     @staticmethod
@@ -146,7 +148,7 @@ class ValueMatcher:
         return [list(maps) for maps in itertools.islice(itertools.product(*options), 9)] + others
 
     def _reuse_module_map(self, name: str, source_map: SourceMap) -> bool:
-        """A constant vector takes the map that its own module's weight has."""
+        """Give a constant vector, such as a zero bias, the index map of its module's weight."""
         old, new = self.matching.saved[source_map.source].shape, self.matching.live[name].shape
         found = self.seen.get((_enclosing(name)[0], old[0], new[0]))
         if len(new) != 1 or not found or old == new:
@@ -156,8 +158,11 @@ class ValueMatcher:
 
 
 def _shows_a_move(indices: IndexMap, old: int) -> bool:
-    """Slices that were initialised alike pass for copies of the one that was never trained. So
-    copies count only where they explain the whole of the new axis, or leave the old one whole."""
+    """Whether an index map is evidence that slices moved.
+
+    Slices with equal initial values look like copies of one that never trained. So copies count
+    only if they explain the whole new axis, or if every old index is still used.
+    """
     if indices is None:
         return False
     kept = indices >= 0

@@ -19,7 +19,7 @@ CONSTANT = "="
 
 @lru_cache(maxsize=256)
 def sample_indices(size: int) -> Tensor:
-    """Up to `SAMPLE` flat indices, one from each stretch, jittered so as to meet every column."""
+    """Up to `SAMPLE` flat indices, one from each equal interval, jittered to reach all columns."""
     if size <= SAMPLE:
         return torch.arange(size, device="cpu")
     k = torch.arange(SAMPLE, device="cpu")
@@ -50,7 +50,7 @@ def sample_of_rows(ref: TensorRef, rows: range) -> Tensor:
 
 
 def fingerprint(values: Tensor) -> str:
-    """Hash a sample as it is and as bf16 and fp16 would hold it, so that a cast hides nothing."""
+    """Hash a sample as it is, and rounded to bf16 and to fp16, so that a cast still matches."""
     values = torch.view_as_real(values) if values.is_complex() else values
     values = values.float()
     if len(values) == 0:
@@ -61,19 +61,20 @@ def fingerprint(values: Tensor) -> str:
 
 
 def fingerprint_of(weight: Weight) -> str:
-    """The stored fingerprint, worked out first if need be. Empty if the values are unknown."""
+    """The weight's fingerprint, computed on first use. Empty if the values are unknown."""
     if not weight.fingerprint and weight.values is not None and is_whole(weight.values):
         weight.fingerprint = fingerprint(sample(weight.values))
     return weight.fingerprint
 
 
 def forms(weight: Weight) -> list[str]:
-    """The hashes under which a weight may turn up; the first is of the values as they are."""
+    """The hashes in a weight's fingerprint. The first is of the values as they are."""
     text = fingerprint_of(weight)
     return text.removeprefix(CONSTANT).split(":") if text else []
 
 
 def is_distinctive(weight: Weight) -> bool:
+    """Whether the values are known and not all equal, and so can identify the tensor."""
     return fingerprint_of(weight)[:1] not in ("", CONSTANT)
 
 

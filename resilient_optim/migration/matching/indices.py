@@ -22,13 +22,13 @@ _ANCHORS = 12
 _MIN_BITS = 32
 """A slice with fewer bits than this would match another by chance."""
 _SAFE_BITS = 30
-"""One match is proof alone if the odds of any match by chance are below 2 to the minus this."""
+"""A single match suffices if the probability of any chance match is below 2 ** -_SAFE_BITS."""
 _ENOUGH = 4
 """Different slices that must match, where there are twice as many."""
 
 
 def leading(old: int, new: int) -> IndexMap:
-    """Growth or shrinkage at the end."""
+    """The index map of an axis that grew or shrank at its end."""
     indices = torch.arange(new, device="cpu")
     return None if old == new else indices.masked_fill(indices >= old, NEW)
 
@@ -64,7 +64,7 @@ class Comparison:
         self.old, self.new = old, new
         self.dtype = min(map(torch_dtype, (new.dtype, old.dtype)), key=lambda d: d.itemsize)
         self.ambiguous = 0
-        """How many slices were left new because several old ones are identical to them."""
+        """How many slices count as new because several old ones are identical to them."""
 
     def _values(self, tensor: Tensor) -> Tensor:
         return tensor.cpu().to(self.dtype).float() + 0.0
@@ -145,7 +145,7 @@ class Comparison:
             values = self._values(self.old.read(rows)).numpy()
             scores.append([np.isin(values, sample).sum(1) for sample in samples])
             if old_rows * old_width > 1 << 28:
-                return None  # a dozen passes over a gigabyte is more than a guess is worth
+                return None  # too slow: it takes a dozen passes over more than a gigabyte
         anchors = torch.full((new_rows,), NEW, device="cpu")
         for row, score in zip(tries, np.concatenate(scores, 1), strict=True):
             best = int(score.argmax())
@@ -156,7 +156,7 @@ class Comparison:
 
 
 def _without_isolated_moves(found: list[int]) -> list[int]:
-    """Of the slices that moved, only those that moved along with a neighbour."""
+    """Treat a moved slice as new, unless a neighbour moved by the same offset."""
     shifts = [None, *(old - new if old >= 0 else None for new, old in enumerate(found)), None]
     return [
         old if shift in (None, 0, before, after) else NEW
@@ -165,7 +165,7 @@ def _without_isolated_moves(found: list[int]) -> list[int]:
 
 
 def _resolve_ambiguous(found: list[int], old_keys: list[bytes], new_keys: list[bytes]) -> None:
-    """A slice that equals several old ones follows its neighbours, if they leave one answer."""
+    """Match a slice that equals several old ones by its neighbours' offset, if that is unique."""
     used = set(found)
     nearest: list[dict[int, int | None]] = [{}, {}]
     for shifts, order in zip(nearest, (range(len(found)), range(len(found))[::-1]), strict=True):
@@ -181,7 +181,7 @@ def _resolve_ambiguous(found: list[int], old_keys: list[bytes], new_keys: list[b
 
 
 def find_maps(comparison: Comparison, guesses: Iterable[list[IndexMap]]) -> list[IndexMap] | None:
-    """The index maps that the values bear out, trying the given guesses first."""
+    """The index maps that agree with the values, trying the given guesses first."""
     old, new = comparison.old.shape, comparison.new.shape
     guesses = list(guesses)
     for maps in guesses:

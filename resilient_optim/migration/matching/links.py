@@ -1,4 +1,4 @@
-"""What matching works on, and what it finds."""
+"""The inputs and results of matching: which saved tensors each live tensor comes from."""
 
 from __future__ import annotations
 
@@ -14,10 +14,11 @@ Basis = Literal["name", "adapter", "weights", "neighbours", "rule", "untied", "s
 
 @dataclass
 class Link:
-    """The saved tensors that one of the model's tensors continues: several if it fuses them.
+    """The saved tensors that one of the model's tensors comes from: several if it fuses them.
 
     `section` is (its position, all the parts' names) if it is one part of a split. `confirmed`
-    says that the weights or the user vouch for the match. A `copy` is not the source's only heir.
+    means that the weights or a rule support the match. `copy` means that another tensor has the
+    same source, and is the original.
     """
 
     sources: tuple[str, ...]
@@ -33,20 +34,22 @@ class Link:
 
 @dataclass
 class Matching:
+    """Both sides' tensors by name, and the links found so far, by live name."""
+
     saved: Mapping[str, Weight]
     live: Mapping[str, Weight]
     trained: frozenset[str]
     """The saved names that have optimizer state."""
     links: dict[str, Link] = field(default_factory=dict)
     dropped: set[str] = field(default_factory=set)
-    """Saved names that a rule lets go."""
+    """Saved names that a rule drops."""
     reserved: set[str] = field(default_factory=set)
-    """Saved names that a rule has spoken for, which automatic matching leaves alone."""
+    """Saved names that a rule uses or drops, which automatic matching skips."""
     ambiguous: set[str] = field(default_factory=set)
     holds_weights: bool = False
-    """Whether the model was seen to hold weights that the saved run had trained."""
+    """Whether some live tensor has the values of a saved one that was trained."""
     is_live: bool = False
-    """The saved side is the optimizer as it is now, and no checkpoint."""
+    """The saved side is the live optimizer, as in `rebind`, and not a checkpoint."""
 
     def taken(self) -> set[str]:
         return {source for link in self.links.values() for source in link.sources}

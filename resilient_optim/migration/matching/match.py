@@ -1,4 +1,4 @@
-"""Decide which saved tensor each tensor of the model continues.
+"""Decide which saved tensor each tensor of the model comes from.
 
 Evidence counts in this order: rules, a weight's own fingerprint, the fingerprints of the weights
 around it, and only then its name, which an inserted layer may have taken over.
@@ -131,7 +131,7 @@ def _match_fingerprints(matching: Matching, by_name: dict[str, Link]) -> None:
 
 
 def _follow_modules(matching: Matching, by_name: dict[str, Link]) -> None:
-    """Send a tensor with no evidence of its own wherever the rest of its module went."""
+    """Match a tensor with no evidence of its own as the rest of its module was matched."""
     origins: dict[str, set[str]] = defaultdict(set)  # by prefixes that end in a dot, or are empty
     for name, link in matching.links.items():
         if link.basis == "rule":
@@ -171,7 +171,7 @@ def _follow_modules(matching: Matching, by_name: dict[str, Link]) -> None:
 
 
 def _search(matching: Matching, by_name: dict[str, Link]) -> bool:
-    """Look among the leftovers for matrices that were both moved and resized or permuted."""
+    """Search the unmatched tensors for matrices that were both moved and resized or permuted."""
     unedited = _same_names(matching, by_name)
     if not matching.holds_weights or (
         unedited and all(m.basis == "name" for m in matching.links.values())
@@ -202,7 +202,7 @@ def _search(matching: Matching, by_name: dict[str, Link]) -> bool:
 
 
 def _follow_stacks(matching: Matching, by_name: dict[str, Link]) -> None:
-    """In a numbered stack whose layers moved, a name no longer says where a tensor was."""
+    """In a numbered stack whose layers moved, match the rest by their neighbours' offsets."""
     shifts: dict[str, dict[int, int]] = defaultdict(dict)
     for name, link in matching.links.items():
         new, old = stack_position(name), stack_position(link.source)
@@ -239,7 +239,10 @@ def _follow_stacks(matching: Matching, by_name: dict[str, Link]) -> None:
 
 
 def _mark_copies(matching: Matching) -> None:
-    """Of several heirs, the original is the first that trains, or the one that kept the name."""
+    """Of tensors with one source, mark all as copies but the original.
+
+    That is one that trains if any does, then one that kept the name, then the first.
+    """
     seen: set[str] = set()
     order = {name: position for position, name in enumerate(matching.live)}
 

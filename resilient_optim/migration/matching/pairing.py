@@ -1,4 +1,4 @@
-"""Before any name is matched: which optimizer is which, and names for a side that has none."""
+"""Pair live optimizers with saved ones, and match by position where a side has no names."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ def tensors_of(snapshot: Snapshot, others: Mapping[str, Weight] | None = None) -
         for name, state in optimizer.params.items():
             if name not in tensors:
                 shape = state.shape
-                if shape is None:  # another tool's file, which then has no say in it
+                if shape is None:  # another tool's file may not record it: assume the live one
                     shape = others[name].shape if others and name in others else ()
                 tensors[name] = Weight(shape, state.dtype, frozen=state.frozen)
     return tensors

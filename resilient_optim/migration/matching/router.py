@@ -1,4 +1,4 @@
-"""Turn each match into a route: by the rules, by the weights, or else by assumption."""
+"""Turn each link into a route, with index maps from the rules, the weights, or an assumption."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Router:
         links, live = self.matching.links, self.matching.live
         for name in (self.flipped | self.ruled.keys()) - links.keys():
             self.problems.append(f"{name} has a rule for its indices, but no saved source")
-        # Matrices go first: a vector alone says little, and can borrow its neighbours' maps.
+        # Matrices go first: a vector is weak evidence, and can reuse its neighbours' maps.
         order = sorted(links, key=lambda name: len(live[name].shape) < 2)
         routes = {name: self._route(name, links[name]) for name in order}
         refuse_rules(self.problems)

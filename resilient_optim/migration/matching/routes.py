@@ -1,4 +1,4 @@
-"""A route: where every entry of one of the model's tensors comes from."""
+"""`Route`: which entry of which saved tensor each entry of a live tensor comes from."""
 
 from __future__ import annotations
 
@@ -14,12 +14,12 @@ from .indices import IndexMap
 from .links import Link
 
 Assumption = Literal["stack", "shrank", "sections", "in place", "values"]
-"""What a route had to assume. `doubts` puts each into words."""
+"""What a route had to assume. The module `assumptions` has the warning for each."""
 
 
 @dataclass
 class SourceMap:
-    """One saved tensor's share. `maps` has one entry per axis, and applies after `transposed`."""
+    """The indices taken from one saved tensor: a map for each axis, applied after `transposed`."""
 
     source: str
     maps: list[IndexMap]
@@ -28,14 +28,14 @@ class SourceMap:
 
 @dataclass
 class Route:
-    """No `source_maps` means that the shapes have nothing in common."""
+    """A link with its index maps. It has no `source_maps` if the shapes cannot be related."""
 
     link: Link
     source_maps: list[SourceMap]
     remarks: list[str] = field(default_factory=list)
     assumption: Assumption | None = None
     agrees: bool | None = None
-    """Whether the model has the saved values wherever the route leads. None if nobody looked."""
+    """Whether the model has the saved values at the mapped indices. None if not compared."""
 
     @property
     def is_identity(self) -> bool:

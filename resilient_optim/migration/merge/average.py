@@ -1,4 +1,4 @@
-"""Average branches of one run. Each slot merges by what its declaration says that it means."""
+"""Average checkpoints of one model. Each slot is combined according to its declared role."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ def average(
 
     A slot stays in its container if all inputs share it, and is otherwise fp32, as with `exact`.
 
-    What has no mean (hyperparameters, extras, random generators) comes from the leader: the input
-    with the highest step, then the highest weight, then the first.
+    Hyperparameters, extras and random generators come from the primary input: the one with the
+    highest step, then the highest weight, then the first.
     """
     shares = _shares(weights, len(snapshots))
     refuse(mixed_optimizers(snapshots), "Convert them to one optimizer first.")
@@ -154,7 +154,7 @@ def _param(
 
 
 def _has_a_mean(slot: ResolvedSlot) -> bool:
-    """Not so a window of indices, or coefficients in a basis that each branch chose for itself."""
+    """False for a window of indices, or coefficients in a basis that each input chose itself."""
     if slot.axes == () or slot.role is Role.BIRTH:
         return True
     if slot.role is Role.OTHER or slot.storage == PLAIN:
@@ -165,7 +165,7 @@ def _has_a_mean(slot: ResolvedSlot) -> bool:
 def _slot(helds: Sequence[SlotState], shares: Sequence[float], steps: Sequence[int]) -> SlotState:
     slot, refs = helds[0].slot, [decoded(held) for held in helds]
     if slot.role is Role.AVERAGE or slot.bias_corrected:
-        # Each estimate is freed of its own bias, and the mean gets that of the merged count.
+        # Correct each input's bias, and give the mean the bias of the merged step count.
         refs = [
             scaled(ref, bias_factor(slot, steps[0]) / bias_factor(held.slot, step))
             for ref, held, step in zip(refs, helds, steps, strict=True)

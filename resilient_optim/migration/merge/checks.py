@@ -1,4 +1,4 @@
-"""What both kinds of merge share: which checkpoints may meet, and how a refusal reads."""
+"""Checks and errors that a union and an average have in common."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..groups import LIVE_OPTIONS, PROGRESS
 
 
 def mixed_optimizers(snapshots: Sequence[Snapshot]) -> list[str]:
-    """One line for each optimizer that is of another family than its namesake."""
+    """A problem for each optimizer key that has different families in different inputs."""
     problems = []
     first: dict[str, tuple[str, OptimizerState]] = {}
     for snapshot in snapshots:
@@ -35,7 +35,7 @@ def refuse(problems: Sequence[str], advice: str) -> None:
 
 
 def settings(group: Group) -> dict[str, Any]:
-    """A group's hyperparameters, to compare: without how it runs, or how far it has come."""
+    """A group's hyperparameters, to compare: without `LIVE_OPTIONS` and progress counters."""
     options = simplify(group.options)
     if "decouple" in options:
         options["decoupled_weight_decay"] = options.pop("decouple")

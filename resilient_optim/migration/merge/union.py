@@ -56,7 +56,7 @@ def union(
 
 
 def _fills(known: Weight, weight: Weight) -> bool:
-    """A frozen base that one input saved and another left out."""
+    """Whether `weight` has the values of a frozen tensor that `known` was saved without."""
     return known.frozen and not known.parts and known.fingerprint == weight.fingerprint
 
 
@@ -155,7 +155,7 @@ def _add(merged: dict[str, OptimizerState], key: str, state: OptimizerState, won
 
 
 def _merge_progress(result: Snapshot, snapshots: Sequence[Snapshot]) -> None:
-    """One step and one set of extras must stand for all."""
+    """Give the result the highest step, and the first input's extras."""
     first = snapshots[0]
     steps = {snapshot.step for snapshot in snapshots if snapshot.step is not None}
     result.step = max(steps, default=None)

@@ -1,1 +1,1 @@
-"""A way out: snapshots in the formats that stock PyTorch loads."""
+"""Write snapshots in the formats that stock PyTorch loads."""

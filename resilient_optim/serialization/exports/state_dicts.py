@@ -1,4 +1,4 @@
-"""A snapshot in stock PyTorch's terms. The trees built here hold `TensorRef`s for tensors."""
+"""Convert a snapshot to stock PyTorch's `state_dict`s, with `TensorRef`s in place of tensors."""
 
 from __future__ import annotations
 
@@ -28,10 +28,7 @@ _ADAM_OPTIONS = {
 
 
 def as_stock(snapshot: Snapshot, dtype: str | None = None) -> Snapshot:
-    """Dense state under one step count, with torch's option names. `notes` say what that cost.
-
-    Adam's moments get `dtype`, or else their weight's, which is what torch casts them to on load.
-    """
+    """Dense state with one step count and torch's option names. `notes` say what was changed."""
     notes = list(snapshot.notes)
     optimizers = {
         key: _optimizer(state, dtype, notes) for key, state in snapshot.optimizers.items()

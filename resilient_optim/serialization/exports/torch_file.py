@@ -1,4 +1,4 @@
-"""Write what `torch.save` would, a few rows at a time. It would need every tensor in memory."""
+"""Write a `torch.save` file a few rows at a time. Torch itself needs every tensor in memory."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Other tools' checkpoints as snapshots. No code in a file is ever run."""
+"""Read other tools' checkpoints as snapshots, without running any code in their files."""
 
 from .models.weights import read_weights
 from .optimizers.repair import repaired

@@ -1,4 +1,4 @@
-"""Finds the optimizers, weights and schedulers in a file or folder, whoever wrote it."""
+"""Find the optimizers, weights and schedulers in another tool's file or folder."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ _MAX_DEPTH = 3
 
 @dataclass
 class Discovered:
+    """What a location holds. `optimizers` has each `state_dict` with the URL of its file."""
+
     source: str
     optimizers: dict[str, tuple[dict[Any, Any], str]] = field(default_factory=dict)
     info: ModelInfo | None = None
@@ -170,7 +172,7 @@ def _why_none(tree: Any, file: ForeignFile) -> ResilientOptimError:
 def _add_contents(
     found: Discovered, tree: dict[Any, Any], file: ForeignFile, taken: set[Any]
 ) -> None:
-    """The rest of a training dictionary."""
+    """Add the other members of a training dictionary: models, schedulers, the step and extras."""
     rest = {key: value for key, value in tree.items() if key not in taken}
     if not (models := weights.model_keys(rest)) and len(taken) == 1:
         # A distributed checkpoint often has it all under one key, such as "app".
@@ -198,7 +200,7 @@ def _add_contents(
 
 
 def _add_neighbours(found: Discovered, folder: ForeignFolder, *, owned: bool) -> None:
-    """The weights and config beside the optimizer. `owned` if they are sure to be of its step."""
+    """Add the weights and config beside the optimizer. `owned` if they are surely of its step."""
     info = None
     try:
         info = weights.in_folder(folder)
@@ -213,7 +215,7 @@ def _add_neighbours(found: Discovered, folder: ForeignFolder, *, owned: bool) ->
 
 
 def _add_companions(found: Discovered, folder: ForeignFolder) -> None:
-    """What the Trainer and Accelerate write beside the optimizer."""
+    """Add what the Trainer and Accelerate write beside the optimizer."""
     if file := folder.find("trainer_state.json"):
         found.trainer = True
         with suppress(KeyError, TypeError, ValueError):

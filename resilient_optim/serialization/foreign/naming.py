@@ -1,4 +1,4 @@
-"""Gathers what the files, the given model and the live optimizers say, and names the state."""
+"""Name state that was saved by position, from the files, the given model and live optimizers."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ _ADVICE = (
 def given_model_info(
     model: Any, live: Snapshot | None, storage_options: dict[str, Any] | None
 ) -> ModelInfo | None:
+    """What the `model` argument tells, or else the live model."""
     if isinstance(model, nn.Module):
         return of_module(model, "the live model")
     if model is not None:
@@ -38,7 +39,7 @@ def given_model_info(
 
 
 def combined(own: ModelInfo | None, given: ModelInfo | None) -> ModelInfo | None:
-    """The files' own roster, with its gaps filled from the given model."""
+    """The files' own information on the model, with its gaps filled from the given model."""
     if own is None or given is None:
         return own
     if adapters.is_adapted(own) and not adapters.is_adapted(given):
@@ -55,7 +56,7 @@ def give_names(
     live: Snapshot | None,
     trainer: bool,
 ) -> str | None:
-    """Name every entry that can be named. Returns the explanation if some cannot."""
+    """Name every parameter that can be named. Returns the explanation if some cannot."""
     infos = [info for info in (own, given, of_optimizers(live)) if info is not None]
     lives = [o for o in live.optimizers.values() if o.named] if live else []
 
@@ -89,13 +90,13 @@ def give_names(
                 entry.name = None
     if failure is None:
         return None
-    gaps = [doubt for info in infos for doubt in info.gaps]
+    gaps = [gap for info in infos for gap in info.gaps]
     headline = f"The state in {positional[0].source} has positions but no names."
     return printable(" ".join([headline, failure, *dict.fromkeys(gaps), _ADVICE]))
 
 
 def _first_that_fits(infos: list[ModelInfo], groups: list[ParsedGroup]) -> ModelInfo:
-    """The most trusted roster that has the shapes of the state."""
+    """The most trusted description of the model that has the shapes of the state."""
     for info in infos:
         if (info.listed is not None and not info.weights) or positions.could_hold(info, groups):
             return info
@@ -105,7 +106,7 @@ def _first_that_fits(infos: list[ModelInfo], groups: list[ParsedGroup]) -> Model
 
 
 def of_optimizers(live: Snapshot | None) -> ModelInfo | None:
-    """Without a model, live optimizers still know some parameters, and one group knows an order."""
+    """What live optimizers tell of the model: some parameters, and with one group their order."""
     named = [o for o in live.optimizers.values() if o.named] if live else []
     known = {
         name: Weight(state.shape, state.dtype, frozen=state.frozen)

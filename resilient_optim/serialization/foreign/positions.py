@@ -1,9 +1,9 @@
-"""Gives positional state its names, or says why the evidence does not settle them.
+"""Find the only assignment of names to positions that fits, or say why there is not just one.
 
 The one assumption is that each group lists its parameters in the model's order. Whatever was
-frozen, and however the rest was split, names are given only if one answer fits the shapes.
-Failing that, the live model's frozen flags, the customary decay groups and the live optimizer's
-own groups are called on, in that order.
+frozen, and however the rest was split, names are given only if one answer fits the shapes. If
+several do, the live model's frozen flags, the customary decay groups and the live optimizer's own
+groups are tried, in that order.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ _EXEMPTIONS: tuple[Callable[[str, Shape], bool], ...] = (
 
 
 class AmbiguousNamesError(Exception):
-    """The message says what the evidence leaves open."""
+    """No assignment fits, or several do. The message says which."""
 
 
 @dataclass
@@ -60,7 +60,7 @@ def could_hold(info: ModelInfo, groups: list[ParsedGroup]) -> bool:
 
 
 def resolve_names(groups: list[ParsedGroup], evidence: NamingEvidence) -> tuple[Answer, str]:
-    """The names, and what they rest on."""
+    """The names, and a phrase that says what they were inferred from."""
     info = evidence.info
     if info.listed is not None:
         return listed(groups, info), f"the list in {info.source}"
@@ -71,7 +71,7 @@ def resolve_names(groups: list[ParsedGroup], evidence: NamingEvidence) -> tuple[
     answers, basis = _search(groups, evidence, order)
     lived = _as_live(groups, evidence)
     if lived and not answers and not _in_order(lived, groups, order):
-        # An order of its own is believed only if the same groups in model order do not fit.
+        # Another order than the model's is accepted only if the model's does not fit.
         plain = [order.sort(names)[0] for names in lived]
         if _fits(plain, groups, {name: w.shape for name, w in info.weights.items()}):
             answers = [plain, lived]
@@ -93,7 +93,7 @@ def resolve_names(groups: list[ParsedGroup], evidence: NamingEvidence) -> tuple[
 
 
 def listed(groups: list[ParsedGroup], info: ModelInfo) -> Answer:
-    """Names that someone wrote down, by group or in one list, if nothing speaks against them."""
+    """The names from a user's list, by group or flat, after checking them against the shapes."""
     names = info.listed if isinstance(info.listed, list) else []
     sizes = [len(group.entries) for group in groups]
     if all(isinstance(name, str) for name in names) and len(names) == sum(sizes):
@@ -111,10 +111,10 @@ def listed(groups: list[ParsedGroup], info: ModelInfo) -> Answer:
 
 
 def _pools(evidence: NamingEvidence) -> Iterator[tuple[Pool, str]]:
-    """What may have been trained: anything at first, then what the given model trains."""
+    """The sets of parameters that may have been trained: all, then those the given model trains."""
     given = evidence.given
     weights = evidence.info.parameters
-    # A live model's flags are those of today, but an adapter's file knows what it never trained.
+    # A live model's flags may have changed since the save, but an adapter's file is reliable.
     pool = {n: w.shape for n, w in weights.items() if not (w.frozen and w.parts)}
     yield pool, ""
     frozen = {name for name, weight in given.weights.items() if weight.frozen} if given else set()
@@ -231,7 +231,7 @@ def _split(
 
 
 def _as_live(groups: list[ParsedGroup], evidence: NamingEvidence) -> Answer | None:
-    """The live optimizer's names, if its groups are the saved ones for all that can be seen."""
+    """The live optimizer's names, if its groups match the saved ones in sizes, shapes and rates."""
     shapes = {name: weight.shape for name, weight in evidence.info.parameters.items()}
     filled = [group for group in groups if group.entries]
     answers = []

@@ -84,7 +84,7 @@ def _well_formed(source: str) -> Iterator[None]:
 
 
 def _with_live_prefix(optimizers: list[ParsedOptimizer], live: Snapshot) -> None:
-    """A LightningModule, say, holds as `model.` the network that is now trained on its own."""
+    """Add or remove a prefix, such as a LightningModule's `model.`, to match the live names."""
     entries = [entry for saved in optimizers for entry in saved.entries]
     names = [entry.name or "" for entry in entries]
     targets = {
@@ -101,7 +101,7 @@ def _with_live_prefix(optimizers: list[ParsedOptimizer], live: Snapshot) -> None
 def _with_live_keys(
     optimizers: dict[str, ParsedOptimizer], live: Snapshot | None
 ) -> dict[str, ParsedOptimizer]:
-    """Our keys come from file names; those of the live optimizers with the same parameters win."""
+    """Replace keys from file names by those of the live optimizers with the same parameters."""
     if live is None or len(live.optimizers) < 2:
         return optimizers
     keyed = {}
@@ -155,7 +155,7 @@ def _add_optimizer(
 
 
 def _add_frozen(snapshot: Snapshot, live: Snapshot) -> None:
-    """An adapter or a bare optimizer is silent on what was frozen, so that is no difference."""
+    """Add the live frozen weights. An adapter or a bare optimizer omits them, which is no edit."""
     held = {name for state in snapshot.optimizers.values() for name in state.params}
     held |= set(ModelInfo("", snapshot.weights).all_names())
     for name, weight in live.weights.items():

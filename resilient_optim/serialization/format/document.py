@@ -35,13 +35,15 @@ Get = Callable[[str], TensorRef]
 
 
 class FlatSnapshot(NamedTuple):
+    """A snapshot as the manifest's JSON, which refers to the tensors in `sections` by key."""
+
     document: dict[str, Any]
     sections: dict[str, dict[str, TensorRef]]
     """The tensors by key, for each kind of shard: "model", "optimizer" and "extras"."""
 
 
 class JsonTensor(TensorRef):
-    """JSON as a tensor of bytes. In a shard, an extra of any size leaves the manifest small."""
+    """JSON as a tensor of bytes. Extras are stored so, in a shard, to keep the manifest small."""
 
     dtype = "uint8"
 

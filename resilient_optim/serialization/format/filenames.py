@@ -8,7 +8,7 @@ from collections.abc import Iterable
 SHARED = "shared"
 """The directory, beside a checkpoint's own, of files that several checkpoints refer to."""
 FROZEN = "frozen"
-"""The kind of shard that lies there."""
+"""The kind of shard in that directory. It holds frozen weights."""
 SECTIONS = ("model", "optimizer", "extras")
 INDEX = "index"
 """The kind of shard in which a rank lists its pieces of sharded tensors."""
@@ -26,6 +26,7 @@ def shard_name(section: str, save: str, number: int, rank: int = 0) -> str:
 
 
 def section_of(name: str) -> str:
+    """The section that a shard's name starts with. Frozen weights count as the model's."""
     kind = name.partition("-")[0]
     return kind if kind in SECTIONS else "extras" if kind == INDEX else "model"
 

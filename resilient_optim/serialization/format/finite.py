@@ -1,4 +1,4 @@
-"""Notice infinities and NaNs in raw bytes, while they pass by on their way to a file."""
+"""Detect infinities and NaNs in raw bytes as they are written."""
 
 from __future__ import annotations
 
@@ -20,12 +20,14 @@ _ONE_NAN = ("float8_e4m3fnuz", "float8_e5m2fnuz")  # in the place of negative ze
 
 
 class FiniteCheck(Enum):
+    """What a tensor must satisfy for its checkpoint to count as healthy."""
+
     FINITE = "finite"
     NO_NAN = "no NaN"
 
 
 def finite_checks(document: Mapping[str, Any]) -> dict[str, FiniteCheck]:
-    """By tensor key. A mask or an observer's range may be infinite, but nothing that trains."""
+    """The check for each tensor key. Buffers and frozen weights, such as masks, may be infinite."""
     found = {
         key: FiniteCheck.NO_NAN if weight["buffer"] or weight["frozen"] else FiniteCheck.FINITE
         for weight in document["weights"].values()
@@ -41,7 +43,7 @@ def finite_checks(document: Mapping[str, Any]) -> dict[str, FiniteCheck]:
 
 
 def passes(data: memoryview, dtype: str, check: FiniteCheck) -> bool:
-    """Floats order as their bits do, so two integer maxima decide, with no copy and no GIL."""
+    """Floats order as their bit patterns do, so two integer maxima decide, with no copy or GIL."""
     import numpy as np
 
     if dtype in _ONE_NAN:

@@ -1,4 +1,4 @@
-"""The manifest's account of where each tensor lies, put together from the files of a save."""
+"""`Index`: the part of the manifest that says where in which file each tensor is."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ from .shard_writer import ShardWriter
 
 @dataclass
 class Index:
-    """Plain data. Until `to_json`, a piece refers to its file by name."""
+    """Plain data. A piece refers to its file by name, until `to_json` numbers the files."""
 
     files: dict[str, dict[str, Any]] = field(default_factory=dict)
     tensors: dict[str, dict[str, Any]] = field(default_factory=dict)
     nonfinite: list[str] = field(default_factory=list)
     writers: list[tuple[int, ...]] = field(default_factory=list)
+    """The distinct orders of ranks that wrote sharded tensors. A tensor's `split` names one."""
     indexes: list[dict[str, Any] | None] = field(default_factory=list)
-    """With `writers`, where the pieces of the tensors are listed that have a `split` instead."""
+    """For each rank, the record of its list of the pieces of sharded tensors (`rank_index`)."""
 
     def add_written(self, shard: ShardWriter) -> None:
         self.files[shard.name] = shard.record()
@@ -35,11 +36,11 @@ class Index:
                 self.nonfinite.append(key)
 
     def add_stored(self, key: str, tensor: StoredTensor) -> None:
-        """Refer to a tensor where it lies already."""
+        """Refer to a tensor in an existing file, instead of writing it again."""
         self.tensors[key] = self.named(tensor)
 
     def named(self, tensor: StoredTensor) -> dict[str, Any]:
-        """A stored tensor's record, in this index's terms."""
+        """A stored tensor's record, with file names for numbers. Its files join the index."""
         pieces = []
         for piece, record in zip(tensor.pieces, tensor.record["pieces"], strict=True):
             self.files[piece.file.name] = piece.file.record

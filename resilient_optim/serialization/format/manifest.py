@@ -33,6 +33,7 @@ def checksum(data: bytes | bytearray | memoryview) -> str:
 
 
 def seal(document: dict[str, Any]) -> bytes:
+    """Encode a manifest, with its format version and a checksum of itself."""
     head = {"format": FORMAT, "format_version": FORMAT_VERSION, "checksum": _BLANK.decode()}
     whole = head | {key: value for key, value in document.items() if key not in head}
     data = json.dumps(whole, separators=(",", ":"), allow_nan=False).encode()
@@ -52,7 +53,7 @@ def _excess(data: bytes) -> str | None:
 
 
 def manifest_bytes(store: Store) -> bytes | None:
-    """The manifest as it lies there, whatever its state, or None if there is none."""
+    """The manifest's bytes, unverified, or None if there is none."""
     try:
         return store.read(MANIFEST, MAX_BYTES + 1)
     except FileNotFoundError:

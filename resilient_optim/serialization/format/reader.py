@@ -28,7 +28,10 @@ _SPARE_BLOCKS = 8
 
 
 class StoredChunk(NamedTuple):
-    """A run of a tensor's rows that lies in one file. `start` and `size` are in bytes."""
+    """A range of a tensor's rows in one file, which the manifest calls a piece.
+
+    `start` and `size` are bytes of the tensor, and `offset` is the position in the file.
+    """
 
     file: ShardReader
     offset: int
@@ -48,6 +51,8 @@ class _ChecksumBlock(NamedTuple):
 
 
 class StoredTensor(RawTensor):
+    """A tensor of a checkpoint. Every read verifies the checksums of the blocks that it touches."""
+
     def __init__(self, key: str, record: dict[str, Any], checkpoint: Checkpoint) -> None:
         self.key, self.record, self._checkpoint = key, record, checkpoint
         self.shape, self.dtype = shape_from_json(record["shape"]), record["dtype"]
@@ -55,7 +60,7 @@ class StoredTensor(RawTensor):
 
     @cached_property
     def pieces(self) -> list[StoredChunk]:
-        """Checked only when they are needed, which keeps inspecting quick."""
+        """Validated on first use, so that `inspect` does not pay for it."""
         pieces, done = [], 0
         try:
             for record in self.record["pieces"]:
@@ -82,7 +87,7 @@ class StoredTensor(RawTensor):
         return piece
 
     def pieces_over(self, start: int, stop: int) -> list[StoredChunk]:
-        """At least those that hold the given bytes."""
+        """The pieces that hold the given bytes, and perhaps others."""
         return self.pieces
 
     @property
@@ -153,7 +158,7 @@ class StoredTensor(RawTensor):
             low, high = max(start - piece.start, 0), min(stop - piece.start, piece.size)
             if low >= high:
                 continue
-            piece.file.check()  # before allocating: the manifest's sizes are only claims so far
+            piece.file.check()  # before allocating memory for sizes from the manifest
             for number in range(low // CHECKSUM_BLOCK, -(-high // CHECKSUM_BLOCK)):
                 at, expected = (
                     number * CHECKSUM_BLOCK,
@@ -184,7 +189,7 @@ class StoredTensor(RawTensor):
 
 
 class SplitTensor(StoredTensor):
-    """Its pieces are listed by the ranks that wrote them, and looked up only for what is read."""
+    """A sharded tensor. Its pieces are in the ranks' index files, which are read on demand."""
 
     @property
     def pieces(self) -> list[StoredChunk]:  # type: ignore[override]
@@ -216,7 +221,7 @@ class Checkpoint:
         self._where = f"{MANIFEST} in {store.url}"
         self.document = read_manifest(store)
         self.advance: Advance = no_progress
-        """Told of all the bytes that are read."""
+        """Called with the number of bytes after each read."""
         self.spare: dict[_ChecksumBlock, memoryview] = {}
         """Verified blocks whose last rows have not been asked for yet."""
         self._listings: dict[int, dict[str, Any]] = {}
@@ -241,7 +246,7 @@ class Checkpoint:
             raise self.malformed(error) from None
 
     def listing(self, rank: int) -> dict[str, Any]:
-        """The pieces that one rank wrote, by tensor. Raises one of `MALFORMED` if they are."""
+        """The pieces that one rank wrote, by tensor. A bad index raises one of `MALFORMED`."""
         with self._lock:
             if rank not in self._listings:
                 self._listings[rank] = json.loads(b"".join(self.indexes[rank].blocks()))

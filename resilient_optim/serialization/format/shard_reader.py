@@ -1,4 +1,4 @@
-"""One shard of a stored checkpoint, as the manifest describes it."""
+"""Read one shard of a checkpoint: a safetensors file that the manifest lists."""
 
 from __future__ import annotations
 

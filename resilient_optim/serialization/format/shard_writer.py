@@ -24,14 +24,14 @@ _CACHED_BYTES = 1 << 20  # hashed, checked and written while they are in the pro
 
 
 class RawTensor(TensorRef):
-    """A tensor whose bytes can be had without torch."""
+    """A tensor whose bytes can be read without torch."""
 
     @abstractmethod
     def blocks(self) -> Iterator[memoryview]: ...
 
 
 def bytes_of(tensor: Tensor) -> memoryview:
-    """A tensor's bytes in row-major order; its own memory, if that is how they lie there."""
+    """A tensor's bytes in row-major order. A contiguous CPU tensor is not copied."""
     import torch
 
     if tensor.numel() == 0:
@@ -50,7 +50,7 @@ def _blocks(ref: TensorRef) -> Iterator[memoryview]:
 
 
 class Digest:
-    """Iterate over it for a tensor's bytes. After that, it has their checksums and health."""
+    """Iterating yields a tensor's bytes, and sets `checksums` and `healthy` on the way."""
 
     def __init__(self, ref: TensorRef, check: FiniteCheck | None) -> None:
         self._ref, self._check = ref, check
@@ -75,7 +75,7 @@ class Digest:
 
 
 class ShardWriter:
-    """One file to be written. `digests` fills as `chunks` is consumed."""
+    """One safetensors file to write. `digests` is filled as `chunks` is consumed."""
 
     def __init__(self, name: str, tensors: Mapping[str, TensorRef], shared: bool = False) -> None:
         self.name, self.shared = name, shared

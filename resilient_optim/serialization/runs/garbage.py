@@ -1,7 +1,8 @@
-"""Tell the files of dead saves from those of running ones, and clear them.
+"""Find and remove the files that failed or killed saves left, and never those of running ones.
 
-A save's id, which is in the name of each of its files, says which process wrote it. That settles
-the question on the same machine with no lock or lease. From elsewhere, only age can.
+Each file's name has its save's id, which encodes the machine and the process. On the same machine
+that tells whether the save still runs, with no lock or lease. From another machine, only the age of
+the files can.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ _running: set[str] = set()
 
 @cache
 def _machine() -> str:
-    """The same for exactly the processes that can see one another's ids."""
+    """An id that is equal for exactly those processes that share a PID namespace."""
     if sys.platform == "linux":
         with suppress(OSError), open("/proc/sys/kernel/random/boot_id") as file:
             marks = (file.read(), os.readlink("/proc/self/ns/pid"), os.uname().nodename)
@@ -47,7 +48,7 @@ def running_save() -> Iterator[str]:
 
 
 def has_ended(save: str, active: float | None) -> bool:
-    """`active` is when the save last wrote, if the store tells."""
+    """Whether a save has stopped. `active` is when it last wrote, if the store tells."""
     if len(save) == 26 and save.startswith(_machine()):
         process = int(save[10:16], 16)
         if process == os.getpid():
@@ -67,7 +68,7 @@ def _exists(process: int) -> bool:
 
 
 def of_ended_saves(entries: Iterable[DirEntry], pattern: re.Pattern[str]) -> set[str]:
-    """Ask this before reading the manifests: a save that ends in between may have committed."""
+    """The files of stopped saves. Call it before reading manifests: one may commit in between."""
     saves: dict[str, list[DirEntry]] = {}
     for entry in entries:
         if not entry.is_dir and (match := pattern.fullmatch(entry.name)):
@@ -81,7 +82,7 @@ def of_ended_saves(entries: Iterable[DirEntry], pattern: re.Pattern[str]) -> set
 
 
 def find_leftovers(store: Store, released: Collection[str] = ()) -> list[DirEntry]:
-    """What no save needs in a checkpoint's directory. An earlier manifest listed `released`."""
+    """The unused files in a checkpoint's directory. A replaced manifest listed `released`."""
     entries = [entry for entry in store.entries() if not entry.is_dir]
     shards = {entry.name for entry in entries if SHARD_NAME.fullmatch(entry.name)}
     temporary = {entry.name for entry in entries if TEMPORARY_NAME.fullmatch(entry.name)}
@@ -102,7 +103,7 @@ def remove_leftovers(store: Store, released: Collection[str] = ()) -> None:
 
 
 def abort_dead_uploads(store: Store, *, run: bool) -> None:
-    """Best effort, since it takes rights that saving does not need."""
+    """Abort the multipart uploads of stopped saves, if the credentials allow it."""
     with suppress(StorageError):
         for upload in store.pending_uploads():
             folder, _, name = upload.path.rpartition("/")

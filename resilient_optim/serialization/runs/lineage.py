@@ -1,4 +1,4 @@
-"""Where a checkpoint stands in its run's history. Steps cannot tell, since a run may roll back."""
+"""A checkpoint's place in its run's history. The step is not enough, since a run may roll back."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ class Lineage(NamedTuple):
     """A branch is what one manager saved, at rising steps, after it started or resumed."""
 
     root: str
-    """The branch that started from nothing."""
+    """The first branch of this history: the one that did not resume from a checkpoint."""
     branch: str
     forks: dict[str, int]
     """For each branch that this one descends from, the last step that it inherits."""
     sequence: int = 0
-    """Above that of every checkpoint that the run held when this one was written."""
+    """The order of writing: higher than that of every checkpoint that the run had then."""
 
     @classmethod
     def from_json(cls, data: Any) -> Lineage:
@@ -44,10 +44,10 @@ class Lineage(NamedTuple):
         return other.branch == self.branch or step <= self.forks.get(other.branch, -1)
 
     def at(self, sequence: int, branches: Container[str]) -> Lineage:
-        """For the next checkpoint. Branches that are gone are forgotten, which bounds the size."""
+        """The lineage of the next checkpoint. Deleted branches are dropped, to bound its size."""
         forks = {branch: last for branch, last in self.forks.items() if branch in branches}
         return self._replace(forks=forks, sequence=sequence)
 
 
 UNMANAGED = Lineage("", "", {})
-"""Of checkpoints that no manager wrote. They follow one another by step."""
+"""The lineage of checkpoints that no manager wrote. They are ordered by step."""

@@ -1,4 +1,4 @@
-"""A run: a directory of checkpoints called `step-<N>`. See `docs/manager.md`."""
+"""List a run, which is a directory of checkpoints called `step-<N>`. See `docs/manager.md`."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ History = Literal["current", "abandoned", "other", "unknown"]
 
 @dataclass(frozen=True)
 class CheckpointInfo:
-    """One step's directory, as far as its manifest tells. No shard has been looked at."""
+    """What the manifest says of one step of a run. No shard has been read."""
 
     step: int
     store: Store
@@ -32,7 +32,7 @@ class CheckpointInfo:
     problem: str = ""
     """Why the status is not "ok", as a sentence."""
     history: History = "unknown"
-    """Leads up to the newest checkpoint; was left behind by a rollback; is of another start."""
+    """"current" leads to the newest; "abandoned" was rolled back; "other" is another start's."""
     id: str = ""
     """Empty unless the manifest could be read."""
     created: float = 0.0
@@ -86,7 +86,7 @@ def scan(run: Store, known: Iterable[CheckpointInfo] = ()) -> list[CheckpointInf
 
 
 def read_info(store: Store, step: int) -> CheckpointInfo | None:
-    """None if the directory holds nothing of ours."""
+    """Read the manifest in a directory. None if it has neither that nor any shard."""
     try:
         return describe(store, step, read_manifest(store))
     except FileNotFoundError:
@@ -137,7 +137,7 @@ def _health(document: Mapping[str, Any]) -> tuple[Status, str]:
 
 
 def _head(run: list[CheckpointInfo]) -> CheckpointInfo | None:
-    """The checkpoint that was written last. Clocks count only where no manager did."""
+    """The checkpoint that was written last. Timestamps decide only against unmanaged ones."""
     managed = max((s for s in run if s.managed), key=_age, default=None)
     plain = max((s for s in run if s.id and not s.managed), key=_age, default=None)
     if not managed or not plain:
@@ -151,7 +151,7 @@ def _age(saved: CheckpointInfo) -> tuple[int, float, int]:
 
 
 def with_history(run: list[CheckpointInfo], lineage: Lineage | None = None) -> list[CheckpointInfo]:
-    """The run with `history` filled in, as seen from a lineage: by default the newest one's."""
+    """The run with `history` set relative to a lineage: by default, the newest checkpoint's."""
     if lineage is None:
         head = _head(run)
         lineage = head.lineage if head else UNMANAGED
@@ -184,5 +184,5 @@ def newest_first(run: list[CheckpointInfo]) -> list[CheckpointInfo]:
 
 
 def newest(run: list[CheckpointInfo]) -> CheckpointInfo | None:
-    """The checkpoint that a run's location stands for."""
+    """The checkpoint that is opened when a run's location is given."""
     return next((saved for saved in newest_first(run) if saved.status == "ok"), None)

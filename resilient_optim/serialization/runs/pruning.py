@@ -1,4 +1,4 @@
-"""Remove checkpoints, state and leftovers from a run. A kill at any point leaves it sound."""
+"""Remove checkpoints, state and leftovers from a run, in an order that is safe to interrupt."""
 
 from __future__ import annotations
 
@@ -18,14 +18,14 @@ Leftover = tuple[Store, DirEntry]
 
 
 def apply_verdicts(verdicts: Iterable[Verdict]) -> set[str]:
-    """Returns the shared files that the removed checkpoints referred to."""
+    """Remove what the verdicts say. Returns the shared files that removed checkpoints used."""
     released: set[str] = set()
     for saved, action, _ in verdicts:
         if action == "keep":
             continue
         now = read_info(saved.store, saved.step)
         if now is None or now.id != saved.id:
-            continue  # what was judged has been removed or replaced since
+            continue  # it was removed or replaced after the verdict
         if action == "remove":
             saved.store.remove(MANIFEST)  # first: half a checkpoint must not look like a whole one
             released.update(saved.shared)
@@ -66,7 +66,7 @@ def leftovers_in(
     kept: Iterable[CheckpointInfo],
     released: Collection[str] = (),
 ) -> list[Leftover]:
-    """What dead saves left in some directories, and the shared files that nothing refers to."""
+    """What stopped saves left in some directories, and the shared files that nothing uses."""
     found = [(d, entry) for d in directories if not d.is_link() for entry in find_leftovers(d)]
     shared = run.child(SHARED)
     entries = [entry for entry in shared.entries() if SHARED_NAME.fullmatch(entry.name)]
@@ -82,7 +82,7 @@ def leftovers_in(
 
 
 def _references(run: Store) -> dict[str, set[str]] | None:
-    """By directory, also one that was renamed to keep it. None if a manifest cannot be read."""
+    """The shared files that each directory, of any name, uses. None if a manifest is unreadable."""
     references = {}
     for entry in run.entries():
         if entry.is_dir and (saved := read_info(run.child(entry.name), 0)):
@@ -95,7 +95,7 @@ def _references(run: Store) -> dict[str, set[str]] | None:
 def collect_garbage(
     run: Store, kept: list[CheckpointInfo], released: Collection[str] = (), *, thorough: bool
 ) -> list[Leftover]:
-    """Clear leftovers, and return them. Unless `thorough`, committed steps are not looked into."""
+    """Remove leftovers, and return them. Committed steps are searched only if `thorough`."""
     unfinished = [saved.store for saved in kept if saved.status == "unfinished"]
     directories = step_directories(run) if thorough else unfinished
     found = leftovers_in(run, directories, kept, released)

@@ -1,4 +1,4 @@
-"""Which checkpoints of a run to keep. This only decides; `pruning` carries it out."""
+"""Decide which checkpoints of a run to keep. `pruning` does the removing."""
 
 from __future__ import annotations
 
@@ -45,7 +45,7 @@ class Retention:
         return bool(self.keep_last or self.keep_every or self.keep_best)
 
     def judge(self, run: list[CheckpointInfo], damaged: Collection[str] = ()) -> list[Verdict]:
-        """A verdict on each step. `damaged` has the ids of those with damaged shards."""
+        """A verdict for each step. `damaged` has the ids of those known to have damaged shards."""
         related = latest_written(s for s in run if s.history in ("current", "abandoned"))
         healthy = [s for s in related if s.status != "non-finite" and s.id not in damaged]
         current = sorted((s for s in healthy if s.history == "current"), key=lambda s: -s.step)
@@ -84,7 +84,7 @@ class Retention:
         current: list[CheckpointInfo],
     ) -> dict[int, str]:
         last = self.keep_last or 1
-        # The abandoned and the unhealthy take no place from the others, and leave as they age.
+        # Abandoned and unhealthy ones are kept while recent, but do not displace healthy ones.
         reasons = {
             saved.step: f"among the last {last}" for saved in current[:last] + related[:last]
         }

@@ -1,4 +1,4 @@
-"""What the rest of the package asks of a directory on any file system."""
+"""`Store`: the interface to a directory on any file system."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ class ListingUnsupportedError(StorageError):
 
 
 class DirEntry(NamedTuple):
+    """A file or a directory in a listing."""
+
     name: str
     is_dir: bool
     size: int

@@ -1,4 +1,4 @@
-"""One fsspec driver, shared by the stores below a URL: retries, forks and safe errors."""
+"""One fsspec file system, shared by the stores below a URL: retries, forks and redacted errors."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _JITTER = random.SystemRandom()  # Leaves the generator that training has seeded
 
 
 class RefusedError(Exception):
-    """A lasting failure that we have put into words ourselves."""
+    """A permanent failure, with a message of our own that is shown as it is."""
 
 
 class Connection:

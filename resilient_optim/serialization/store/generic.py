@@ -1,4 +1,4 @@
-"""Any fsspec file system, through the calls that take names literally."""
+"""A store on any fsspec file system. It uses only calls that do not expand globs."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ class FsspecStore(RemoteStore):
 
     @property
     def _has_directories(self) -> bool:
-        """A rename of the driver's own is the sign: fsspec's default copies and deletes."""
+        """Inferred from the driver having its own `mv`: fsspec's default copies and deletes."""
         return not self._has_buckets and type(self._backend).mv is not AbstractFileSystem.mv
 
     def _path(self, *names: str) -> str:
@@ -180,7 +180,7 @@ class FsspecStore(RemoteStore):
         view[:] = data
 
     def _exists(self, name: str) -> bool:
-        """Unlike fsspec's `exists`, this does not take every error for a no."""
+        """Unlike fsspec's `exists`, this raises on an error instead of returning False."""
         with suppress(FileNotFoundError):
             self._size(name)
             return True

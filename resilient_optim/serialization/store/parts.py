@@ -1,4 +1,4 @@
-"""Sends a stream as numbered parts, several at a time, within one memory budget."""
+"""Upload a stream as numbered parts, several at a time, within one memory budget."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Keeps credentials out of messages."""
+"""Keep credentials out of messages."""
 
 from __future__ import annotations
 

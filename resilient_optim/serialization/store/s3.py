@@ -18,7 +18,7 @@ from .remote import RemoteStore, part_size
 from .s3_client import ReplyError, S3Connection
 
 # Marks each object with the call that wrote it. After a lost reply, that tells our own write
-# from a rival's, even one of the same bytes.
+# from another writer's, even one of the same bytes.
 _WRITER = "roptim-writer"
 _CURSORS = {
     "list_objects_v2": ("ContinuationToken",),

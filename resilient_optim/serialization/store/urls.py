@@ -1,4 +1,4 @@
-"""Chooses the store for a URL."""
+"""Choose the store for a URL."""
 
 from __future__ import annotations
 

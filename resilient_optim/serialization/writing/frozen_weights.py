@@ -19,7 +19,7 @@ _LARGE_BUFFER = 1 << 20
 
 
 def frozen_keys(document: Mapping[str, Any], tensors: Mapping[str, TensorRef]) -> list[str]:
-    """Small buffers are mostly running statistics; large ones, a quantised model's weights."""
+    """The tensors to share: frozen weights, and large buffers such as quantised weights."""
     return [
         key
         for weight in document["weights"].values()
@@ -29,7 +29,10 @@ def frozen_keys(document: Mapping[str, Any], tensors: Mapping[str, TensorRef]) -
 
 
 class FrozenWeights:
-    """Tensors are compared by their checksums, since `tensor.data` can change one unnoticed."""
+    """Finds the frozen weights that the previous checkpoint already has in shared files.
+
+    They are compared by checksum, since a write through `tensor.data` changes no version counter.
+    """
 
     def __init__(self) -> None:
         self._verified: set[tuple[str, int]] = set()
@@ -43,9 +46,10 @@ class FrozenWeights:
         keys: list[str] | None = None,
         rows: Mapping[str, range] | None = None,
     ) -> tuple[dict[str, dict[str, TensorRef]], Index]:
-        """The sections that have to be written, and an index of what lies there already.
+        """The sections that have to be written, and an index of the tensors that can be reused.
 
-        One of several ranks gives its frozen `keys`, and the `rows` of those that it has in part.
+        With several ranks, each gives its own frozen `keys`, and the `rows` of those that it has in
+        part.
         """
         model, frozen, index = dict(flat.sections["model"]), {}, Index()
         keys = frozen_keys(flat.document, model) if keys is None else keys
@@ -63,6 +67,7 @@ class FrozenWeights:
         return flat.sections | {"model": model, FROZEN: frozen}, index
 
     def note(self, index: Index) -> None:
+        """Remember the tensors of the save just written, which need not be verified again."""
         pieces = (piece for record in index.tensors.values() for piece in record["pieces"])
         self._verified = {(piece["file"], piece["offset"]) for piece in pieces}
 

@@ -1,4 +1,4 @@
-"""Where a command may write: never into what it reads, and over nothing unless told to."""
+"""Check an offline command's output: it never overlaps an input, or replaces anything unasked."""
 
 from __future__ import annotations
 
@@ -64,7 +64,7 @@ def _apart_from(
 
 
 def _canonical(store: Store) -> str:
-    """One spelling for each place, ending in a separator."""
+    """A location as a canonical string that ends in a separator, for tests of prefixes."""
     if isinstance(store, LocalStore):
         return os.path.join(os.path.normcase(os.path.realpath(store.path)), "")
     return store.url.replace("s3a://", "s3://").replace("gcs://", "gs://").rstrip("/") + "/"

@@ -1,7 +1,8 @@
-"""Turn what each rank wrote into one index. `reader.SplitTensor` reads it back.
+"""Combine what each rank wrote into one index. `format.reader.SplitTensor` reads it back.
 
-A piece for each rank and tensor would make the manifest of a large job gigabytes long. So the
-pieces of sharded tensors are listed in a file for each rank, which only those fetch who need them.
+A piece for each rank and tensor would make the manifest of a large job gigabytes long. So each rank
+lists its pieces of sharded tensors in a file of its own, which a reader fetches only if it needs
+them.
 """
 
 from __future__ import annotations
@@ -17,14 +18,14 @@ from .writer import Draft
 
 
 class RowsOfTensor(NamedTuple):
-    """The tensor that some rows are part of."""
+    """The rows that this rank writes of a tensor, and that tensor's full shape."""
 
     shape: Shape
     rows: range
 
 
 class SplitRecord(NamedTuple):
-    """A tensor in runs of `rows` rows, each written by the rank that holds it."""
+    """A sharded tensor: chunks of `rows` rows, each written by the rank in `writers`."""
 
     dtype: str
     shape: Shape

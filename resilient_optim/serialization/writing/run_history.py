@@ -1,6 +1,6 @@
-"""One writer's view of a run: where its history stands, and what it may replace or prune.
+"""One writer's view of a run: its lineage, and what it may replace or prune.
 
-Every decision is taken here, from listings alone, and comes out as plain data.
+Every decision is made here, from listings alone, and is returned as plain data.
 """
 
 from __future__ import annotations
@@ -31,13 +31,15 @@ class Placement(NamedTuple):
     step: int
     lineage: Lineage
     replaces: bytes | None
-    """The manifest that is there now, and has to give way."""
+    """The manifest that is at this step now, and is to be replaced."""
     replaces_healthy: bool
     previous: int | None
     """The step that was saved or resumed last."""
 
 
 class RunHistory:
+    """What one manager knows of its run's directory."""
+
     def __init__(self, store: Store, retention: Retention) -> None:
         self.store, self.retention = store, retention
         self.lineage = Lineage.start()
@@ -45,7 +47,7 @@ class RunHistory:
         """The step that was saved or resumed last."""
         self._listing: list[CheckpointInfo] = []
         self._ours: set[str] = set()
-        """What was written here, or was there at the resume. The rest is another writer's."""
+        """The ids that this writer saved, or found at its resume. The rest are another writer's."""
         self._damaged: set[str] = set()
         self._collected_at: float | None = None
 
@@ -53,7 +55,7 @@ class RunHistory:
         return self.store.child(step_name(step))
 
     def rescan(self) -> list[CheckpointInfo]:
-        """The run as it is now, with every manifest read afresh."""
+        """List the run again, and read every manifest anew."""
         if any(entry.name == MANIFEST for entry in self.store.entries()):
             raise InvalidArgumentError(
                 f"{self.store.url} has a {MANIFEST}, so it is one checkpoint and not a run. Give "
@@ -63,7 +65,7 @@ class RunHistory:
         return self._listing
 
     def foreign_checkpoints(self) -> list[str]:
-        """What is named like a checkpoint, but is none of ours."""
+        """The entries that are named like checkpoints, but are not steps of this run."""
         ours = {saved.store.name for saved in self._listing}
         return [
             entry.name
@@ -74,18 +76,18 @@ class RunHistory:
         ]
 
     def resumed(self, saved: CheckpointInfo | None, damaged: Iterable[CheckpointInfo] = ()) -> None:
-        """Go on from a checkpoint of the last survey, or from nothing."""
+        """Continue the history from a checkpoint of the last `rescan`, or start a new one."""
         self.lineage = saved.lineage.fork(saved.step) if saved else Lineage.start()
         self.step = saved.step if saved else None
         self._ours |= {each.id for each in self._listing if each.id}
         self._damaged |= {each.id for each in damaged}
 
     def place(self, step: int, *, overwrite: bool = False) -> Placement:
-        """Raises `CheckpointExistsError` if the step is taken by one that must stay."""
+        """Decide a new checkpoint's lineage. Raises `CheckpointExistsError` for a taken step."""
         lineage = self.lineage
         if self.step is not None and step <= self.step:
             lineage = lineage.fork(step - 1)
-        # Read before it is judged, so that one which arrives in between is never replaced.
+        # Read first, so that a manifest which is committed after this is never replaced.
         manifest = manifest_bytes(self.directory(step))
         self._listing = scan(self.store, (s for s in self._listing if s.step != step))
         run = with_history(self._listing, self.lineage)
@@ -129,12 +131,12 @@ class RunHistory:
         self._listing = [*(s for s in self._listing if s.step != saved.step), saved]
 
     def clear_dead_saves(self) -> None:
-        """Before a first save, since a job that is killed in each of them never gets to prune."""
+        """Call it before the first save: a job that is killed in every save never prunes."""
         if self._collected_at is None:
             collect_garbage(self.store, self._listing, thorough=False)
 
     def prune(self) -> None:
-        """Only after a commit."""
+        """Apply the retention rules, and collect garbage. Call it only after a commit."""
         run = with_history(self._listing, self.lineage)
         ours = [saved for saved in run if saved.id in self._ours and saved.managed]
         verdicts = [v for v in self.retention.judge(ours, self._damaged) if v.action != "keep"]

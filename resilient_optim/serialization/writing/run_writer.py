@@ -1,4 +1,4 @@
-"""Add a checkpoint to a run, at the place that a `RunHistory` chose: write, then commit."""
+"""Add a checkpoint to a run, at the place that `RunHistory` chose: write, then commit."""
 
 from __future__ import annotations
 

@@ -33,13 +33,14 @@ _LOST_RACE = "Another writer committed it first. Give each job a location of its
 
 
 def write_checkpoint(store: Store, flat: FlatSnapshot, *, overwrite: bool = False) -> None:
-    """Until the commit, whatever checkpoint was there stays whole; on failure nothing is left."""
-    # What is made from a run's checkpoint does not take over its place in that run's history.
+    """Write and commit. An earlier checkpoint stays whole until then; a failure leaves nothing."""
+    # A copy or conversion of a run's checkpoint is not part of that run's history.
     metadata = {key: value for key, value in flat.document["metadata"].items() if key != RUN}
     write_as_it_is(store, flat._replace(document=flat.document | {"metadata": metadata}), overwrite)
 
 
 def write_as_it_is(store: Store, flat: FlatSnapshot, overwrite: bool) -> None:
+    """As `write_checkpoint`, but with the run's lineage left in the metadata."""
     check_destination(store, overwrite)
     with drafting(store) as draft:
         index = draft.write(flat.sections, finite_checks(flat.document), Index())
@@ -47,7 +48,7 @@ def write_as_it_is(store: Store, flat: FlatSnapshot, overwrite: bool) -> None:
 
 
 def check_destination(store: Store, overwrite: bool) -> None:
-    """Before anything is written. Only the commit settles a race."""
+    """Refuse a run or an existing checkpoint early. Only the commit decides a race."""
     with suppress(ListingUnsupportedError):
         if any(entry.is_dir and STEP_NAME.fullmatch(entry.name) for entry in store.entries()):
             raise InvalidArgumentError(
@@ -85,7 +86,7 @@ def drafting(store: Store) -> Iterator[Draft]:
 
 
 class Draft:
-    """A checkpoint that no reader sees yet. `write` and `commit` share nothing but the index."""
+    """A checkpoint that is not committed yet. `write` and `commit` share nothing but the index."""
 
     def __init__(self, store: Store, save: str, rank: int = 0) -> None:
         self.store, self.save, self._rank = store, save, rank
@@ -168,7 +169,7 @@ class Draft:
         return whole
 
     def _check_present(self, index: Index) -> None:
-        """A save that stalled for long may have been taken for dead, and cleared."""
+        """Raise if a file is gone: a long stall makes a save look dead to garbage collection."""
         for shared in {file.get("shared", False) for file in index.files.values()}:
             directory = self._directory(shared)
             names = {entry.name for entry in directory.entries()}
@@ -181,6 +182,7 @@ class Draft:
                     )
 
     def discard(self) -> None:
+        """Remove what was written, unless the commit may have taken effect."""
         if self.maybe_committed:
             return
         with suppress(StorageError):

@@ -73,7 +73,7 @@ def exchange(one, other):
     one["params"], other["params"] = other["params"], one["params"]
 
 
-class Unreplayed(ro.Adam8bit):
+class Uncached(ro.Adam8bit):
     def update(self, group, state, param):
         return super().update(group, state, param)
 
@@ -84,7 +84,7 @@ def run(kind, edit):
     params = list(model.parameters())
     optimizer = kind([{"params": params[:2]}, {"params": params[2:], "lr": 0.1}], weight_decay=0.1)
     steps(model, optimizer, range(3))
-    assert (optimizer._launch_cache is None) == (kind is Unreplayed)
+    assert (optimizer._launch_cache is None) == (kind is Uncached)
     edit(optimizer)
     steps(model, optimizer, range(3, 6))
     return params, [optimizer.state[param] for param in params]
@@ -92,7 +92,7 @@ def run(kind, edit):
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_between_steps_is_noticed(edit):
-    assert_identical(run(ro.Adam8bit, EDITS[edit]), run(Unreplayed, EDITS[edit]))
+    assert_identical(run(ro.Adam8bit, EDITS[edit]), run(Uncached, EDITS[edit]))
 
 
 def test_steady_steps_describe_no_update_again(monkeypatch):
@@ -115,7 +115,7 @@ def test_a_scheduler_of_betas_keeps_the_tables_and_changes_no_bit(monkeypatch):
                 monkeypatch.delattr(ro.algos.base, "Update", raising=False)
         return list(model.parameters()), model, optimizer
 
-    expected = outcome(Unreplayed)[0]
+    expected = outcome(Uncached)[0]
     weights, model, optimizer = outcome(ro.Adam8bit)
     assert_identical(weights, expected)
     optimizer.param_groups[0]["betas"] = (1.5, 0.9)

@@ -119,7 +119,7 @@ def _without_fetching(config: Any) -> Any:
 
 @contextmanager
 def _contained() -> Iterator[None]:
-    """No network, no output, and the caller's random numbers stay as they were."""
+    """Run Transformers with no network and no output, and restore the random generator after."""
     from huggingface_hub import constants
 
     offline, muted = constants.HF_HUB_OFFLINE, logging.root.manager.disable
@@ -148,7 +148,7 @@ def _with_live_names(saved: ModelInfo, model: Any, skeleton: ModelInfo) -> Model
 
         with _contained():
             written = revert_weight_conversion(model, dict(live))
-    except Exception:  # This is no public function of theirs: do without if it has changed.
+    except Exception:  # The function is private, so do without it if it has changed.
         return saved
     names = {id(tensor): name for name, tensor in live.items()}
     renames = {key: names[id(tensor)] for key, tensor in written.items() if id(tensor) in names}
@@ -162,8 +162,8 @@ def _with_live_names(saved: ModelInfo, model: Any, skeleton: ModelInfo) -> Model
         result.weights |= {name: skeleton.weights[name] for name in fused}
         result.notes = [
             *result.notes,
-            f"The values of {first_few(fused, 4)} are left behind, as save_pretrained stored them in "
-            "another layout. Load them with from_pretrained.",
+            f"The values of {first_few(fused, 4)} are left behind, as save_pretrained stored them "
+            "in another layout. Load them with from_pretrained.",
         ]
     return result
 

@@ -1,4 +1,4 @@
-"""`ModelInfo`: what is known of a model, from its weights, its config or the module itself."""
+"""`ModelInfo`: a model's names, shapes, ties and order, from its weights, config or module."""
 
 from __future__ import annotations
 
@@ -31,10 +31,10 @@ class ModelInfo:
     parts: list[str] = field(default_factory=list)
     """The prefixes of the separate models that it was put together from."""
     listed: Any = None
-    """The names of the optimizer's parameters by group, if someone wrote them down."""
+    """The names of the optimizer's parameters by group, if a file lists them."""
     notes: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
-    """Why less is known than could be."""
+    """Sentences on what could not be found out, for an error message."""
 
     @property
     def parameters(self) -> dict[str, Weight]:
@@ -74,7 +74,7 @@ def alignment(names: Collection[str], targets: Collection[str]) -> dict[str, str
     options = [(n, prefix, True) for prefix, n in prefixes(targets, set(names)).items()]
     options += [(n, prefix, False) for prefix, n in prefixes(names, set(targets)).items()]
     options.sort(reverse=True)
-    # Two prefixes that do equally well are twins, such as a student and its teacher.
+    # Two prefixes that do equally well are ambiguous, as with a student and its teacher.
     if not options or options[0][0] <= max([same, *(n for n, _, _ in options[1:2])]):
         return {}
     _, prefix, add = options[0]

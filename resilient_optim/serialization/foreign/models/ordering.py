@@ -136,7 +136,7 @@ def _tree(names: Iterable[str]) -> Tree:
 
 
 def interleavings(shapes: Mapping[str, Shape], runs: Sequence[Run]) -> list[list[list[str]]]:
-    """Up to two ways to deal parameters, in their order, into the runs. Some may be left over."""
+    """Up to two ways to assign parameters, in their order, to the runs. Some may be left over."""
     names = list(shapes)
     spare = len(names) - sum(map(len, runs))
     surplus: Counter[Shape | None] = Counter(shapes.values())

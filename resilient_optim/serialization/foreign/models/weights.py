@@ -1,4 +1,4 @@
-"""Finds and reads the weights and the config of a model."""
+"""Find and read the weights and the config of a model."""
 
 from __future__ import annotations
 

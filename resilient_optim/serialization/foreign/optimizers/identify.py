@@ -1,4 +1,4 @@
-"""Tells which optimizer wrote a `state_dict`, which does not say, and puts it in our terms."""
+"""Infer which optimizer wrote a `state_dict`, which does not say, from its options and slots."""
 
 from __future__ import annotations
 
@@ -104,7 +104,7 @@ def _adam(saved: ParsedOptimizer) -> None:
 
 
 def _bitsandbytes(saved: ParsedOptimizer) -> None:
-    """All its optimizers share two layouts, and pass their own options off as `betas`."""
+    """Its optimizers all use `state1` and `state2`, and keep other options in `betas`."""
     first = saved.groups[0].options
     if first.get("alpha") or len(first["betas"]) != 2:
         raise refusal(saved.source, "is from bitsandbytes' AdEMAMix, which is not supported.")
@@ -139,7 +139,7 @@ def _bitsandbytes_options(kind: str, options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _adopt_undeclared(saved: ParsedOptimizer, live: Snapshot | None) -> None:
-    """An optimizer that we do not know is the live one if it has exactly its options."""
+    """Take an unknown optimizer to be of the live one's class if it has the same options."""
     scheduled = {"initial_lr"}
     for optimizer in live.optimizers.values() if live else ():
         options = {key for group in optimizer.groups for key in group.options}

@@ -1,4 +1,4 @@
-"""IST-DASLab's MicroAdam, whose groups do not record the sizes that its state was cut by."""
+"""Import IST-DASLab's MicroAdam, whose groups do not record its block sizes."""
 
 from __future__ import annotations
 

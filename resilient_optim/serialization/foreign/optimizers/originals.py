@@ -1,4 +1,4 @@
-"""The layouts of the implementations that our optimizers are named after."""
+"""Import the state of the original implementations of our optimizers."""
 
 from __future__ import annotations
 
@@ -151,7 +151,7 @@ def _adam_mini(saved: ParsedOptimizer) -> None:
 
 
 def _mini_slots(entry: ParsedParam, options: dict[str, Any]) -> dict[str, Slot]:
-    """By the blocks that were saved, which a partition of ours need not be able to name."""
+    """Declare the blocks as they were saved, which may match none of our partitions."""
     m, v = adam_slots(options).values()
     shape = _shape(entry)
     if "vmean" not in entry.values:

@@ -13,7 +13,7 @@ from .parsed import ParsedOptimizer, ParsedParam
 
 
 def recognise(saved: ParsedOptimizer) -> bool:
-    """Take the declarations that ride along in its groups, without reading any state."""
+    """Take the declarations from the groups' headers, without reading any state."""
     if HEADER not in saved.option_names:
         return False
     entries, named = saved.entries, saved.named

@@ -1,4 +1,4 @@
-"""An optimizer's `state_dict`, taken apart into groups of entries that may not have names yet."""
+"""Parse an optimizer's `state_dict` into groups of parameters that may not have names yet."""
 
 from __future__ import annotations
 
@@ -48,17 +48,19 @@ Describe = Callable[[ParsedParam, dict[str, Any]], dict[str, SlotState]]
 
 @dataclass
 class ParsedOptimizer:
+    """A parsed `state_dict`. `identify.recognise` fills in its name, family and `describe`."""
+
     source: str
     groups: list[ParsedGroup]
     shared: dict[Any, Any]
     notes: list[str] = field(default_factory=list)
     step: int | None = None
-    """The run's, if something beside the optimizer tells."""
+    """The training step, if something beside the optimizer records it."""
     name: str = "an unknown optimizer"
     family: str = "undeclared:unknown"
     parked: dict[str, ParamState] = field(default_factory=dict)
     describe: Describe | None = None
-    """Gives an entry's slots, where the declarations are not those of a stock family."""
+    """Gives a parameter's slots, if the declarations are not those of a stock family."""
 
     @property
     def entries(self) -> list[ParsedParam]:
@@ -121,9 +123,9 @@ def parse(state_dict: dict[Any, Any], source: str) -> ParsedOptimizer:
         for entry, name in zip(entries, _names(keys, group), strict=True):
             entry.name = name
         saved.groups.append(ParsedGroup(entries, _options(group, saved.notes)))
-    if strays := [key for key, value in state.items() if isinstance(value, dict) and value]:
+    if ungrouped := [key for key, value in state.items() if isinstance(value, dict) and value]:
         saved.notes.append(
-            f"Left behind, as it is of no group's parameter: {first_few(strays, 4)}."
+            f"Left behind, as it is of no group's parameter: {first_few(ungrouped, 4)}."
         )
     saved.shared = {
         key: loaded(value) for key, value in state.items() if not isinstance(value, dict)

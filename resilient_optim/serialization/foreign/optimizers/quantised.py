@@ -23,7 +23,7 @@ _BNB_BLOCKS = (256, 2048, 4096)
 
 
 class QuantisedRef(TensorRef):
-    """`label` and `stored_bytes` tell how the values lie in the file."""
+    """Quantised values that read as fp32. `label` and `stored_bytes` describe the encoding."""
 
     dtype = "float32"
     label: str

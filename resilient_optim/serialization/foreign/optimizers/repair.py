@@ -1,4 +1,4 @@
-"""Mends imported state that cannot be trained from as it is."""
+"""Repair imported state that is not safe to train from as it is."""
 
 from __future__ import annotations
 

@@ -74,7 +74,7 @@ class ForeignFile:
         return io.BufferedReader(_FileStream(self), _READ_AHEAD)
 
     def head(self) -> Any:
-        """The first bytes, after ruling out what a failed download leaves in a file's place."""
+        """The first bytes. Raises for an empty file, a Git LFS pointer or a web page."""
         head = self.bytes(0, min(self.size, 64))
         if not head:
             raise self.corrupt("is empty: its download or its save did not finish. Get it again.")
@@ -91,7 +91,7 @@ class ForeignFile:
 
     @contextmanager
     def parsing(self, what: str) -> Iterator[None]:
-        """Whatever else goes wrong while a file's own structure is followed is the file's fault."""
+        """Report any unexpected error in the block as damage to this file."""
         try:
             yield
         except ResilientOptimError:

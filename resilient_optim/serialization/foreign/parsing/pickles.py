@@ -1,4 +1,4 @@
-"""Reads the data in a pickle without importing or calling anything that it names.
+"""Read the data in a pickle without importing or calling anything that it names.
 
 A name in `_BUILDERS` stands for a function of ours that builds plain data. Any other class
 becomes an inert `Opaque`, since training dictionaries often carry settings as objects. A call of
@@ -25,7 +25,7 @@ from .files import ForeignFile
 
 
 class Opaque:
-    """Stands for an object of the class `kind`, and keeps what it would have been built from."""
+    """A placeholder for an object of the class `kind`, with its pickled arguments and state."""
 
     kind: ClassVar[str]
     args: tuple[Any, ...] = ()
@@ -45,7 +45,7 @@ class Opaque:
         self.entries[key] = value
 
     def extend(self, members: Any) -> None:
-        """The members of a list of an unknown class are of no use."""
+        """Ignore the members of a list of an unknown class."""
 
 
 @dataclass
@@ -64,7 +64,7 @@ class TorchStorage(NamedTuple):
 
 
 class _Builder:
-    """Keeps a pickle from setting attributes on the function."""
+    """Wraps a function, so that a pickle cannot set attributes on it."""
 
     __slots__ = ("_function",)
 
@@ -150,7 +150,7 @@ _HARMLESS = (
     *("numpy.dtype", "numpy.core.multiarray._reconstruct", "numpy.core.numeric._frombuffer"),
     *("numpy.random.", "torch._utils._rebuild_", "torch.serialization._get_layout"),
 )
-"""Calls that only build data for which we have no use."""
+"""Calls that only build data that we do not need. They are neither run nor refused."""
 
 
 class _Unpickler(pickle.Unpickler):
