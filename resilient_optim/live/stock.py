@@ -25,7 +25,7 @@ _SCALAR = Slot(Role.OTHER, axes=())
 def _mean(power: int, decay: Any, *, corrected: bool = False, **more: Any) -> Slot:
     # These optimizers have one step count for a whole tensor, so a new entry's empty second moment
     # would not be corrected for, and it would move several times too far. The largest second
-    # moment errs on the side of small steps.
+    # moment gives smaller steps than a fresh run's, unless the new gradients are larger still.
     fill = Fill.LARGEST if power == 2 else Fill.INIT
     return Slot(Role.AVERAGE, power, float(decay), corrected, fill=fill, **more)
 

@@ -1,6 +1,10 @@
+from unittest import mock
+
 import pytest
 import torch
 
+from resilient_optim.algos import trion
+from resilient_optim.kernels import newton_schulz as module
 from resilient_optim.kernels.newton_schulz import newton_schulz
 from tests.kernels.targets import on_every_target
 
@@ -29,9 +33,13 @@ def test_each_iteration_is_a_polynomial_of_the_singular_values(target, shape, dt
 
 
 @pytest.mark.parametrize("decades", [0, 4, 300])
-def test_the_short_cut_for_long_matrices_is_as_exact_as_plain_iterations(decades):
+@pytest.mark.parametrize("coefficients", trion.COEFFICIENTS.values(), ids=list(trion.COEFFICIENTS))
+def test_the_short_cut_for_long_matrices_is_as_exact_as_plain_iterations(coefficients, decades):
+    """Trion's five iterations need a second Gram matrix. From one, four decades err by 2.5e-4."""
     left, right = (torch.linalg.qr(torch.randn(size, 16)).Q for size in (16, 300))
     x = left * torch.logspace(0, -decades, 16) @ right.T
-    exact = newton_schulz(x, COEFFICIENTS, torch.float64)
-    error = newton_schulz(x, COEFFICIENTS, torch.float32) - exact
+    exact = newton_schulz(x, coefficients, torch.float64)
+    with mock.patch.object(module, "_iterate_on_gram", wraps=module._iterate_on_gram) as short_cut:
+        error = newton_schulz(x, coefficients, torch.float32) - exact
     assert error.norm() < 1e-4 * exact.norm()
+    assert short_cut.call_count == 2

@@ -195,7 +195,18 @@ def test_new_entries_move_like_a_fresh_optimizers(veteran, scale, axis, tmp_path
     )
     if kind is torch.optim.AdamW:
         assert "take the largest exp_avg_sq" in report.entries["weight"].detail
-        assert ratio < 1 or scale > 1
+        # The same steps by hand: no momentum, the largest saved second moment, the old count.
+        largest, by_hand = ro.read_state(url)["weight"]["exp_avg_sq"].max(), build()
+        by_hand.state[model.weight] = {
+            "step": torch.tensor(1000.0),
+            "exp_avg": torch.zeros_like(model.weight),
+            "exp_avg_sq": torch.full_like(model.weight, largest),
+        }
+        expected = peak_update(model, by_hand, new, scale, torch.Generator().manual_seed(1))
+        assert ratio == pytest.approx(expected / fresh, rel=1e-3)
+        # One step count cannot hold back gradients far above the old ones, as the manual says.
+        low, high = {20: (3, 4), 1: (0.6, 0.8), 1 / 20: (0.03, 0.05)}[scale]
+        assert low < ratio < high
     else:
         assert 0.9 < ratio < 1.1
 
