@@ -2,9 +2,34 @@ import os
 
 # Before torch is imported, and for every child process: the workers share the machine's cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# No cloud client may look for a metadata server.
+os.environ["AWS_EC2_METADATA_DISABLED"] = os.environ["NO_GCE_CHECK"] = "true"
 
 import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-skips", action="store_true", help="fail a test that skips, unless it needs a GPU"
+    )
+
+
+def _refuse_skip(report, config):
+    if report.skipped and config.getoption("--no-skips"):
+        reason = report.longrepr[2]
+        if not reason.endswith("needs a GPU"):
+            report.outcome, report.longrepr = "failed", f"Under --no-skips: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _refuse_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _refuse_skip((yield), collector.config)
 
 
 @pytest.fixture(autouse=True)

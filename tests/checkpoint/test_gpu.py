@@ -7,7 +7,7 @@ import resilient_optim as ro
 from resilient_optim.demo.language_model import Block, LanguageModel, batch, tokens
 from tests.support import OURS, actions, assert_same, shake, state_of
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def build(name, model):

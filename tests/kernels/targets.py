@@ -26,12 +26,16 @@ class Target(NamedTuple):
 
 
 CPU = torch.device("cpu")
-TARGETS = [pytest.param(Target("numba", CPU), id="numba")] if find_spec("numba") else []
+NUMBA = [pytest.param(Target("numba", CPU), id="numba")] if find_spec("numba") else []
+TRITON = []
 if os.environ.get("TRITON_INTERPRET") == "1":  # test_triton.py starts such a process
-    TARGETS.append(pytest.param(Target("triton", CPU), id="interpreted"))
+    TRITON.append(pytest.param(Target("triton", CPU), id="interpreted"))
 elif torch.cuda.is_available():
-    TARGETS.append(pytest.param(Target("triton", torch.device("cuda", 0)), id="cuda"))
-on_every_target = pytest.mark.parametrize("target", TARGETS)
+    TRITON.append(pytest.param(Target("triton", torch.device("cuda", 0)), id="cuda"))
+NO_GPU = pytest.param(None, id="cuda", marks=pytest.mark.skip(reason="needs a GPU"))
+on_every_target = pytest.mark.parametrize("target", NUMBA + TRITON)
+on_numba = pytest.mark.parametrize("target", NUMBA)
+on_triton = pytest.mark.parametrize("target", TRITON or [NO_GPU])
 
 SPECIAL = torch.tensor(
     [0.0, -0.0, 1e-45, -1e-45, 1e-39, 1.2e-38, 6e-8, 1e-5, 1.0, -65504.0, 65520.0, 1e19, 3.4e38]

@@ -112,8 +112,8 @@ def test_reductions(target, hows, monkeypatch):
 
 @pytest.mark.parametrize("shape", [(1, 3_000_000), (300_000, 8)])
 def test_long_sums_stay_accurate(target, shape):
-    if target.interpreted:
-        pytest.skip("too slow in the interpreter")
+    if target.interpreted:  # it is slow, and a plain fp32 sum of this length is still far off
+        shape = tuple(length // 100 if length > 100 else length for length in shape)
     grad = torch.full(shape, 0.1, dtype=torch.bfloat16, device=target.device)
     scale = Outer(torch.full(shape[:1], 1.1), torch.zeros(shape[1]), "max")
     rows, columns = dispatch.reduce(

@@ -13,11 +13,11 @@ from tests.kernels.targets import (
     Target,
     assert_identical,
     on_every_target,
+    on_numba,
+    on_triton,
     sprinkle,
     using_threads,
 )
-
-pytestmark = on_every_target
 
 
 def run(target, grads, block=1000, error_block=64, density=0.05, alpha=0.0, damage=None):
@@ -53,12 +53,14 @@ def assert_agree(target, grads, **options):
     ("size", "block", "error_block", "density"),
     [(1, 8, 2, 0.1), (701, 333, 256, 0.05), (27, 10, 1000, 1.0), (35_001, 32768, 20_000, 0.02)],
 )
+@on_every_target
 def test_the_same_state_and_steps(target, size, block, error_block, density, alpha):
     options = {"block": block, "error_block": error_block, "density": density, "alpha": alpha}
     assert_agree(target, torch.randn(4, 2, size), **options)
 
 
 @pytest.mark.parametrize("alpha", [0.0, 0.3])
+@on_every_target
 def test_special_values(target, alpha):
     grads = torch.randn(4, 1, 1500)
     sprinkle(grads[0], SPECIAL)
@@ -66,6 +68,7 @@ def test_special_values(target, alpha):
     assert_agree(target, grads, error_block=256, alpha=alpha)
 
 
+@on_every_target
 def test_ties_go_to_the_earliest_entries(target):
     _, (indices, *_) = run(target, torch.ones(1, 1, 100))
     assert indices[0].tolist() == [0, 1, 2, 3, 4]
@@ -74,13 +77,13 @@ def test_ties_go_to_the_earliest_entries(target):
 
 
 @pytest.mark.parametrize("damage", [-5, 32767])
+@on_every_target
 def test_positions_outside_their_block_write_nowhere_else(target, damage):
     assert_agree(target, torch.randn(3, 2, 100), damage=damage)
 
 
+@on_numba
 def test_the_same_bits_on_any_number_of_threads(target):
-    if target.backend != "numba":
-        pytest.skip("threads are the CPU's")
     grads = torch.randn(2, 3, 70_001)
     with using_threads(3):
         many = run(target, grads)
@@ -88,8 +91,7 @@ def test_the_same_bits_on_any_number_of_threads(target):
         assert_identical(run(target, grads), many)
 
 
+@on_triton
 def test_a_program_that_serves_several_blocks_starts_each_afresh(target, monkeypatch):
-    if target.backend != "triton":
-        pytest.skip("programs are Triton's")
     monkeypatch.setattr("resilient_optim.kernels.gpu.micro_adam._DESCENDING_PROGRAMS", 2)
     assert_agree(target, torch.randn(3, 2, 90), block=20, density=0.3)

@@ -6,37 +6,37 @@ import subprocess
 import sys
 
 import pytest
-import torch
 
 import resilient_optim as ro
 from resilient_optim.kernels import dispatch
-from resilient_optim.kernels.probe import sample
 from tests.kernels.targets import (
     CPU,
     OPTIMIZERS,
-    assert_identical,
     mixed,
     model_on,
-    parts,
     reducing,
     steps,
 )
 from tests.support import ROOT
 
 triton = pytest.importorskip("triton")
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-compiled = pytest.mark.skipif(INTERPRETED, reason="needs Triton's compiler")
 
 
-@compiled
 @pytest.mark.parametrize(
-    "files", ["agreement", "codecs newton_schulz triton", "optimizers", "micro_adam cohorts"]
+    "files",
+    [
+        "test_agreement",
+        "test_codecs test_newton_schulz gpu/first_use_checks",
+        "test_optimizers",
+        "test_micro_adam test_cohorts",
+    ],
 )
 def test_under_the_interpreter(files):
     """Triton reads the variable when it is imported, so this takes a process of its own."""
-    paths = [next(ROOT.glob(f"tests/kernels/**/test_{name}.py")) for name in files.split()]
+    paths = [f"tests/kernels/{name}.py" for name in files.split()]
     environment = os.environ | {"TRITON_INTERPRET": "1"}
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-k", "interpreted", *paths]
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--no-skips"]
+    command += ["-k", "interpreted", *paths]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr
 
@@ -61,7 +61,6 @@ def signatures_of_every_optimizer(monkeypatch):
     return list(seen)
 
 
-@compiled
 @pytest.mark.parametrize("architecture", [80, 90])
 def test_every_kernel_compiles_with_vector_loads_and_exact_arithmetic(architecture, monkeypatch):
     from resilient_optim.kernels.gpu.compiler import VECTOR, kernel_for
@@ -81,7 +80,6 @@ def test_every_kernel_compiles_with_vector_loads_and_exact_arithmetic(architectu
         assert not re.search(r"\.ftz|\.approx|div\.full|fma\.", code), signature
 
 
-@compiled
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize("symmetric", [False, True])
 def test_newton_schulz_compiles_for_tensor_cores(architecture, symmetric):
@@ -93,7 +91,6 @@ def test_newton_schulz_compiles_for_tensor_cores(architecture, symmetric):
     assert "mma" in ptx(product_kernel, types, constants, architecture, {"enable_fp_fusion": True})
 
 
-@compiled
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize(
     ("name", "constants", "warps"),
@@ -114,67 +111,7 @@ def test_micro_adam_compiles(architecture, name, constants, warps):
     assert not re.search(r"\.ftz|\.approx|div\.full|fma\.", code)
 
 
-@compiled
 def test_triton_by_name_refuses_cpu_tensors():
     model = model_on(CPU)
     with pytest.raises(ro.InvalidArgumentError, match="needs a CUDA device"):
         steps(model, ro.AdamW(model, backend="triton"), range(1))
-
-
-@pytest.mark.skipif(not INTERPRETED, reason="runs within test_under_the_interpreter")
-@pytest.mark.parametrize("fault", ["disagrees", "failed", None])
-def test_auto_checks_an_interpreted_kernel_before_it_trusts_it(fault, monkeypatch, recwarn):
-    from resilient_optim.kernels.gpu import backend, checking, compiler, source
-
-    monkeypatch.setattr(dispatch, "choose", lambda name, _: None if name == "torch" else backend)
-    monkeypatch.setattr(checking, "_verdicts", {})
-    monkeypatch.setattr(checking, "_SHAPES", [(3, 300)])
-    monkeypatch.setattr(backend, "kernel_for", compiler.Kernel)
-    if fault:
-        monkeypatch.setitem(
-            source._OPERATIONS, "abs", "{} * 0.9" if fault == "disagrees" else "no({})"
-        )
-    ours, theirs = (sample(mixed(), [0.25], (2, 40), CPU) for _ in range(2))
-    for _ in range(2):
-        assert bool(dispatch.run([ours], "auto")) == (fault is None)
-        dispatch.run([theirs], "torch")
-    assert_identical(parts(ours)[1:], parts(theirs)[1:])
-    messages = [str(w.message) for w in recwarn if w.category is ro.ResilientOptimWarning]
-    assert [f"mixed_rule {fault}" in message for message in messages] == [True] * bool(fault)
-    assert torch.allclose(ours.weight.decode(), theirs.weight.decode())
-
-
-@pytest.mark.skipif(not INTERPRETED, reason="runs within test_under_the_interpreter")
-@pytest.mark.parametrize("faulty", [False, True])
-def test_auto_checks_the_interpreted_micro_adam(faulty, monkeypatch, recwarn):
-    from resilient_optim.kernels.gpu import backend, checking
-
-    sizes, run = [], backend.run_micro_adam
-
-    def spy(work, states, numbers):
-        sizes.append(work.shape[1])
-        run(work, states, numbers._replace(lr=numbers.lr * (1 + faulty)))
-
-    monkeypatch.setattr(dispatch, "choose", lambda name, _: None if name == "torch" else backend)
-    monkeypatch.setattr(checking, "_verdicts", {})
-    monkeypatch.setattr(checking, "_SHAPES", [(3, 300)])
-    monkeypatch.setattr(backend, "run_micro_adam", spy)
-    model = torch.nn.Linear(10, 10, bias=False)
-    steps(model, ro.MicroAdam(model, selection_block_size=4096), range(1))
-    assert (100 in sizes) != faulty
-    assert any("MicroAdam disagrees" in str(warning.message) for warning in recwarn) == faulty
-
-
-@pytest.mark.skipif(not INTERPRETED, reason="runs within test_under_the_interpreter")
-@pytest.mark.parametrize("faulty", [False, True])
-def test_auto_checks_the_interpreted_newton_schulz(faulty, monkeypatch, recwarn):
-    from resilient_optim.kernels import newton_schulz
-    from resilient_optim.kernels.gpu import checking, products
-
-    monkeypatch.setattr(checking, "_verdicts", {})
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    if faulty:
-        monkeypatch.setattr(products, "iterate", lambda x, a, b, c: a * x)
-    chosen = newton_schulz._iteration(torch.ones(2, 2).bfloat16(), "auto", prefer_triton=True)
-    assert (chosen is products.iterate) != faulty
-    assert any("Newton-Schulz disagrees" in str(warning.message) for warning in recwarn) == faulty

@@ -2,6 +2,7 @@ import pytest
 
 from resilient_optim.serialization.store import open_store
 from tests.s3_servers import minio_server, moto_server, s3_server  # noqa: F401
+from tests.serialization.store.emulators import azure_endpoint, gcs_endpoint  # noqa: F401
 from tests.serialization.store.places import PLACES, Place
 
 

@@ -7,9 +7,8 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 from typing import NamedTuple
-from urllib.parse import urlsplit
 
-import pytest
+from tests.serialization.store.emulators import AZURE_ACCOUNT, AZURE_KEY
 
 MIB = 1 << 20
 
@@ -39,19 +38,13 @@ def s3(name):
     return place
 
 
-def emulator(variable):
-    endpoint = os.environ[variable]
-    if urlsplit(endpoint).hostname != "127.0.0.1":
-        pytest.fail(f"{variable} must be an http://127.0.0.1:PORT address")
-    return endpoint
-
-
 def gcs(request):
     # Otherwise gcsfs asks Google's gRPC service, not the emulator, for the bucket's type.
     os.environ["GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT"] = "false"
     import gcsfs
 
-    options = {"endpoint_url": emulator("ROPTIM_GCS_EMULATOR"), "token": "anon", "project": "p"}
+    endpoint = request.getfixturevalue("gcs_endpoint")
+    options = {"endpoint_url": endpoint, "token": "anon", "project": "p"}
     bucket = f"bucket-{secrets.token_hex(6)}"
     gcsfs.GCSFileSystem(**options).mkdir(bucket)
     return f"gs://{bucket}/top/run", options
@@ -60,21 +53,18 @@ def gcs(request):
 def azure(request):
     import adlfs
 
+    endpoint = request.getfixturevalue("azure_endpoint")
     options = {
-        "connection_string": "DefaultEndpointsProtocol=http;AccountName=dummy;AccountKey=ZHVtbXk=;"
-        f"BlobEndpoint={emulator('ROPTIM_AZURITE')}/dummy"
+        "connection_string": f"DefaultEndpointsProtocol=http;AccountName={AZURE_ACCOUNT};"
+        f"AccountKey={AZURE_KEY};BlobEndpoint={endpoint}/{AZURE_ACCOUNT}"
     }
     container = f"bucket-{secrets.token_hex(6)}"
     adlfs.AzureBlobFileSystem(**options).mkdir(container)
     return f"az://{container}/top/run", options
 
 
-PLACES = {"local": local, "memory": memory, "chained": chained}
-PLACES |= {"moto": s3("moto"), "minio": s3("minio")}
-if os.environ.get("ROPTIM_GCS_EMULATOR"):
-    PLACES["gcs"] = gcs
-if os.environ.get("ROPTIM_AZURITE"):
-    PLACES["azure"] = azure
+BUCKETS = {"moto": s3("moto"), "minio": s3("minio"), "gcs": gcs, "azure": azure}
+PLACES = {"local": local, "memory": memory, "chained": chained} | BUCKETS
 
 
 def noise(size, seed=0):

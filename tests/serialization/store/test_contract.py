@@ -8,7 +8,7 @@ import pytest
 
 from resilient_optim.schema.errors import InvalidArgumentError, StorageError
 from resilient_optim.serialization.store import open_store
-from tests.serialization.store.places import MIB, fetch, names, noise, put, race
+from tests.serialization.store.places import BUCKETS, MIB, PLACES, fetch, names, noise, put, race
 
 
 def test_reads_and_their_edges(store):
@@ -120,9 +120,9 @@ def test_only_an_overwriting_commit_replaces_a_file(store):
     assert (store.read("m", 99), names(store)) == (b"2nd", ["m", "new"])
 
 
+# Not GCS, whose emulator ignores ifGenerationMatch.
+@pytest.mark.parametrize("place", [name for name in PLACES if name != "gcs"], indirect=True)
 def test_one_racing_writer_wins(store):
-    if store.url.startswith("gs://"):
-        pytest.skip("gcp-storage-emulator ignores ifGenerationMatch")
     for turn in range(4):
         directory = store.child(f"step-{turn}")
         winners = race([directory] * 6, "m", [noise(5000, seed) for seed in range(6)])
@@ -141,9 +141,8 @@ def test_another_client_is_seen_at_once(place, store):
         store.size("a")
 
 
+@pytest.mark.parametrize("place", BUCKETS, indirect=True)
 def test_a_missing_bucket_is_not_an_empty_run(place):
-    if "bucket-" not in place.url:
-        pytest.skip("this store has no buckets")
     store = open_store(place.url.replace("bucket-", "absent-"), place.options)
     for call in (
         store.entries,

@@ -1,0 +1,62 @@
+"""`backend="auto"` tests each Triton kernel before it uses it.
+
+These need `TRITON_INTERPRET=1`, so pytest collects them only when `test_triton.py` names this file.
+"""
+
+import pytest
+import torch
+
+import resilient_optim as ro
+from resilient_optim.kernels import dispatch, newton_schulz
+from resilient_optim.kernels.gpu import backend, checking, compiler, products, source
+from resilient_optim.kernels.probe import sample
+from tests.kernels.targets import CPU, assert_identical, mixed, parts, steps
+
+
+@pytest.mark.parametrize("fault", ["disagrees", "failed", None])
+def test_auto_checks_an_interpreted_kernel_before_it_trusts_it(fault, monkeypatch, recwarn):
+    monkeypatch.setattr(dispatch, "choose", lambda name, _: None if name == "torch" else backend)
+    monkeypatch.setattr(checking, "_verdicts", {})
+    monkeypatch.setattr(checking, "_SHAPES", [(3, 300)])
+    monkeypatch.setattr(backend, "kernel_for", compiler.Kernel)
+    if fault:
+        monkeypatch.setitem(
+            source._OPERATIONS, "abs", "{} * 0.9" if fault == "disagrees" else "no({})"
+        )
+    ours, theirs = (sample(mixed(), [0.25], (2, 40), CPU) for _ in range(2))
+    for _ in range(2):
+        assert bool(dispatch.run([ours], "auto")) == (fault is None)
+        dispatch.run([theirs], "torch")
+    assert_identical(parts(ours)[1:], parts(theirs)[1:])
+    messages = [str(w.message) for w in recwarn if w.category is ro.ResilientOptimWarning]
+    assert [f"mixed_rule {fault}" in message for message in messages] == [True] * bool(fault)
+    assert torch.allclose(ours.weight.decode(), theirs.weight.decode())
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_auto_checks_the_interpreted_micro_adam(faulty, monkeypatch, recwarn):
+    sizes, run = [], backend.run_micro_adam
+
+    def spy(work, states, numbers):
+        sizes.append(work.shape[1])
+        run(work, states, numbers._replace(lr=numbers.lr * (1 + faulty)))
+
+    monkeypatch.setattr(dispatch, "choose", lambda name, _: None if name == "torch" else backend)
+    monkeypatch.setattr(checking, "_verdicts", {})
+    monkeypatch.setattr(checking, "_SHAPES", [(3, 300)])
+    monkeypatch.setattr(backend, "run_micro_adam", spy)
+    model = torch.nn.Linear(10, 10, bias=False)
+    steps(model, ro.MicroAdam(model, selection_block_size=4096), range(1))
+    assert (100 in sizes) != faulty
+    assert any("MicroAdam disagrees" in str(warning.message) for warning in recwarn) == faulty
+
+
+@pytest.mark.parametrize("faulty", [False, True])
+def test_auto_checks_the_interpreted_newton_schulz(faulty, monkeypatch, recwarn):
+    monkeypatch.setattr(checking, "_verdicts", {})
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    if faulty:
+        monkeypatch.setattr(products, "iterate", lambda x, a, b, c: a * x)
+    chosen = newton_schulz._iteration(torch.ones(2, 2).bfloat16(), "auto", prefer_triton=True)
+    assert (chosen is products.iterate) != faulty
+    assert any("Newton-Schulz disagrees" in str(warning.message) for warning in recwarn) == faulty
