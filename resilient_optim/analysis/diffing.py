@@ -17,8 +17,9 @@ from ..schema.plain import simplify
 from ..schema.slots import PLAIN, Role
 from ..schema.snapshot import OptimizerState, ParamState, SlotState, Snapshot, TensorRef, Weight
 from ..schema.text import fold_names, plural, printable
-from ..serialization.opening import Location, StorageOptions, open_snapshot
+from ..serialization.opening import open_snapshot
 from ..serialization.progress import Advance, progress
+from ..serialization.store import Location, StorageOptions
 from ..tensors.refs import row_chunks
 from .outcome import percent
 from .reading import checked

@@ -7,7 +7,8 @@ from typing import Any
 
 from ..schema.errors import CorruptCheckpointError
 from ..schema.snapshot import Snapshot
-from ..serialization.opening import Location, StorageOptions, locate, open_snapshot
+from ..serialization.opening import locate, open_snapshot
+from ..serialization.store import Location, StorageOptions
 from .summary import summarise
 
 HISTORY = 12

@@ -7,7 +7,8 @@ from typing import Any
 from ..containers.coding import check_layout
 from ..schema.errors import UnsupportedFormatError
 from ..schema.snapshot import Snapshot
-from ..serialization.opening import Location, StorageOptions, open_snapshot
+from ..serialization.opening import open_snapshot
+from ..serialization.store import Location, StorageOptions
 
 
 def checked(snapshot: Snapshot) -> Snapshot:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import os
 import time
 from typing import Any
 
 from ..schema.text import format_bytes, format_table, plural, printable
 from ..serialization.runs.listing import list_run, newest
+from ..serialization.store import Location, StorageOptions
 
 
-def summarise_run(
-    url: str | os.PathLike[str], storage_options: dict[str, Any] | None = None
-) -> dict[str, Any] | None:
+def summarise_run(url: Location, storage_options: StorageOptions = None) -> dict[str, Any] | None:
     """The summary as JSON data, or None if the location is no run."""
     run = list_run(url, storage_options)
     if not run:

@@ -13,15 +13,10 @@ from ..live.restore import restore
 from ..live.training_state import Optimizers, TrainingState
 from ..migration.groups import Policy
 from ..migration.report import Report
-from ..serialization.opening import (
-    Location,
-    StorageOptions,
-    locate,
-    open_checkpoint,
-    open_snapshot,
-)
+from ..serialization.opening import locate, open_checkpoint, open_snapshot
 from ..serialization.progress import progress
 from ..serialization.rules_file import Migrate, as_policy
+from ..serialization.store import Location, StorageOptions
 from .ranks.coordinator import TIMEOUT, ProcessGroup, find_peers
 from .ranks.loading import JointLoad
 

@@ -24,12 +24,11 @@ from ..schema.slots import STATE_FORMATS
 from ..schema.snapshot import Snapshot
 from ..schema.text import printable
 from ..serialization.format.reader import Checkpoint
-from ..serialization.opening import Location, StorageOptions
 from ..serialization.progress import progress
 from ..serialization.rules_file import Migrate, as_policy
 from ..serialization.runs.listing import METRICS, CheckpointInfo, scan
 from ..serialization.runs.retention import Retention
-from ..serialization.store import open_store
+from ..serialization.store import Location, StorageOptions, open_store
 from ..serialization.writing.run_history import RunHistory
 from .background import Background
 from .ranks.coordinator import TIMEOUT, ProcessGroup, find_peers

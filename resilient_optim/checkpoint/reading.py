@@ -15,7 +15,8 @@ from ..schema.errors import NamingError
 from ..schema.plain import Tagged
 from ..schema.slots import PLAIN, Role
 from ..schema.snapshot import SlotState, Snapshot, TensorRef
-from ..serialization.opening import Location, StorageOptions, open_snapshot
+from ..serialization.opening import open_snapshot
+from ..serialization.store import Location, StorageOptions
 from ..tensors.refs import MemoryRef
 
 

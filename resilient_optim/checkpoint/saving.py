@@ -16,8 +16,7 @@ from ..schema.errors import InvalidArgumentError, MismatchError, ResilientOptimW
 from ..schema.snapshot import Snapshot
 from ..serialization.format.document import flatten
 from ..serialization.format.index import Index
-from ..serialization.opening import Location, StorageOptions
-from ..serialization.store import open_store
+from ..serialization.store import Location, StorageOptions, open_store
 from ..serialization.writing.writer import Draft, check_destination, write_checkpoint
 from .ranks.coordinator import TIMEOUT, ProcessGroup, find_peers
 from .ranks.saving import JointSave

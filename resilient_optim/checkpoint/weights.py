@@ -5,7 +5,8 @@ from __future__ import annotations
 from torch import Tensor
 
 from ..schema.errors import CheckpointNotFoundError
-from ..serialization.opening import Location, StorageOptions, open_snapshot
+from ..serialization.opening import open_snapshot
+from ..serialization.store import Location, StorageOptions
 from ..tensors.refs import read_owned
 
 

@@ -19,8 +19,9 @@ from ..checkpoint.saving import save
 from ..migration.groups import Policy
 from ..migration.report import Report
 from ..schema.errors import CheckpointNotFoundError, InvalidArgumentError
-from ..serialization.opening import Location, StorageOptions, open_checkpoint
+from ..serialization.opening import open_checkpoint
 from ..serialization.rules_file import Migrate
+from ..serialization.store import Location, StorageOptions
 from . import folders, multi_optimizer
 from .folders import TrainerFolder
 

@@ -13,9 +13,8 @@ from ..schema.errors import CorruptCheckpointError, ResilientOptimWarning
 from ..schema.text import printable
 from ..serialization.format.filenames import SHARD_NAME, numbered_folders
 from ..serialization.format.manifest import MANIFEST
-from ..serialization.opening import StorageOptions
 from ..serialization.runs.listing import CheckpointInfo, read_info
-from ..serialization.store import Store, open_store
+from ..serialization.store import StorageOptions, Store, open_store
 
 TRAINER_STATE = "trainer_state.json"
 """The last file that the stock Trainer writes."""

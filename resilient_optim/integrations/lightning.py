@@ -25,8 +25,9 @@ from ..migration.groups import Policy
 from ..migration.report import Report
 from ..schema.errors import InvalidArgumentError, UnsupportedFormatError
 from ..schema.snapshot import Snapshot
-from ..serialization.opening import Location, StorageOptions, open_checkpoint
+from ..serialization.opening import open_checkpoint
 from ..serialization.rules_file import Migrate, as_policy
+from ..serialization.store import Location, StorageOptions
 from ..tensors.portable import from_portable
 from ..tensors.refs import read_owned
 from . import folders, multi_optimizer

@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from ..live.training_state import TrainingState
 from ..migration.names import without_wrappers
 from ..schema.snapshot import SOLE, Snapshot
-from ..serialization.opening import Location, StorageOptions, open_snapshot
+from ..serialization.opening import open_snapshot
+from ..serialization.store import Location, StorageOptions
 
 
 class NamedObjects(NamedTuple):

@@ -33,8 +33,8 @@ from ..schema.errors import (
     ResilientOptimWarning,
     StorageError,
 )
-from ..serialization.opening import Location, StorageOptions
 from ..serialization.rules_file import Migrate, as_policy
+from ..serialization.store import Location, StorageOptions
 from . import folders, trainer_resume
 from .adapters import weights_to_save
 from .decay import with_decay_groups

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from typing import Any
 
@@ -12,10 +11,7 @@ from ..schema.text import printable
 from .format.filenames import SHARD_NAME, STEP_NAME, numbered_folders
 from .format.manifest import MANIFEST, NewerFormatError
 from .format.reader import Checkpoint
-from .store import ListingUnsupportedError, Store, open_store
-
-Location = str | os.PathLike[str]
-StorageOptions = dict[str, Any] | None
+from .store import ListingUnsupportedError, Location, StorageOptions, Store, open_store
 
 
 def locate(url: Location, storage_options: StorageOptions = None) -> Store:

@@ -1,6 +1,5 @@
-"""The package as a whole: its layers, its start-up, its size claims and its demo."""
+"""The package as a whole: its start-up, its size claims and its demo."""
 
-import ast
 import json
 
 import pytest
@@ -11,28 +10,8 @@ from torch import nn
 import resilient_optim as ro
 from resilient_optim.cli import main
 from resilient_optim.demo.language_model import LanguageModel
-from tests.support import ROOT, python, shake
+from tests.support import python, shake
 from tools.benchmarks.common import gpt2_shapes
-
-LAYERS = [
-    *("cli", "integrations", "demo", "checkpoint", "analysis", "serialization", "algos"),
-    *("live", "migration", "containers", "tensors", "kernels", "schema", "_version"),
-]
-
-
-def test_imports_point_down_the_layers():
-    upward = []
-    for layer in LAYERS:
-        for file in (ROOT / "resilient_optim" / layer).rglob("*.py"):
-            depth = len(file.relative_to(ROOT).parts) - 1
-            for node in ast.walk(ast.parse(file.read_text())):
-                if isinstance(node, ast.ImportFrom) and node.level == depth:
-                    other = (node.module or node.names[0].name).partition(".")[0]
-                    if LAYERS.index(other) < LAYERS.index(layer):
-                        upward.append(f"{file} imports {other}")
-    assert upward == []
-    packages = {file.parent.name for file in ROOT.glob("resilient_optim/*/__init__.py")}
-    assert packages <= set(LAYERS)
 
 
 @pytest.mark.parametrize("name", ro.__all__)

@@ -18,9 +18,8 @@ from ...schema.slots import STATE_FORMATS
 from ...schema.snapshot import SOLE, Snapshot
 from ...serialization.exports import state_dicts, torch_file
 from ...serialization.format.manifest import MANIFEST
-from ...serialization.opening import Location, StorageOptions
 from ...serialization.progress import progress
-from ...serialization.store import Store
+from ...serialization.store import Location, StorageOptions, Store
 from ...serialization.writing.guards import output_file, output_folder
 from .geometry import model_geometry
 from .outputs import write_output

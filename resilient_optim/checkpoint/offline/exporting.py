@@ -9,8 +9,8 @@ from ...migration.names import without_adapter_name, without_wrappers
 from ...schema.errors import CheckpointNotFoundError, InvalidArgumentError, UnsupportedFormatError
 from ...schema.snapshot import Snapshot, TensorRef, Weight
 from ...serialization.format.shard_writer import ShardWriter
-from ...serialization.opening import Location, StorageOptions, open_snapshot
-from ...serialization.store import Store, open_store
+from ...serialization.opening import open_snapshot
+from ...serialization.store import Location, StorageOptions, Store, open_store
 from ...serialization.writing.guards import output_folder
 
 _PEFT = "base_model.model."

@@ -10,8 +10,7 @@ from typing import Any
 from torch import nn
 
 from ...algos.helpers.adam_mini_blocks import geometry_of
-from ...serialization.opening import Location, StorageOptions
-from ...serialization.store import open_store
+from ...serialization.store import Location, StorageOptions, open_store
 
 _MAX_BYTES = 16 << 20
 

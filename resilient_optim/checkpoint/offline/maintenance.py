@@ -19,13 +19,7 @@ from ...serialization.format.document import FlatSnapshot
 from ...serialization.format.filenames import SECTIONS, STEP_NAME
 from ...serialization.format.manifest import MANIFEST
 from ...serialization.format.reader import Checkpoint
-from ...serialization.opening import (
-    Location,
-    StorageOptions,
-    locate,
-    open_checkpoint,
-    open_numbered,
-)
+from ...serialization.opening import locate, open_checkpoint, open_numbered
 from ...serialization.progress import progress
 from ...serialization.runs.listing import (
     CheckpointInfo,
@@ -42,7 +36,13 @@ from ...serialization.runs.pruning import (
     step_directories,
 )
 from ...serialization.runs.retention import Retention
-from ...serialization.store import ListingUnsupportedError, Store, open_store
+from ...serialization.store import (
+    ListingUnsupportedError,
+    Location,
+    StorageOptions,
+    Store,
+    open_store,
+)
 from ...serialization.writing.writer import write_as_it_is, write_checkpoint
 
 _ORIGINAL = "copy_of"

@@ -12,7 +12,7 @@ from ...migration.merge.average import average
 from ...migration.merge.union import union
 from ...migration.precision import choice, compressed
 from ...schema.errors import InvalidArgumentError
-from ...serialization.opening import Location, StorageOptions
+from ...serialization.store import Location, StorageOptions
 from ...serialization.writing.guards import output_folder
 from .outputs import write_output
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ...schema.snapshot import Snapshot
 from ...serialization.format.document import flatten
-from ...serialization.opening import Location, StorageOptions
+from ...serialization.store import Location, StorageOptions
 from ...serialization.writing.guards import output_folder
 from ...serialization.writing.writer import write_checkpoint
 

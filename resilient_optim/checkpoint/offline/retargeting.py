@@ -67,12 +67,12 @@ def retargeted(
             )
     remarks = Counter[str]()
     for key, saved in snapshot.optimizers.items():
-        target = _Target(saved, kind, options, snapshot)
-        result.optimizers[key] = target.convert(remarks)
-        result.notes += target.notes()
+        conversion = _Conversion(saved, kind, options, snapshot)
+        result.optimizers[key] = conversion.convert(remarks)
+        result.notes += conversion.notes()
         for name, extra in snapshot.extras.items():
-            if extra.optimizer == key and target.factor != 1:
-                result.extras[name] = _rescheduled(extra, target.factor)
+            if extra.optimizer == key and conversion.factor != 1:
+                result.extras[name] = _rescheduled(extra, conversion.factor)
                 result.notes.append(f"The rates in {name!r} were scaled likewise.")
     return result, dict(remarks)
 
@@ -91,7 +91,7 @@ def _check_options(kind: type, options: Mapping[str, Any]) -> None:
         )
 
 
-class _Target:
+class _Conversion:
     """The conversion of one saved optimizer."""
 
     def __init__(

@@ -16,16 +16,10 @@ from ...migration.report import Report
 from ...schema.errors import CheckpointNotFoundError, CorruptCheckpointError, RankError
 from ...schema.snapshot import Snapshot
 from ...serialization.format.reader import Checkpoint
-from ...serialization.opening import (
-    Location,
-    StorageOptions,
-    locate,
-    open_checkpoint,
-    open_snapshot,
-)
+from ...serialization.opening import locate, open_checkpoint, open_snapshot
 from ...serialization.rules_file import Migrate, as_policy
 from ...serialization.runs.listing import CheckpointInfo
-from ...serialization.store import Store
+from ...serialization.store import Location, StorageOptions, Store
 from ..resuming import Attempt, Resumption
 from .coordinator import Coordinator, require_equal
 from .samples import own_samples, pooled_fingerprints

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -12,7 +11,7 @@ from ...schema.records import MALFORMED, count, expect
 from ...schema.text import first_few
 from ..format.filenames import SHARD_NAME, STEP_NAME
 from ..format.manifest import MANIFEST, NewerFormatError, read_manifest
-from ..store import ListingUnsupportedError, Store, open_store
+from ..store import ListingUnsupportedError, Location, StorageOptions, Store, open_store
 from .lineage import RUN, UNMANAGED, Lineage
 
 METRICS = "metrics"
@@ -51,9 +50,7 @@ class CheckpointInfo:
         return self.lineage != UNMANAGED
 
 
-def list_run(
-    url: str | os.PathLike[str], storage_options: dict[str, Any] | None = None
-) -> list[CheckpointInfo]:
+def list_run(url: Location, storage_options: StorageOptions = None) -> list[CheckpointInfo]:
     """A run's checkpoints by step. Empty if the location is no run, or cannot be listed."""
     store = open_store(url, storage_options)
     try:

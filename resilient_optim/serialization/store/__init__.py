@@ -11,14 +11,25 @@ from ...schema.errors import InvalidArgumentError
 from .base import DirEntry, ListingUnsupportedError, PendingUpload, Store
 from .local import LocalStore
 
-__all__ = ["DirEntry", "ListingUnsupportedError", "PendingUpload", "Store", "open_store"]
+__all__ = [
+    "DirEntry",
+    "ListingUnsupportedError",
+    "Location",
+    "PendingUpload",
+    "StorageOptions",
+    "Store",
+    "open_store",
+]
+
+Location = str | os.PathLike[str]
+StorageOptions = dict[str, Any] | None
 
 # Two characters at least, since C://run is a Windows path.
 _URL = re.compile(r"(?:[a-z]\w+::)*[a-z][\w+.-]+://", re.IGNORECASE)
 _FILE_URL = re.compile(r"(?:file|local)://(?:localhost(?=/))?", re.IGNORECASE)
 
 
-def open_store(url: str | os.PathLike[str], storage_options: dict[str, Any] | None = None) -> Store:
+def open_store(url: Location, storage_options: StorageOptions = None) -> Store:
     """The directory at a path or URL. Nothing is created, and no server is contacted yet."""
     if not isinstance(url, str | os.PathLike):
         raise InvalidArgumentError(f"Expected a path or a URL, not {type(url).__name__}.")

@@ -8,8 +8,7 @@ from collections.abc import Iterable
 from ...schema.errors import CheckpointExistsError, InvalidArgumentError
 from ..format.filenames import SHARD_NAME, TEMPORARY_NAME
 from ..format.manifest import MANIFEST
-from ..opening import Location, StorageOptions
-from ..store import Store, open_store
+from ..store import Location, StorageOptions, Store, open_store
 from ..store.local import LocalStore
 
 
