@@ -174,7 +174,9 @@ class ResilientAccelerator(Accelerator):
 
     def _numbered(self, storage_options: StorageOptions) -> list[tuple[int, TrainerFolder]]:
         """The finished checkpoints, newest first."""
-        newest_first = reversed(self._run(storage_options).checkpoints("_").items())
+        run = self._run(storage_options)
+        found = {n: run.child(name) for n, name in run.numbered() if name.startswith("checkpoint_")}
+        newest_first = reversed(found.items())
         return [(n, f) for n, f in newest_first if f.saved or f.has("random_states_0.pkl")]
 
     def _newest(self, storage_options: StorageOptions) -> tuple[int, str]:

@@ -44,10 +44,12 @@ class TrainerFolder:
     def checkpoint(self, step: int) -> TrainerFolder:
         return self.child(f"checkpoint-{step}")
 
-    def checkpoints(self, separator: str = "-") -> dict[int, TrainerFolder]:
-        """The numbered checkpoints in it, in ascending order. Accelerate's separator is `_`."""
-        names = (entry.name for entry in self.store.entries() if entry.is_dir)
-        return {n: self.child(name) for n, name in numbered_folders(names, separator).items()}
+    def numbered(self) -> list[tuple[int, str]]:
+        return numbered_folders(entry.name for entry in self.store.entries() if entry.is_dir)
+
+    def checkpoints(self) -> dict[int, TrainerFolder]:
+        """By step, those named as the Trainer names them. Rotation must not delete any other."""
+        return {n: self.checkpoint(n) for n, name in self.numbered() if name == f"checkpoint-{n}"}
 
     def has(self, name: str) -> bool:
         try:

@@ -40,7 +40,7 @@ def open_checkpoint(url: Location, storage_options: StorageOptions = None) -> Ch
 def open_numbered(store: Store, names: list[str]) -> Checkpoint | None:
     """The newest checkpoint in a trainer's output folder, unless it is in the trainer's format."""
     skipped: list[str] = []
-    for name in reversed(numbered_folders(names).values()):
+    for _, name in reversed(numbered_folders(names)):
         files = {entry.name for entry in store.child(name).entries()}
         if MANIFEST in files:
             checkpoint = Checkpoint(store.child(name))

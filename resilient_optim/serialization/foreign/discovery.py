@@ -59,7 +59,7 @@ def _in_folder(folder: ForeignFolder, depth: int) -> Discovered:
     if files:
         return _in_files(files, folder.url)
     if run:
-        newest = run[max(run)]
+        _, newest = max(run, key=lambda folder: folder[0])
         found = _in_folder(folder.child(newest), depth)
         found.notes.insert(0, f"Took {newest}, the newest in {folder.url}.")
         return found

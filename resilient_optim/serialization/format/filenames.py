@@ -1,4 +1,7 @@
-"""The names of checkpoints' files and folders. Garbage collection deletes no other names."""
+"""The names of checkpoints' files and folders.
+
+Garbage collection deletes only files that match `SHARD_NAME`, `SHARED_NAME` or `TEMPORARY_NAME`.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +21,7 @@ SHARD_NAME = re.compile(f"(?:{'|'.join((*SECTIONS, INDEX))}){_REST}")
 SHARED_NAME = re.compile(FROZEN + _REST)
 TEMPORARY_NAME = re.compile(r"manifest\.json\.[0-9a-f]{16}\.tmp")
 STEP_NAME = re.compile(r"step-(0|[1-9][0-9]{0,18})")
-_NUMBERED = re.compile(r"checkpoint([-_])([0-9]{1,18})")
+_NUMBERED = re.compile(r"checkpoint[-_]([0-9]+)")
 
 
 def shard_name(section: str, save: str, number: int, rank: int = 0) -> str:
@@ -35,10 +38,10 @@ def step_name(step: int) -> str:
     return f"step-{step}"
 
 
-def numbered_folders(names: Iterable[str], separators: str = "-_") -> dict[int, str]:
-    """Which of some folders are a trainer's checkpoints, by number, in ascending order.
+def numbered_folders(names: Iterable[str]) -> list[tuple[int, str]]:
+    """The number and name of each that looks like a trainer's checkpoint, in ascending order.
 
-    The Transformers Trainer writes `checkpoint-N`, and Accelerate `checkpoint_N`.
+    The Transformers Trainer writes `checkpoint-N`, and Accelerate `checkpoint_N`. Several names
+    may have one number, as `checkpoint-5` and `checkpoint-05` do.
     """
-    matches = filter(None, map(_NUMBERED.fullmatch, names))
-    return dict(sorted((int(m[2]), m[0]) for m in matches if m[1] in separators))
+    return sorted((int(match[1]), match[0]) for match in map(_NUMBERED.fullmatch, names) if match)
