@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Literal
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from ..kernels.update import COMBINE, Outer, as_columns
 from ..schema.slots import Shape, Storage
 from ..schema.snapshot import TensorRef
-from ..tensors.refs import MemoryRef, cached, row_ranges
+from ..tensors.refs import cached, row_ranges
 from .base import Container, Layout
 
 FACTORED = Storage("factored")
@@ -59,13 +59,16 @@ class Factored(Container):
         return self.row_decoder()(slice(None))
 
     def store(self, values: Tensor, noise: Tensor | None = None) -> None:
-        vectors = _reduce_axes(self.storage, MemoryRef(values))
-        for part, vector in zip(self.parts.values(), vectors, strict=True):
-            part.copy_(vector)
+        if not values.numel():
+            return
+        for part, total in zip(self.parts.values(), _totals(self.storage, values), strict=True):
+            part.copy_(_finished(self.storage, total, values.shape))
 
     @classmethod
-    def encode_lazily(cls, storage: Storage, values: TensorRef) -> dict[str, TensorRef]:
-        vectors = cache(lambda: _reduce_axes(storage, values))
+    def encode_lazily(cls, storage: Storage, values: TensorRef) -> dict[str, TensorRef] | None:
+        if not all(values.shape):
+            return None
+        vectors = cache(lambda: _streamed_vectors(storage, values))
 
         def part(axis: int) -> TensorRef:
             return cached((values.shape[axis],), "float32", lambda: vectors()[axis])
@@ -73,17 +76,25 @@ class Factored(Container):
         return {f"axis_{axis}": part(axis) for axis in range(len(values.shape))}
 
 
-def _reduce_axes(storage: Storage, values: TensorRef) -> list[Tensor]:
-    """For each axis, the mean or the maximum over the others, in one pass. They are on the CPU."""
-    shape, maxima = values.shape, storage == FACTORED_MAXIMA
-    if not all(shape):
-        return [torch.zeros(length, dtype=torch.float32, device="cpu") for length in shape]
-    reduce, join = (torch.amax, torch.maximum) if maxima else (torch.sum, torch.add)
-    start = -math.inf if maxima else 0.0
-    totals = [torch.full((length,), start, dtype=torch.float64, device="cpu") for length in shape]
-    for rows in row_ranges(shape):
-        chunk = values.read(rows).float()
-        for axis, total in enumerate([totals[0][rows.start : rows.stop], *totals[1:]]):
-            others = [other for other in range(len(shape)) if other != axis]
-            join(total, (reduce(chunk, others) if others else chunk).cpu(), out=total)
-    return [(t if maxima else t * (len(t) / math.prod(shape))).float() for t in totals]
+def _totals(storage: Storage, values: Tensor) -> Iterator[Tensor]:
+    """For each axis, the sum or the maximum over the others."""
+    reduce, values = torch.amax if storage == FACTORED_MAXIMA else torch.sum, values.float()
+    for axis in range(values.ndim):
+        others = [other for other in range(values.ndim) if other != axis]
+        yield reduce(values, others) if others else values
+
+
+def _finished(storage: Storage, total: Tensor, shape: Shape) -> Tensor:
+    """One axis's total as its part: a sum becomes a mean."""
+    return total if storage == FACTORED_MAXIMA else total / (math.prod(shape) // len(total))
+
+
+def _streamed_vectors(storage: Storage, values: TensorRef) -> list[Tensor]:
+    """Join the totals of each chunk of rows, in float64 on the CPU."""
+    join, start = (torch.maximum, -math.inf) if storage == FACTORED_MAXIMA else (torch.add, 0.0)
+    totals = [torch.full((n,), start, dtype=torch.float64, device="cpu") for n in values.shape]
+    for rows in row_ranges(values.shape):
+        targets = [totals[0][rows.start : rows.stop], *totals[1:]]
+        for target, total in zip(targets, _totals(storage, values.read(rows).cpu()), strict=True):
+            join(target, total, out=target)
+    return [_finished(storage, total, values.shape).float() for total in totals]

@@ -59,6 +59,12 @@ def test_factors_that_are_gathered_in_chunks_are_those_of_the_whole(storage, red
     values = randn(11, 5, 6).abs()
     expected = [reduce(values, others) for others in ((1, 2), (0, 2), (0, 1))]
     torch.testing.assert_close(list(encode(storage, values).parts.values()), expected)
+    lazy = container_type(storage).encode_lazily(storage, refs.MemoryRef(values))
+    torch.testing.assert_close([ref.read() for ref in lazy.values()], expected)
+
+
+def test_factors_are_taken_on_the_device_of_the_values():
+    assert encode(FACTORED, torch.empty(4, 6, device="meta")).decode().is_meta
 
 
 @pytest.mark.parametrize("size", [1, 2, 7, 16])
