@@ -219,10 +219,12 @@ def _sums(grads: list[Tensor], state: State, number: int, backend: str) -> Tenso
     if axes == "opaque" and shard is WHOLE:
         return by_row(square, [grad.reshape(number, -1) for grad in grads], backend)
     if axes == "opaque":  # a block may lie across two ranks
-        return shard.sum_runs(square(torch.stack(grads).float()).flatten(1), state.size, number)
+        return shard.sum_segments(square(torch.stack(grads).float()).flatten(1), state.size, number)
     sums = (by_column if axes == (None, 1) else by_row)(square, grads, backend)
     if axes == (0, None):
-        return sums if number == state.shape[0] else shard.sum_runs(sums, state.shape[0], number)
+        return (
+            sums if number == state.shape[0] else shard.sum_segments(sums, state.shape[0], number)
+        )
     return shard.sum(sums.unflatten(1, (number, sums.shape[1] // number)).sum(2))
 
 

@@ -20,7 +20,7 @@ from .core.declared import DeclaredOptimizer
 from .core.launch_cache import LaunchCache, Member
 from .core.param_names import Group as Group
 from .core.param_names import Params as Params
-from .core.param_names import name_alike, unpacked
+from .core.param_names import match_naming, unpacked
 from .core.state import State
 from .limits import BOOLEAN, Limits, check_limits
 from .sharding import gradient
@@ -269,7 +269,7 @@ class ResilientOptimizer(DeclaredOptimizer):
         if isinstance(param_group, dict) and "params" in param_group:  # otherwise torch raises
             param_group = unpacked(param_group)
             self.validate(self.defaults | param_group)
-            name_alike(param_group, self.param_groups, self.module)
+            match_naming(param_group, self.param_groups, self.module)
         super().add_param_group(param_group)
         self.param_groups[-1]["optim_steps"] = self.optim_steps
         if self.param_groups[-1]["stochastic_accumulation"]:

@@ -66,7 +66,7 @@ class RankGroup:
 
 
 class Shard:
-    """A parameter that is not sharded, and the base class of one that is.
+    """What this rank holds of a parameter. This base class holds all of it; see `RowShard`.
 
     Every rank must call the collectives in the same order, even if it holds no rows.
     """
@@ -95,9 +95,9 @@ class Shard:
         """The mean over all the rows, given one value for each of this rank's on the last axis."""
         return by_row.mean(-1)
 
-    def sum_runs(self, values: Tensor, length: int, runs: int) -> Tensor:
-        """Sum `runs` equal segments of a last axis of full `length`, sharded as the rows are."""
-        return values.unflatten(-1, (runs, -1)).sum(-1)
+    def sum_segments(self, values: Tensor, length: int, segments: int) -> Tensor:
+        """Sum equal segments of a last axis of full `length`, which is sharded as the rows are."""
+        return values.unflatten(-1, (segments, -1)).sum(-1)
 
     def cuts(self, slot: ResolvedSlot) -> bool:
         """Whether a slot is sharded with the rows. If not, every rank has all of it."""
@@ -144,12 +144,12 @@ class RowShard(Shard):
     def mean(self, by_row: Tensor) -> Tensor:
         return self.sum(by_row.sum(-1)) / self.length
 
-    def sum_runs(self, values: Tensor, length: int, runs: int) -> Tensor:
-        run = length // runs
-        first, before = divmod(self.start * length // self.length, run)
-        padded = pad(values, (before, -(before + values.shape[-1]) % run))
-        sums = padded.unflatten(-1, (padded.shape[-1] // run, run)).sum(-1)
-        return self.sum(pad(sums, (first, runs - first - sums.shape[-1])))
+    def sum_segments(self, values: Tensor, length: int, segments: int) -> Tensor:
+        width = length // segments
+        first, before = divmod(self.start * length // self.length, width)
+        padded = pad(values, (before, -(before + values.shape[-1]) % width))
+        sums = padded.unflatten(-1, (padded.shape[-1] // width, width)).sum(-1)
+        return self.sum(pad(sums, (first, segments - first - sums.shape[-1])))
 
     def cuts(self, slot: ResolvedSlot) -> bool:
         axes = () if slot.axes == "opaque" else slot.axes

@@ -168,7 +168,7 @@ class CheckpointManager:
             found = resume_newest(self.url, run, attempt)
         else:
             found = resume_step(self.url, run, checked_step(step), attempt)
-        if not found.saved and (names := self._history.foreign_checkpoints()):
+        if not found.saved and (names := self._history.lookalike_entries()):
             found.warnings.append(
                 f"This starts a new run, though {self.url} holds {names[-1]}, which no manager "
                 "wrote. To go on from that, call resilient_optim.load."

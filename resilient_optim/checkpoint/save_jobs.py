@@ -15,7 +15,7 @@ from ..serialization.format.document import flatten
 from ..serialization.format.filenames import step_name
 from ..serialization.format.index import Index
 from ..serialization.runs.listing import CheckpointInfo
-from ..serialization.writing.run_history import Placement, RunHistory
+from ..serialization.writing.run_history import HistoryPosition, RunHistory
 from ..serialization.writing.run_writer import RunWriter
 from ..serialization.writing.writer import Draft
 from .background import Job
@@ -26,7 +26,10 @@ from .staging import Staging, finish
 
 
 class SaveJobs:
-    """Without a `staging`, a job reads the live tensors, and must be done before they change."""
+    """Builds the job for each of a manager's saves.
+
+    Without a `staging`, a job reads the live tensors, and must be done before they change.
+    """
 
     def __init__(
         self, history: RunHistory, state_format: str | None, *, check_finite: bool
@@ -45,8 +48,8 @@ class SaveJobs:
         flat = staging.copy(snapshot) if staging else flatten(snapshot)
 
         def job() -> list[str]:
-            placement = self._place(early, step, overwrite)
-            return self._prune(self._writer.add(finish(flat), placement))
+            position = self._place(early, step, overwrite)
+            return self._prune(self._writer.add(finish(flat), position))
 
         return job
 
@@ -59,20 +62,20 @@ class SaveJobs:
         overwrite: bool,
     ) -> Job:
         """The same on several ranks. Only the first one keeps the `RunHistory`."""
-        placement: Placement | None = None
+        position: HistoryPosition | None = None
 
         def check() -> None:
-            nonlocal placement
-            placement = self._place_early(step, overwrite)
+            nonlocal position
+            position = self._place_early(step, overwrite)
 
         def begin() -> str | None:
-            nonlocal placement
-            placement = self._place(placement, step, overwrite)
-            return None if placement.previous is None else step_name(placement.previous)
+            nonlocal position
+            position = self._place(position, step, overwrite)
+            return None if position.previous is None else step_name(position.previous)
 
         def commit(draft: Draft, document: dict[str, Any], index: Index) -> list[str]:
-            assert placement is not None
-            return self._prune(self._writer.commit(draft, document, index, placement))
+            assert position is not None
+            return self._prune(self._writer.commit(draft, document, index, position))
 
         coordinator = peers.coordinator_for(f"save to {self._history.store.url}")
         return partial(
@@ -84,7 +87,7 @@ class SaveJobs:
             check_finite=self._writer.check_finite,
         )
 
-    def _place_early(self, step: int, overwrite: bool) -> Placement | None:
+    def _place_early(self, step: int, overwrite: bool) -> HistoryPosition | None:
         """Place the step now if it may be refused, so that this call raises, not a later one."""
         history = self._history
         if self.scanned and (history.step is None or step > history.step):
@@ -101,11 +104,11 @@ class SaveJobs:
                 warnings.warn(printable(text), ResilientOptimWarning, stacklevel=4)
         return history.place(step, overwrite=overwrite)
 
-    def _place(self, early: Placement | None, step: int, overwrite: bool) -> Placement:
-        placement = early or self._history.place(step, overwrite=overwrite)
+    def _place(self, early: HistoryPosition | None, step: int, overwrite: bool) -> HistoryPosition:
+        position = early or self._history.place(step, overwrite=overwrite)
         with suppress(StorageError):  # tried again after the commit, and then reported
             self._history.clear_dead_saves()
-        return placement
+        return position
 
     def _prune(self, saved: CheckpointInfo) -> list[str]:
         """Returns warnings, since this may not be the caller's thread."""

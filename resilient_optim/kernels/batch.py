@@ -33,7 +33,7 @@ class Backend(Protocol):
     def trusts(self, signature: Signature, scalars: list[float], device: torch.device) -> bool:
         """Whether `backend="auto"` may use the kernel that is generated for a signature."""
 
-    def verdict(self, key: Hashable, name: str, agrees: Callable[[], bool]) -> bool:
+    def passes_check(self, key: Hashable, name: str, agrees: Callable[[], bool]) -> bool:
         """The same for any kernel. `agrees` compares it with the torch path, once for each key."""
 
     def launch(self, job: Job) -> None: ...

@@ -54,7 +54,7 @@ def _fused(
     block, alpha, device = states[0].window.block, scalars.alpha, work.device
     key = "MicroAdam", block, alpha > 0, alpha < 0, device  # all that a kernel is specialised for
     agrees = partial(_agrees, block, alpha, device)
-    return chosen if chosen.verdict(key, "MicroAdam", agrees) else None
+    return chosen if chosen.passes_check(key, "MicroAdam", agrees) else None
 
 
 def _fit(work: Tensor, states: list[MicroAdamState]) -> bool:

@@ -73,6 +73,6 @@ def _iteration(x: Tensor, backend: str, prefer_triton: bool) -> Callable[..., Te
         return bool((ours - theirs).norm() < 0.03 * theirs.norm())
 
     usable = x.dtype in products.DTYPES and (
-        backend == "triton" or checking.verdict((x.dtype, x.device), "Newton-Schulz", agrees)
+        backend == "triton" or checking.passes_check((x.dtype, x.device), "Newton-Schulz", agrees)
     )
     return products.iterate if usable else _iterate

@@ -273,7 +273,7 @@ class LiveOptimizer:
                     f"{key} was parked as {parked.state.shape}, and is now {tuple(param.shape)}.",
                     advice="No weight was changed. Call resilient_optim.rebind(optimizer, model).",
                 )
-            route = Route(Link((key,), "same"), [SourceMap(key, [None] * param.ndim)])
+            route = Route(Link((key,), "identity"), [SourceMap(key, [None] * param.ndim)])
             declared = self.declare(
                 name, options_of(group, "the group"), parked.state, tuple(param.shape)
             )

@@ -38,8 +38,10 @@ def follow_edit(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) 
     for name, param in params.items():
         if id(param) in now.names:
             new = now.names[id(param)][0]
-            same = without_wrappers(new) == without_wrappers(name) or name in now.names[id(param)]
-            matching.links[new] = Link((name,), "name" if same else "same", confirmed=True)
+            same_name = (
+                without_wrappers(new) == without_wrappers(name) or name in now.names[id(param)]
+            )
+            matching.links[new] = Link((name,), "name" if same_name else "identity", confirmed=True)
     matching.holds_weights = matching.is_live = True
     rules = migrate if isinstance(migrate, Rules) else Rules()
     match(matching, rules)

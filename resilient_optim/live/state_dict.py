@@ -193,7 +193,7 @@ def _read(state_dict: Mapping[str, Any], like: OptimizerState | None) -> Snapsho
         snapshot.notes.append(
             f"The state of {len(emptied)} parameters was taken out of the state_dict, and starts "
             f"again: {', '.join(emptied[:3])}{', ...' if emptied[3:] else ''}. "
-            "torch.distributed.checkpoint does that to frozen and resting parameters; "
+            "torch.distributed.checkpoint does that to frozen and swapped-out parameters; "
             "resilient_optim.load does not."
         )
     known = {key for group in groups for key in group["params"]}

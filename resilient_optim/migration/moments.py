@@ -113,19 +113,19 @@ def with_clamped_momentum(state: ParamState) -> ParamState:
 
 def covers(slot: ResolvedSlot, shape: Shape) -> bool:
     """Whether each entry of a slot stands for a block of the parameter, all of one size."""
-    return _grid(slot, shape) is not None or _run(slot, shape) > 0
+    return _grid(slot, shape) is not None or _flat_block(slot, shape) > 0
 
 
-def _run(slot: ResolvedSlot, shape: Shape) -> int:
+def _flat_block(slot: ResolvedSlot, shape: Shape) -> int:
     """The block length, if the slot is a column with one entry for each block of flat elements."""
     column = slot.axes == "opaque" and slot.storage.kind == "dense" and slot.shape[1:] == (1,)
     size = math.prod(shape)
     return size // slot.shape[0] if column and shape and size % (slot.shape[0] or -1) == 0 else 0
 
 
-def _runs_of(rows: range | None, shape: Shape, run: int) -> Tensor:
+def _flat_block_indices(rows: range | None, shape: Shape, block: int) -> Tensor:
     rows, width = range(shape[0]) if rows is None else rows, math.prod(shape[1:])
-    return (torch.arange(rows.start * width, rows.stop * width) // run).view(-1, *shape[1:])
+    return (torch.arange(rows.start * width, rows.stop * width) // block).view(-1, *shape[1:])
 
 
 def _grid(slot: ResolvedSlot, shape: Shape) -> Shape | None:
@@ -143,9 +143,11 @@ def spread(held: SlotState, shape: Shape) -> TensorRef:
     """A slot that `covers` the parameter, with each entry repeated over its block."""
     if held.slot.is_elementwise(shape):
         return decoded(held)
-    if run := _run(held.slot, shape):
+    if block := _flat_block(held.slot, shape):
         column = cache(lambda: floats(decoded(held)).float().flatten())
-        return ComputedRef(shape, "float32", lambda rows: column()[_runs_of(rows, shape, run)])
+        return ComputedRef(
+            shape, "float32", lambda rows: column()[_flat_block_indices(rows, shape, block)]
+        )
     table = cache(lambda: _table(held, shape))
     return ComputedRef(shape, "float32", lambda rows: _repeated(table(), shape, rows))
 
@@ -202,7 +204,10 @@ def _block_sums(values: TensorRef, slot: ResolvedSlot) -> Tensor:
     for rows in row_ranges(shape):
         chunk = floats(values, rows)
         if grid is None:
-            places, chunk = _runs_of(rows, shape, _run(slot, shape)).flatten(), chunk.flatten()
+            places, chunk = (
+                _flat_block_indices(rows, shape, _flat_block(slot, shape)).flatten(),
+                chunk.flatten(),
+            )
         else:
             places = torch.arange(rows.start, rows.stop) // (shape[0] // grid[0])
             # Each later axis becomes two: the blocks, and the entries of one, which are summed.

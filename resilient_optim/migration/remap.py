@@ -73,8 +73,8 @@ def redeclare(state: ParamState, shape: Shape) -> dict[str, ResolvedSlot]:
 
 def _regrouped(length: int, old: int, new: int) -> int:
     """The new number of blocks (heads): keep their size if it still divides, else their number."""
-    run = old // length if length else 1
-    return new // run if run and new % run == 0 else length
+    block = old // length if length else 1
+    return new // block if block and new % block == 0 else length
 
 
 def initial_state(slot: ResolvedSlot, weight: TensorRef | None) -> SlotState:
@@ -223,7 +223,9 @@ def _source(
         maps: list[IndexMap] = []
         for axis, old, new in zip(slot.axes, values.shape, slot.shape, strict=True):
             if axis is not None:
-                maps.append(_per_run(source_map.maps[axis], old_shape[axis], shape[axis], old, new))
+                maps.append(
+                    _per_block(source_map.maps[axis], old_shape[axis], shape[axis], old, new)
+                )
             elif old == new:
                 maps.append(None)
             else:
@@ -232,13 +234,13 @@ def _source(
     return None
 
 
-def _per_run(indices: IndexMap, before: int, after: int, old: int, new: int) -> IndexMap:
+def _per_block(indices: IndexMap, before: int, after: int, old: int, new: int) -> IndexMap:
     """An index map for a slot with one entry per block: each follows its first surviving index."""
     if (old, new) == (before, after) or 0 in (old, new, before, after):
         return indices
     indices = torch.arange(after) if indices is None else indices
-    runs = indices[: after // new * new].view(new, -1)
-    first = runs.gather(1, (runs >= 0).int().argmax(1, keepdim=True)).flatten()
+    blocks = indices[: after // new * new].view(new, -1)
+    first = blocks.gather(1, (blocks >= 0).int().argmax(1, keepdim=True)).flatten()
     return simplified(torch.where(first >= 0, first * old // before, NEW), old)
 
 

@@ -14,7 +14,7 @@ _BASES = {
     "neighbours": "moved with its neighbours",
     "adapter": "the adapter's name differs",
     "untied": "no longer tied",
-    "same": "the same tensor",
+    "identity": "the same tensor",
     "rule": "by rule",
 }
 _ASSUMPTIONS: dict[str | None, str] = {

@@ -38,7 +38,7 @@ def open_checkpoint(url: Location, storage_options: StorageOptions = None) -> Ch
 
 
 def open_numbered(store: Store, names: list[str]) -> Checkpoint | None:
-    """The newest checkpoint in a trainer's output folder, unless it is in the trainer's format."""
+    """Our newest checkpoint among `checkpoint-N` folders; None if a stock trainer's is newer."""
     skipped: list[str] = []
     for _, name in reversed(numbered_folders(names)):
         files = {entry.name for entry in store.child(name).entries()}

@@ -80,7 +80,8 @@ def region_of(tensor: Any, where: str = "A DTensor") -> Region | None:
         split = row_split(tensor) if is_distributed(tensor) else None
     except PlacementError as error:
         raise UnstorableValueError(
-            f"{where} {error}. For tensor parallelism, use torch.distributed.checkpoint."
+            f"{where} {error}. Its mesh has shape {tuple(tensor.device_mesh.shape)}. To save other "
+            "placements, such as tensor parallelism's, use torch.distributed.checkpoint."
         ) from None
     if split is None or not split.chunk:
         return None

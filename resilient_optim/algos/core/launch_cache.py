@@ -32,7 +32,7 @@ _GRAD_FORM = attrgetter("layout", "dtype", "shape", "device")
 
 
 class _StepOnlyState(NamedTuple):
-    """A `State` with only the step count. Operands that need no more can be shared by a group."""
+    """Replaces a `State`, so that operands that read only `step` are computed once per group."""
 
     step: int
 

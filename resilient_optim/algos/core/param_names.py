@@ -32,7 +32,7 @@ def unpacked(group: Group) -> Group:
     return group | {"params": params, "param_names": names}
 
 
-def name_alike(group: Group, others: Sequence[Group], model: nn.Module | None) -> None:
+def match_naming(group: Group, others: Sequence[Group], model: nn.Module | None) -> None:
     """Give an unpacked group names, or take them away: torch wants them in all groups or in none.
 
     The first group with parameters decides. The model's names are preferred, since a group that

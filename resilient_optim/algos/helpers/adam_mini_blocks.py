@@ -48,8 +48,8 @@ class Blocks(NamedTuple):
         if self.along in ("element", "tensor"):
             return {"element": "each element", "tensor": "whole tensor"}[self.along]
         length = {"rows": shape[0], "columns": shape[-1]}.get(self.along, math.prod(shape))
-        unit, run = self.along.replace("flat", "elements"), length // self.number
-        return f"each {unit[:-1]}" if run == 1 else f"{self.number} x {run} {unit}"
+        unit, block_size = self.along.replace("flat", "elements"), length // self.number
+        return f"each {unit[:-1]}" if block_size == 1 else f"{self.number} x {block_size} {unit}"
 
 
 def is_decayed(name: str, group: Group) -> bool:
@@ -69,15 +69,15 @@ def choose_blocks(name: str, shape: Shape, group: Group) -> Blocks:
     transposed = kind == "qkv" and shape in ((dim, 2 * dim), (dim, 3 * dim))  # as in GPT-2
     if transposed and head_dim and shape[1] % head_dim == 0:
         return Blocks("columns", shape[1] // head_dim)
-    run = kind if isinstance(kind, int) else 0
+    block_size = kind if isinstance(kind, int) else 0
     if kind in ("head", "qkv"):
-        run = head_dim * dim if head_dim else dim * dim // heads
+        block_size = head_dim * dim if head_dim else dim * dim // heads
     elif kind == "pieces":  # the query heads, and a key and a value for each group of them
         pieces = heads + 2 * (group["n_kv_heads"] or heads)
-        run = 0 if size % pieces else size // pieces
-    if run and size % run == 0:
-        whole_rows = len(shape) > 1 and shape[0] % (size // run) == 0
-        return Blocks("rows" if whole_rows else "flat", size // run)
+        block_size = 0 if size % pieces else size // pieces
+    if block_size and size % block_size == 0:
+        whole_rows = len(shape) > 1 and shape[0] % (size // block_size) == 0
+        return Blocks("rows" if whole_rows else "flat", size // block_size)
     return Blocks("rows", shape[0]) if len(shape) > 1 else Blocks("tensor", 1)
 
 

@@ -17,7 +17,10 @@ from ..limits import BOOLEAN, Limits
 ENABLED, FACTOR, SWAPS = "do_parameter_swapping", "parameter_swapping_factor", "swaps"
 SWAPPING_LIMITS: Limits = {ENABLED: BOOLEAN, FACTOR: "(0, 1]"}
 _SWAPPED_OUT = "_resting_for_swap"
-"""An attribute on the parameter itself, so that a later optimizer does not take it for frozen."""
+"""An attribute on the parameter, so that a later optimizer does not take it for frozen.
+
+It is also a key in pickled optimizers, so its text must not change.
+"""
 
 
 def respelled(options: Group) -> Group:

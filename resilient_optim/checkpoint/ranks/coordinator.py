@@ -132,8 +132,8 @@ class Coordinator:
         """Whether the other ranks have had this error already."""
         return error is self._shared
 
-    def _key(self, leaf: object, coordinator: str = "") -> str:
-        return f"resilient_optim/{coordinator or self._id}/{self._round}/{leaf}"
+    def _key(self, leaf: object, operation: str = "") -> str:
+        return f"resilient_optim/{operation or self._id}/{self._round}/{leaf}"
 
     def _failure(self, error: BaseException) -> dict[str, Any]:
         ours = (kind.__name__ for kind in type(error).__mro__ if kind.__module__ == errors.__name__)

@@ -129,9 +129,8 @@ class JointSave:
                     raise
                 return self._commit(lambda: commit(draft, *self._assemble(reports)))
         except Exception:
-            if (
-                drafts and not drafts[0].maybe_committed
-            ):  # what the other ranks wrote, the dead ones too
+            # Remove what the other ranks wrote, the dead ones too.
+            if drafts and not drafts[0].maybe_committed:
                 with suppress(StorageError):
                     remove_leftovers(store)
                     store.remove_if_empty()

@@ -118,7 +118,10 @@ def _held_rows(
 
 
 def _equal_share(tensors: Mapping[str, TensorRef], rank: int, size: int) -> dict[str, range | None]:
-    """Concatenate the tensors, and take one of `size` equal byte ranges. None is all rows."""
+    """This rank's rows by tensor, when all their bytes are cut into `size` equal ranges.
+
+    A value of None means the whole tensor.
+    """
     total = sum(ref.nbytes for ref in tensors.values()) + 1
     low, high = total * rank // size, total * (rank + 1) // size
     rows: dict[str, range | None] = {}

@@ -30,7 +30,7 @@ def trusts(signature: Signature, scalars: list[float], device: torch.device) -> 
     return True
 
 
-def verdict(key: Hashable, name: str, agrees: Callable[[], bool]) -> bool:
+def passes_check(key: Hashable, name: str, agrees: Callable[[], bool]) -> bool:
     return True
 
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..batch import Job
 from . import source
+from .checking import passes_check as passes_check
 from .checking import trusts as trusts
-from .checking import verdict as verdict
 from .compiler import VECTOR, kernel_for
 from .launching import INTERPRETED, on, upload
 from .micro_adam import run_micro_adam as run_micro_adam

@@ -24,10 +24,10 @@ _verdicts: dict[Hashable, bool] = {}
 
 def trusts(signature: Signature, scalars: list[float], device: torch.device) -> bool:
     name = getattr(signature.rule, "__name__", repr(signature.rule))
-    return verdict((signature, device), name, partial(_agrees, signature, scalars, device))
+    return passes_check((signature, device), name, partial(_agrees, signature, scalars, device))
 
 
-def verdict(key: Hashable, name: str, agrees: Callable[[], bool]) -> bool:
+def passes_check(key: Hashable, name: str, agrees: Callable[[], bool]) -> bool:
     """Whether `agrees()` is true, remembered by `key`. A failure draws one warning."""
     if key not in _verdicts:
         try:

@@ -119,7 +119,7 @@ class ValueMatcher:
         if all(map(_same, maps, usual)):
             return True
         if not is_distinctive(live):
-            return False  # as it was initialised, and so equal to any slice that was never trained
+            return False  # constant, as at initialisation, so a match proves nothing
         vector = maps[0] if len(maps) == 1 and old == live.shape else None
         if vector is not None and bool((vector < 0).any()):
             return False  # single numbers can be equal by chance, so all must match

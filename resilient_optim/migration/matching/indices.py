@@ -24,7 +24,7 @@ _MIN_BITS = 32
 _SAFE_BITS = 30
 """A single match suffices if the probability of any chance match is below 2 ** -_SAFE_BITS."""
 _ENOUGH = 4
-"""Different slices that must match, where there are twice as many."""
+"""The distinct matching slices that a map needs, or half of them on a short axis."""
 
 
 def leading(old: int, new: int) -> IndexMap:

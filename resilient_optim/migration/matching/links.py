@@ -8,8 +8,8 @@ from typing import Literal
 
 from ...schema.snapshot import Weight
 
-Basis = Literal["name", "adapter", "weights", "neighbours", "rule", "untied", "same"]
-"""Why two tensors were matched. `"same"` is one live object; `"name"` allows for wrappers."""
+Basis = Literal["name", "adapter", "weights", "neighbours", "rule", "untied", "identity"]
+"""Why two tensors match. `"identity"` is the same live object; `"name"` ignores wrappers."""
 
 
 @dataclass

@@ -34,7 +34,7 @@ def match(matching: Matching, rules: Rules) -> None:
         _follow_modules(matching, by_name)
     _follow_stacks(matching, by_name)
     taken = matching.taken() - {link.source for link in matching.links.values() if link.copy}
-    untied = {link.source for link in matching.links.values() if link.basis in ("name", "same")}
+    untied = {link.source for link in matching.links.values() if link.basis in ("name", "identity")}
     for name, link in by_name.items():
         shares = link.copy or (link.basis == "untied" and link.source in untied)
         free = shares or link.source not in taken

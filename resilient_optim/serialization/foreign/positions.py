@@ -145,53 +145,59 @@ def _search(
 def _possible(groups: list[ParsedGroup], pool: Pool, order: Order) -> list[Answer]:
     """Up to two answers in which each group is in model order."""
     shapes = [[entry.shape for entry in group.entries] for group in groups]
-    wanted = Counter(shape for run in shapes for shape in run)
+    wanted = Counter(shape for sequence in shapes for shape in sequence)
     if None not in wanted:
         pool = {name: shape for name, shape in pool.items() if shape in wanted}
         owners = {shape: name for name, shape in pool.items()}
         if len(pool) == len(owners) == len(wanted) == wanted.total():  # No order is needed.
-            return [[[owners[shape] for shape in run if shape is not None] for run in shapes]]
-    places = list(_runs(groups))
-    runs = [[shapes[g][i] for g, i in run] for run in places]
+            return [
+                [[owners[shape] for shape in sequence if shape is not None] for sequence in shapes]
+            ]
+    places = list(_sequences(groups))
+    sequences = [[shapes[g][i] for g, i in sequence] for sequence in places]
     names, certain = order.sort(pool)
     try:
         if certain:
-            found = interleavings({name: pool[name] for name in names}, runs)
+            found = interleavings({name: pool[name] for name in names}, sequences)
         else:
-            found = _arranged(runs, pool, order)
+            found = _arranged(sequences, pool, order)
     except SearchLimitError:
         return []
     answers = []
     for dealt in found:
         at = {
             p: n
-            for run, part in zip(places, dealt, strict=True)
-            for p, n in zip(run, part, strict=True)
+            for sequence, part in zip(places, dealt, strict=True)
+            for p, n in zip(sequence, part, strict=True)
         }
-        answers.append([[at[g, i] for i in range(len(run))] for g, run in enumerate(shapes)])
+        answers.append(
+            [[at[g, i] for i in range(len(sequence))] for g, sequence in enumerate(shapes)]
+        )
     return answers
 
 
-def _runs(groups: list[ParsedGroup]) -> Iterator[list[tuple[int, int]]]:
+def _sequences(groups: list[ParsedGroup]) -> Iterator[list[tuple[int, int]]]:
     """The (group, index) of positions that are in model order among themselves."""
     for g, group in enumerate(groups):
-        runs: dict[Any, list[tuple[int, int]]] = {}
+        sequences: dict[Any, list[tuple[int, int]]] = {}
         for i, entry in enumerate(group.entries):
             key = (entry.shape or i) if group.sorted_by_shape else None
-            runs.setdefault(key, []).append((g, i))
-        yield from runs.values()
+            sequences.setdefault(key, []).append((g, i))
+        yield from sequences.values()
 
 
-def _arranged(runs: list[list[Shape | None]], pool: Pool, order: Order) -> list[Answer]:
-    """With an order that is partly open, the shapes alone must say which run a parameter is in."""
-    if len(runs) > 1 and any(None in run for run in runs):
+def _arranged(sequences: list[list[Shape | None]], pool: Pool, order: Order) -> list[Answer]:
+    """With an order that is partly open, the shapes alone must say a parameter's sequence."""
+    if len(sequences) > 1 and any(None in sequence for sequence in sequences):
         return []
-    if any(set(a) & set(b) for a, b in combinations(runs, 2)):
+    if any(set(a) & set(b) for a, b in combinations(sequences, 2)):
         return []
     answers: list[Answer] = [[]]
-    for run in runs:
-        members = {name: shape for name, shape in pool.items() if shape in run or None in run}
-        orders = order.arrange(members, run)
+    for sequence in sequences:
+        members = {
+            name: shape for name, shape in pool.items() if shape in sequence or None in sequence
+        }
+        orders = order.arrange(members, sequence)
         answers = [[*answer, names] for answer in answers for names in orders][:2]
     return answers
 
@@ -277,7 +283,7 @@ def _fits(answer: Answer, groups: list[ParsedGroup], shapes: Pool) -> bool:
 
 
 def _in_order(answer: Answer, groups: list[ParsedGroup], order: Order) -> bool:
-    return all(order.allows([answer[g][i] for g, i in run]) for run in _runs(groups))
+    return all(order.allows([answer[g][i] for g, i in sequence]) for sequence in _sequences(groups))
 
 
 def _difference(one: Answer, other: Answer) -> str:

@@ -25,7 +25,7 @@ from .writer import exists_error
 _LIKE_A_CHECKPOINT = re.compile(r"(step|checkpoint|ckpt|epoch|global_step)[-_=]?[0-9]")
 
 
-class Placement(NamedTuple):
+class HistoryPosition(NamedTuple):
     """Where in the run's history a new checkpoint goes."""
 
     step: int
@@ -64,7 +64,7 @@ class RunHistory:
         self._listing = scan(self.store)
         return self._listing
 
-    def foreign_checkpoints(self) -> list[str]:
+    def lookalike_entries(self) -> list[str]:
         """The entries that are named like checkpoints, but are not steps of this run."""
         ours = {saved.store.name for saved in self._listing}
         return [
@@ -82,7 +82,7 @@ class RunHistory:
         self._ours |= {each.id for each in self._listing if each.id}
         self._damaged |= {each.id for each in damaged}
 
-    def place(self, step: int, *, overwrite: bool = False) -> Placement:
+    def place(self, step: int, *, overwrite: bool = False) -> HistoryPosition:
         """Decide a new checkpoint's lineage. Raises `CheckpointExistsError` for a taken step."""
         lineage = self.lineage
         if self.step is not None and step <= self.step:
@@ -97,7 +97,7 @@ class RunHistory:
         sequence = 1 + max((saved.lineage.sequence for saved in run), default=0)
         lineage = lineage.at(sequence, {saved.lineage.branch for saved in run if saved.id})
         healthy = bool(there and overwrite and there.status == "ok" and there.history == "current")
-        return Placement(step, lineage, manifest if there else None, healthy, self.step)
+        return HistoryPosition(step, lineage, manifest if there else None, healthy, self.step)
 
     def _may_replace(self, saved: CheckpointInfo) -> bool:
         if not saved.id:
@@ -124,8 +124,8 @@ class RunHistory:
             return "It is of another start in this location. Move it, or pass overwrite=True."
         return "Save a later step, roll back with resume(step=...), or pass overwrite=True."
 
-    def committed(self, placement: Placement, saved: CheckpointInfo) -> None:
-        self.lineage, self.step = placement.lineage, placement.step
+    def committed(self, position: HistoryPosition, saved: CheckpointInfo) -> None:
+        self.lineage, self.step = position.lineage, position.step
         self._ours |= {s.id for s in self._listing if s.lineage.branch == self.lineage.branch}
         self._ours.add(saved.id)
         self._listing = [*(s for s in self._listing if s.step != saved.step), saved]

@@ -14,7 +14,7 @@ from itertools import combinations, pairwise
 
 from ....schema.slots import Shape
 
-Run = Sequence[Shape | None]
+ShapeSequence = Sequence[Shape | None]
 """The shapes at some positions that are in model order. None where a position has no state."""
 Tree = dict[str, "Tree"]
 
@@ -82,9 +82,9 @@ class Order:
                 path += f".{a}"
         return True
 
-    def arrange(self, shapes: Mapping[str, Shape], run: Run) -> list[list[str]]:
-        """Up to two possible orders of all these parameters that give the shapes of `run`."""
-        if len(shapes) != len(run):
+    def arrange(self, shapes: Mapping[str, Shape], sequence: ShapeSequence) -> list[list[str]]:
+        """Up to two possible orders of all these parameters that give the shapes of `sequence`."""
+        if len(shapes) != len(sequence):
             return []
         trees: dict[str, Tree] = {}
         sizes: dict[str, int] = {}
@@ -108,7 +108,7 @@ class Order:
                     continue
                 child = f"{path}.{word}"
                 if word == _LEAF:
-                    heads = [[path[1:]]] if run[start] in (None, shapes[path[1:]]) else []
+                    heads = [[path[1:]]] if sequence[start] in (None, shapes[path[1:]]) else []
                 else:
                     heads = fill(child, frozenset(trees[child]), start)
                 tails = fill(path, left - {word}, start + sizes[child]) if heads else []
@@ -135,20 +135,22 @@ def _tree(names: Iterable[str]) -> Tree:
     return root
 
 
-def interleavings(shapes: Mapping[str, Shape], runs: Sequence[Run]) -> list[list[list[str]]]:
-    """Up to two ways to assign parameters, in their order, to the runs. Some may be left over."""
+def interleavings(
+    shapes: Mapping[str, Shape], sequences: Sequence[ShapeSequence]
+) -> list[list[list[str]]]:
+    """Up to two ways to assign parameters, in order, to the sequences. Some may be left over."""
     names = list(shapes)
-    spare = len(names) - sum(map(len, runs))
+    spare = len(names) - sum(map(len, sequences))
     surplus: Counter[Shape | None] = Counter(shapes.values())
-    surplus.subtract(shape for run in runs for shape in run)
-    dealt: list[list[str]] = [[] for _ in runs]
+    surplus.subtract(shape for sequence in sequences for shape in sequence)
+    dealt: list[list[str]] = [[] for _ in sequences]
 
     def moves(name: str, skipped: int) -> Iterator[int]:
-        """Put the parameter into each run that takes it, then into none, undoing each in turn."""
+        """Put the parameter into each sequence that takes it, then into none, undoing each."""
         shape = shapes[name]
-        for run, held in zip(runs, dealt, strict=True):
-            if len(held) < len(run) and run[len(held)] in (None, shape):
-                used = int(run[len(held)] is None)
+        for sequence, held in zip(sequences, dealt, strict=True):
+            if len(held) < len(sequence) and sequence[len(held)] in (None, shape):
+                used = int(sequence[len(held)] is None)
                 if surplus[shape] >= used:
                     held.append(name)
                     surplus[shape] -= used
@@ -172,7 +174,7 @@ def interleavings(shapes: Mapping[str, Shape], runs: Sequence[Run]) -> list[list
         if skipped is None:
             stack.pop()
             dead |= {state} if found == len(answers) else set()
-            if len(dead) * len(runs) > _MAX_STATES:
+            if len(dead) * len(sequences) > _MAX_STATES:
                 raise SearchLimitError
         elif len(stack) == len(names):
             answers.append([list(held) for held in dealt])
