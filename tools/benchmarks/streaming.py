@@ -51,7 +51,7 @@ LARGE = {"embed.weight": (65536, 4096)} | {
 
 _MEASURED = """
 import sys
-import resilient_optim.checkpoint.converting, resilient_optim.cli
+import resilient_optim.checkpoint.offline.converting, resilient_optim.cli
 
 def peak():
     return next(int(line.split()[1]) for line in open("/proc/self/status") if "VmHWM" in line)

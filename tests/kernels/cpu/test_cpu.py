@@ -27,7 +27,7 @@ pytest.importorskip("numba")
 PRELUDE = """
 import numpy, os, sys, warnings, torch
 from resilient_optim.kernels import dispatch
-from resilient_optim.kernels.probe import Stored
+from resilient_optim.kernels.probe import SampleContainer
 from resilient_optim.kernels.update import Update
 
 def rule(weight, grad, *, lr):
@@ -36,7 +36,7 @@ def rule(weight, grad, *, lr):
 def step():
     # NumPy fills these, so that nothing here needs torch's own threads.
     grad = torch.from_numpy(numpy.ones((4, 100_000), "float32"))
-    weight = Stored("float32", torch.zeros(1))
+    weight = SampleContainer("float32", torch.zeros(1))
     weight.shape, weight.parts = grad.shape, {"0": torch.from_numpy(grad.numpy().copy())}
     dispatch.run([Update(rule, weight, grad, {}, {"lr": 2.0}, 0)])
     assert (weight.parts["0"].numpy() == 3).all()
@@ -148,7 +148,7 @@ def test_without_numba_the_torch_path_runs_and_says_so_once():
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             step(), step()
-            Stored("signed", torch.ones(1000, 1000)).decode()
+            SampleContainer("signed", torch.ones(1000, 1000)).decode()
         print(*(warning.message for warning in caught), sep="\\n")
         try:
             dispatch.check_backend("numba", torch.device("cpu"))
