@@ -21,6 +21,7 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,25 @@ def free_port():
 
 def find_minio() -> str | None:
     return shutil.which(os.environ.get("ROPTIM_MINIO") or "minio")
+
+
+def launch(command, connect, log, environment, cwd=None):
+    """Start a server, and return its process once `connect()` raises no `OSError`."""
+    with log.open("ab") as output:
+        process = subprocess.Popen(
+            command, cwd=cwd, env=os.environ | environment, stdout=output, stderr=output
+        )
+    try:
+        deadline = time.monotonic() + 120
+        while process.poll() is None and time.monotonic() < deadline:
+            with suppress(OSError), connect():
+                return process
+            time.sleep(0.05)
+        raise RuntimeError(f"{command} did not start:\n{log.read_text()[-2000:]}")
+    except BaseException:
+        process.kill()
+        process.wait()
+        raise
 
 
 class Relay:
@@ -162,19 +182,9 @@ class S3Server:
         self.start()
 
     def _launch(self, command, ready_url, **environment):
-        log = self._directory / "server.log"
-        with log.open("ab") as output:
-            self._process = subprocess.Popen(
-                command, env=os.environ | environment, stdout=output, stderr=output
-            )
         direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        deadline = time.monotonic() + 120
-        while self._process.poll() is None and time.monotonic() < deadline:
-            with suppress(OSError), direct.open(ready_url, timeout=30):
-                return
-            time.sleep(0.05)
-        self._kill()
-        raise RuntimeError(f"{self.name} did not start:\n{log.read_text()[-2000:]}")
+        connect = partial(direct.open, ready_url, timeout=30)
+        self._process = launch(command, connect, self._directory / "server.log", environment)
 
     def _kill(self):
         if self._process:

@@ -1,16 +1,14 @@
 """Emulators of Google Cloud Storage and Azure Blob Storage, on loopback."""
 
-import os
 import shutil
 import socket
-import subprocess
 import sys
-import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from functools import partial
 
 import pytest
 
-from tests.s3_servers import HOST, free_port
+from tests.s3_servers import HOST, free_port, launch
 
 AZURE_ACCOUNT, AZURE_KEY = "dummy", "ZHVtbXk="
 
@@ -18,20 +16,9 @@ AZURE_ACCOUNT, AZURE_KEY = "dummy", "ZHVtbXk="
 @contextmanager
 def serving(command, port, folder, **environment):
     """Run a server, and yield its URL once its port accepts connections."""
-    log = folder / "server.log"
-    with log.open("wb") as output:
-        process = subprocess.Popen(
-            command, cwd=folder, env=os.environ | environment, stdout=output, stderr=output
-        )
+    connect = partial(socket.create_connection, (HOST, port))
+    process = launch(command, connect, folder / "server.log", environment, cwd=folder)
     try:
-        deadline = time.monotonic() + 120
-        while process.poll() is None and time.monotonic() < deadline:
-            with suppress(OSError):
-                socket.create_connection((HOST, port)).close()
-                break
-            time.sleep(0.05)
-        else:
-            pytest.fail(f"{command} did not start:\n{log.read_text()[-2000:]}")
         yield f"http://{HOST}:{port}"
     finally:
         process.kill()
