@@ -49,13 +49,11 @@ class Factored(Container):
 
     def row_decoder(self) -> Callable[[slice], Tensor]:
         if len(self.shape) < 2:
-            return super().row_decoder()
+            return lambda rows: self.parts["axis_0"][rows].clone()
         left, right, combine = self.outer()
         return lambda rows: COMBINE[combine](left[rows, None], right).unflatten(1, self.shape[1:])
 
     def decode(self) -> Tensor:
-        if len(self.shape) < 2:
-            return self.parts["axis_0"].clone()
         return self.row_decoder()(slice(None))
 
     def store(self, values: Tensor, noise: Tensor | None = None) -> None:

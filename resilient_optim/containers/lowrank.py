@@ -42,6 +42,12 @@ def _magnitude(grad: Value) -> Value:
     return abs(grad)
 
 
+def _column_norms(matrix: Tensor, backend: str) -> Tensor:
+    _, norms = dispatch.reduce(Reduction(_magnitude, matrix, {}, columns="sum"), backend)
+    assert norms is not None
+    return norms
+
+
 class LowRank(Container):
     """`upright(values) = coefficients @ basis[:, indices].T`, the basis spanning the shorter side.
 
@@ -186,9 +192,7 @@ class _Projection:
 
     def strongest(self, bands: Iterable[Tensor], rank: int, backend: str) -> Tensor:
         """The `rank` vectors whose coefficients have the largest L1 norm, in ascending order."""
-        reductions = (Reduction(_magnitude, band, {}, columns="sum") for band in bands)
-        sums = (dispatch.reduce(reduction, backend)[1] for reduction in reductions)
-        norms = torch.stack([by_column for by_column in sums if by_column is not None]).sum(0)
+        norms = torch.stack([_column_norms(band, backend) for band in bands]).sum(0)
         norms = norms if self._fft is None else norms[self._fft.places]
         return norms.topk(rank, sorted=False).indices.sort().values
 

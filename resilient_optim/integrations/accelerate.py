@@ -168,9 +168,7 @@ class ResilientAccelerator(Accelerator):
     # Automatic names
 
     def _run(self, storage_options: StorageOptions) -> TrainerFolder:
-        return TrainerFolder(
-            f"{os.fspath(self.project_dir).rstrip('/')}/checkpoints", storage_options
-        )
+        return TrainerFolder(os.fspath(self.project_dir), storage_options).child("checkpoints")
 
     def _numbered(self, storage_options: StorageOptions) -> list[tuple[int, TrainerFolder]]:
         """The finished checkpoints, newest first."""

@@ -204,10 +204,8 @@ def _block_sums(values: TensorRef, slot: ResolvedSlot) -> Tensor:
     for rows in row_ranges(shape):
         chunk = floats(values, rows)
         if grid is None:
-            places, chunk = (
-                _flat_block_indices(rows, shape, _flat_block(slot, shape)).flatten(),
-                chunk.flatten(),
-            )
+            places = _flat_block_indices(rows, shape, _flat_block(slot, shape)).flatten()
+            chunk = chunk.flatten()
         else:
             places = torch.arange(rows.start, rows.stop) // (shape[0] // grid[0])
             # Each later axis becomes two: the blocks, and the entries of one, which are summed.

@@ -11,7 +11,7 @@ import xxhash
 from torch import Tensor
 
 from ...schema.snapshot import TensorRef
-from ...tensors.refs import row_chunks, torch_dtype
+from ...tensors.refs import row_chunks, row_ranges, torch_dtype
 
 IndexMap = Tensor | None
 """For each new index along an axis the old one, or -1. None stands for no change."""
@@ -44,8 +44,7 @@ def take_rows(ref: TensorRef, indices: Tensor) -> Tensor:
         values = ref.read(None if ref.borrowed else range(0))
         return values[indices.to(values.device)]
     result = None
-    for chunk in row_chunks(ref.shape):
-        chunk = chunk or range(ref.shape[0])
+    for chunk in row_ranges(ref.shape):
         where = ((indices >= chunk.start) & (indices < chunk.stop)).nonzero().flatten()
         if len(where):
             low, high = int(indices[where].min()), int(indices[where].max())
