@@ -126,6 +126,8 @@ class Planner:
             loaded = plan_weights(self.saved, self.target.snapshot, self.builder, self.report)
         self._refuse(self.builder.differences if strict else [])
         self.report.warnings += self._assumptions + self._untrained()
+        entries = [*self.report.entries.values(), *self.report.weights.values()]
+        self.report.lost = sorted({e.source for e in entries if e.action == "dropped" and e.source})
         snapshot = replace(self.saved, optimizers=optimizers, weights=loaded)
         return Plan(snapshot, groups, paired, self.routes, self.report)
 

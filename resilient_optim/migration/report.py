@@ -55,6 +55,8 @@ class Report:
     extras: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    lost: list[str] = field(default_factory=list)
+    """The saved names whose state or trained weights the load did not carry over in full."""
 
     def counts(self) -> dict[str, int]:
         return dict(Counter(entry.action for entry in self.entries.values()))
@@ -70,6 +72,7 @@ class Report:
             "extras": list(self.extras),
             "notes": list(self.notes),
             "warnings": list(self.warnings),
+            "lost": list(self.lost),
         }
 
     def emit_warnings(self, stacklevel: int = 3) -> None:
