@@ -54,9 +54,14 @@ def describe_weight(name: str, tensor: Tensor, *, values: bool, **more: Any) -> 
     return Weight(tuple(tensor.shape), dtype_name(tensor.dtype), parts, live=live, **more)
 
 
-def _modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def unreplicated(module: nn.Module) -> nn.Module:
     while isinstance(module, _REPLICATORS):
         module = module.module
+    return module
+
+
+def _modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    module = unreplicated(module)
     yield prefix, module
     for name, child in module._modules.items():
         if child is not None:

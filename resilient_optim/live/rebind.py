@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..migration.matching.by_values import is_derived_from
+from ..migration.matching.by_slices import is_derived_from
 from ..migration.matching.links import Link
 from ..migration.matching.match import match
 from ..migration.matching.pairing import renamed

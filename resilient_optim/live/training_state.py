@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from ..tensors.portable import to_portable
 from .extras import Generators, accessor
 from .model import LiveModel, describe_weight
 from .optimizer import LiveOptimizer, unwrap
+from .renames import load_renames
 
 Optimizers = Optimizer | Mapping[str, Optimizer]
 
@@ -83,6 +85,7 @@ class TrainingState:
             declare={key: live.declare for key, live in self.optimizers.items()},
             progress={key: live.progress for key, live in self.optimizers.items()},
             has_model=self.model is not None,
+            renames=None if self.module is None else partial(load_renames, self.module),
         )
 
     def capture_optimizers(self, *, weights: bool = False) -> Snapshot:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 
 from ..schema.text import split_indices
 
@@ -36,6 +37,12 @@ def without_adapter_name(name: str) -> str:
 
 def module_of(name: str) -> str:
     return name.rpartition(".")[0]
+
+
+@lru_cache(maxsize=1 << 17)
+def role_of(name: str) -> tuple[str, ...]:
+    """A name without wrappers and indices, which the tensors of one kind share across layers."""
+    return split_indices(without_adapter_name(name))[0]
 
 
 def stack_position(name: str) -> tuple[str, int, str] | None:

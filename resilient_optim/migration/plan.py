@@ -11,10 +11,12 @@ from dataclasses import dataclass, field, replace
 from ..containers.coding import check_layout
 from ..schema.errors import InvalidArgumentError, MismatchError
 from ..schema.slots import ResolvedSlot, Shape
-from ..schema.snapshot import Group, OptimizerState, ParamState, Snapshot
+from ..schema.snapshot import Group, OptimizerState, ParamState, Snapshot, Weight
 from ..schema.text import first_few, plural
+from .changes import find_changes
 from .conversion import convert_param, why_not
 from .groups import PROGRESS, GroupPlan, Policy, plan_group
+from .losses import listed
 from .matching.assumptions import mark_assumptions
 from .matching.links import Matching
 from .matching.match import match
@@ -22,11 +24,12 @@ from .matching.pairing import align_positions, pair_optimizers, tensors_of
 from .matching.router import Router
 from .matching.routes import Route
 from .moments import with_clamped_momentum
+from .names import module_of
 from .remap import redeclare, remap
 from .report import Entry, Report
 from .report_builder import ReportBuilder, amended
 from .rules import Rules
-from .weights import plan_weights
+from .weights import KEEP_CHANGED, WeightPolicy, plan_weights, report_overwritten
 
 Declare = Callable[[str, dict[str, object], ParamState, Shape], dict[str, ResolvedSlot]]
 """(parameter name, its group's options, its saved state, a shape) -> the slots to hold."""
@@ -42,6 +45,8 @@ class Target:
     progress: Mapping[str, Collection[str]] = field(default_factory=dict)
     has_model: bool = True
     """False if only the optimizers' own parameters are known."""
+    renames: Callable[[Mapping[str, Weight]], dict[str, str]] | None = None
+    """From the saved tensors, the saved name that the model's own load gives each other name."""
 
 
 @dataclass
@@ -61,7 +66,7 @@ def make_plan(
     *,
     migrate: bool | Rules = False,
     hyperparameters: Policy = "saved",
-    weights: bool = False,
+    weights: WeightPolicy = False,
     problems: Collection[str] = (),
 ) -> Plan:
     """Unless migrating, raise `MismatchError` for every difference and the caller's `problems`."""
@@ -72,6 +77,8 @@ def make_plan(
     paired = pair_optimizers(saved, target.snapshot)
     saved = align_positions(saved, target.snapshot, paired)
     matching = start_matching(saved, target.snapshot)
+    if target.renames and matching.saved.keys() - matching.live.keys():
+        matching.hooked = target.renames(matching.saved)
     rules = migrate if isinstance(migrate, Rules) else Rules()
     match(matching, rules)
     planner = Planner(saved, target, matching, rules, hyperparameters)
@@ -95,13 +102,17 @@ class Planner:
         self.saved, self.target, self.matching, self.policy = saved, target, matching, policy
         router = Router(matching, rules)
         self.routes, self.reset = router.routes(), router.reset
+        self._ruled = router.ruled.keys()
+        self.changes = find_changes(saved, matching, self.routes)
+        self.replaced: set[str] = set()
+        """The tensors that keep values of their own, to which the saved state does not belong."""
         self.report = Report(saved.step or 0, saved.source, notes=list(saved.notes))
         self._assumptions = mark_assumptions(matching, self.routes)
         self.builder = ReportBuilder(matching, self.routes)
         self.conflicts: list[str] = []
         """Differences that are errors even with `migrate=True`."""
 
-    def run(self, paired: dict[str, str], *, weights: bool, strict: bool) -> Plan:
+    def run(self, paired: dict[str, str], *, weights: WeightPolicy, strict: bool) -> Plan:
         if self.matching.saved and not self.routes and not self.matching.is_live:
             raise MismatchError(
                 f"{self.saved.source} shares no name and no weight with this model.",
@@ -112,6 +123,8 @@ class Planner:
                 "Nothing was changed. If it is the right checkpoint, say how the names "
                 "correspond with migrate=Rules(rename=...).",
             )
+        self.builder.weights = bool(weights)
+        kept = self._keep_changes(weights)
         optimizers, groups = {}, {}
         for key, live in self.target.snapshot.optimizers.items():
             saved = self.saved.optimizers.get(paired.get(key, ""))
@@ -120,16 +133,55 @@ class Planner:
                 saved = replace(live, groups=[], params={})
             groups[key], optimizers[key] = _OptimizerPlanner(self, key, saved, live).run()
         for key in self.saved.optimizers.keys() - paired.values():
-            self.report.warnings.append(f"The saved optimizer {key!r} was not asked for.")
+            names = [
+                name for name, state in self.saved.optimizers[key].params.items() if state.slots
+            ]
+            self.builder.losses.add(names, None)
+            self.report.warnings.append(
+                f"The saved optimizer {key!r} was not asked for"
+                + (f", so the state of {listed(names)} is left unused." if names else ".")
+            )
         loaded = {}
         if weights:
-            loaded = plan_weights(self.saved, self.target.snapshot, self.builder, self.report)
+            live_side = self.target.snapshot
+            loaded = plan_weights(self.saved, live_side, self.builder, self.report, kept)
         self._refuse(self.builder.differences if strict else [])
+        report_overwritten(self.changes, loaded, self.report)
         self.report.warnings += self._assumptions + self._untrained()
-        entries = [*self.report.entries.values(), *self.report.weights.values()]
-        self.report.lost = sorted({e.source for e in entries if e.action == "dropped" and e.source})
+        self.builder.losses.add_pruned(self.matching, self.routes, self._ruled, bool(weights))
+        self.builder.losses.tell(self.report)
         snapshot = replace(self.saved, optimizers=optimizers, weights=loaded)
         return Plan(snapshot, groups, paired, self.routes, self.report)
+
+    def _keep_changes(self, weights: WeightPolicy) -> set[str]:
+        """The changed tensors that `weights` keeps. Warns where their values and state part."""
+        keeps = weights == KEEP_CHANGED
+        changed = self.changes.deliberate + (self.changes.doubtful if keeps else [])
+        likeness = {name: self.routes[name].likeness for name in changed}
+        modules = {
+            module_of(n) for n, like in likeness.items() if like and like.kind == "unrelated"
+        }
+        replaced = [
+            name
+            for name, like in likeness.items()
+            if module_of(name) in modules and like and not like.is_found
+        ]
+        if keeps and changed:
+            self.replaced.update(replaced)
+            afresh = f" The state of {listed(replaced)} starts afresh." if replaced else ""
+            self.report.warnings.append(
+                f"The model keeps its own values in {listed(changed)}, so their saved weights are "
+                f"left unused.{afresh}"
+            )
+        elif not weights and (replaced := [name for name in replaced if name not in self.reset]):
+            for name in replaced:
+                self.routes[name].assumption = self.routes[name].assumption or "values"
+            self.report.warnings.append(
+                f"The model holds the saved weights, but not in {listed(replaced)}. Those get the "
+                "state of their name or place all the same. If they are new, Rules(reset=...) "
+                "makes it start afresh."
+            )
+        return set(changed) if keeps else set()
 
     def _untrained(self) -> list[str]:
         held = {name for live in self.target.snapshot.optimizers.values() for name in live.params}
@@ -263,6 +315,9 @@ class _OptimizerPlanner:
             entry = self.builder.entry(name)
         elif name in self.planner.reset:
             entry = replace(self.builder.entry(name), action="fresh", detail="reset by rule")
+            self.builder.losses.add(self._sources(name) if trained else (), None)
+        elif name in self.planner.replaced:
+            entry = replace(self.builder.entry(name), action="fresh", detail="its values are new")
         elif not trained and all(state is None or state.frozen for state in sources):
             entry = replace(self.builder.entry(name), action="fresh", detail="not trained before")
             self.builder.differs(name, "is trained now, but was frozen or in no optimizer")
@@ -270,6 +325,7 @@ class _OptimizerPlanner:
             entry = amended(self.builder.entry(name), "no state yet")
         elif len(trained) != len(route.source_maps):
             entry = amended(self.builder.entry(name), "all state reset")
+            self.builder.losses.add(self._sources(name), "reset")
         else:
             entry, live = self._remap(name, route, live, options)
         entries = self.report.entries
@@ -292,6 +348,7 @@ class _OptimizerPlanner:
                 entry = amended(entry, "expanded from a lossy format")
             if self.converting:
                 if options is None or self.declare is None:
+                    self.builder.losses.add([source], "reset")
                     return Entry("dropped", source, "frozen, so it cannot be converted"), live
                 wanted = self.declare(name, options, replace(state, slots={}), state.shape or ())
                 families = self.saved.family, self.live.family
@@ -306,6 +363,7 @@ class _OptimizerPlanner:
             route, states, declared, live.shape, self.planner.matching.live[name].values
         )
         if remapped.lost:
+            self.builder.losses.add(route.link.sources, "reset")
             self.builder.differs(name, "cannot keep all its state: " + ", ".join(remapped.lost))
         if options is None and not live.frozen and not states[0].frozen:
             self.builder.differs(name, "has saved state, but is not in the optimizer")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from .losses import Losses
+from .matching.assumptions import REMARKS
 from .matching.by_rules import closest
 from .matching.links import Matching
 from .matching.routes import Route
@@ -16,11 +18,7 @@ _BASES = {
     "untied": "no longer tied",
     "identity": "the same tensor",
     "rule": "by rule",
-}
-_ASSUMPTIONS: dict[str | None, str] = {
-    "shrank": "kept the leading indices",
-    "in place": "resized in place, so taken to have grown at the end",
-    "values": "its values are not the saved ones",
+    "hook": "renamed by the model's load_state_dict",
 }
 _HINTED = 8
 """Only the first few differences get a closest name, since finding one is slow."""
@@ -36,6 +34,9 @@ class ReportBuilder:
         self.taken = matching.taken()
         self.differences: list[str] = []
         """Each is an error unless the load migrates."""
+        self.losses = Losses()
+        self.weights = False
+        """Whether the saved weights are asked for."""
         self._explained: set[str] = set()
         self._tied = {alias for weight in matching.live.values() for alias in weight.aliases}
 
@@ -64,12 +65,13 @@ class ReportBuilder:
             self.differs(name, "holds the saved values in another order")
         elif moved:
             action = "renamed"
-            self.differs(name, f"continues the saved {link.source} ({words[0]})")
+            if link.basis != "hook":
+                self.differs(name, f"continues the saved {link.source} ({words[0]})")
         else:
             adapted = ("base_model.model." in name) != ("base_model.model." in link.source)
             action = "renamed" if adapted else "kept"
         words += route.remarks + (
-            [_ASSUMPTIONS[route.assumption]] if route.assumption in _ASSUMPTIONS else []
+            [REMARKS[route.assumption]] if route.assumption in REMARKS else []
         )
         return Entry(action, link.source, "; ".join(words), route.assumption is None)
 
@@ -79,7 +81,8 @@ class ReportBuilder:
             return Entry(
                 "fresh", detail="ambiguous: no one saved tensor is its source", verified=False
             )
-        spare = self.matching.saved.keys() - self.taken if len(self.differences) < _HINTED else ()
+        hinted = len(self.differences) < _HINTED and name not in self._explained
+        spare = self.matching.saved.keys() - self.taken if hinted else ()
         self.differs(name, "was not saved" + closest(name, spare))
         return Entry("fresh", detail="not in the checkpoint")
 
@@ -88,6 +91,7 @@ class ReportBuilder:
         detail = "now tied to another" if source in self._tied else "not in the model"
         label = f"{source} (saved)" if source in self.matching.live else source
         self.differs(label, f"was saved, but is {detail}")
-        return label, Entry(
-            "dropped", source, "by rule" if source in self.matching.dropped else detail
-        )
+        ruled = source in self.matching.dropped
+        if source in self.matching.trained or (self.weights and self.matching.saved[source].parts):
+            self.losses.add([source], None if ruled else "dropped")
+        return label, Entry("dropped", source, "by rule" if ruled else detail)

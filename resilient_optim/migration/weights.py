@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import replace
+from typing import Literal
 
 from ..containers.coding import cast
 from ..schema.errors import MismatchError
 from ..schema.snapshot import Snapshot, TensorRef, Weight
-from ..schema.text import first_few
+from ..schema.text import plural
+from .changes import Changes
 from .gather import gather
+from .losses import listed
 from .matching.fingerprint import has_values_of
 from .matching.routes import Route, transposed
 from .report import Report
 from .report_builder import ReportBuilder, amended
 
+WeightPolicy = bool | Literal["keep_changed"]
+KEEP_CHANGED: Literal["keep_changed"] = "keep_changed"
+
 
 def plan_weights(
-    saved: Snapshot, live: Snapshot, builder: ReportBuilder, report: Report
+    saved: Snapshot, live: Snapshot, builder: ReportBuilder, report: Report, kept: Collection[str]
 ) -> dict[str, Weight]:
     """The weights that get saved values. New entries in them keep the model's own."""
     loaded, unsaved = {}, []
@@ -27,7 +34,10 @@ def plan_weights(
             if route
             else []
         )
-        if route and sources and all(source.parts for source in sources):
+        if route and name in kept:
+            entry = replace(amended(entry, "changed, and keeps its own values"), action="fresh")
+            builder.losses.add(route.link.sources, None)
+        elif route and sources and all(source.parts for source in sources):
             parts = _parts(name, route, sources, weight)
             loaded[name] = replace(weight, parts=parts, fingerprint="", live=None)
             if sources[0].dtype != weight.dtype:
@@ -39,16 +49,43 @@ def plan_weights(
             entry = amended(entry, "an adapter is saved without its base")
         elif route:
             unsaved.append(name)
+            builder.losses.add(
+                (s for s in route.link.sources if builder.matching.saved[s].parts), None
+            )
             entry = replace(amended(entry, "keeps its own values"), action="fresh")
         report.weights[name] = entry
     if unsaved:
-        report.warnings.append(
-            f"No saved values fit {first_few(unsaved, 1)}: the model keeps its own."
-        )
+        report.warnings.append(f"No saved values fit {listed(unsaved)}: the model keeps its own.")
     report.weights |= dict(
         builder.gone(name) for name in saved.weights if name not in builder.taken
     )
     return loaded
+
+
+def report_overwritten(changes: Changes, loaded: Collection[str], report: Report) -> None:
+    """Say which of the model's own values the saved ones replace."""
+    deliberate, doubtful, others = ([n for n in names if n in loaded] for names in changes)
+    for name in deliberate + doubtful:
+        entry = amended(report.weights[name], "replaces other values")
+        report.weights[name] = replace(entry, verified=False)
+    way_out = f"To keep your values, load with weights={KEEP_CHANGED!r}"
+    if deliberate:
+        report.warnings.append(
+            f"The load overwrites {listed(deliberate)}, which you seem to have changed on purpose. "
+            f"{way_out}, which loads the rest; weights=False keeps your values in every tensor."
+        )
+    if doubtful:
+        report.notes.append(
+            f"Unverified: the saved values replace those of {listed(doubtful)}, which differ more "
+            "than the rest. A change on purpose cannot be told there from a rollback or from a "
+            f"newly built model. {way_out}."
+        )
+    if others:
+        report.notes.append(
+            f"The saved values replace other ones in {plural(len(others), 'parameter')}, as after "
+            "a rollback or in a newly built model. A change on purpose cannot be told from those; "
+            "weights=False would keep it."
+        )
 
 
 def _is_unrecorded_base(name: str, saved: Weight) -> bool:

@@ -14,6 +14,7 @@ from ...migration.plan import Planner, Target, start_matching
 from ...migration.regroup import assign_groups
 from ...migration.report import Report
 from ...migration.rules import Rules
+from ...migration.weights import KEEP_CHANGED
 from ...schema.errors import NamingError
 from ...schema.snapshot import Group, ParamState, Snapshot, Weight
 from ...schema.text import split_indices
@@ -60,7 +61,8 @@ def migrate(
     target = Target(_outline(saved, matching, notes))
     with_values = any(weight.parts for weight in saved.weights.values())
     planner = Planner(saved, target, matching, policy, "current")
-    plan = planner.run({key: key for key in saved.optimizers}, weights=with_values, strict=False)
+    which = with_values and (KEEP_CHANGED if matching.holds_weights else True)
+    plan = planner.run({key: key for key in saved.optimizers}, weights=which, strict=False)
     plan.report.notes += notes
     if not dry_run:
         for name, weight in weights.items():

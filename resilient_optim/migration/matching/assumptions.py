@@ -1,32 +1,41 @@
-"""Mark the routes that rest on an assumption, and word a warning for each kind."""
+"""Mark the routes that rest on an assumption, and word a remark and a warning for each kind."""
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from ...schema.text import first_few
-from ..names import stack_position, without_wrappers
+from ..names import without_wrappers
 from .fingerprint import is_distinctive
 from .links import Matching
 from .routes import Assumption, Route
 
+REMARKS: dict[Assumption, str] = {
+    "grew": "taken to have grown at the end",
+    "grid": "old positions fill the first slots",
+    "shrank": "kept the leading indices",
+    "neighbour": "indices as in a nearby tensor",
+    "order": "a nearby tensor was reordered, and the values do not show whether this one was",
+    "values": "its values are not the saved ones",
+}
 _WARNINGS: dict[Assumption, str] = {
     "shrank": "{} shrank, and the weights do not show which indices remain, so the leading ones "
     "were kept. Pruning anywhere else needs Rules(index_map=...), and a transpose "
     "Rules(transpose=...).",
     "sections": "{}: this looks like a fused weight with unknown sections, and was resized "
     "at its end. If the sections changed, pass Rules(sections=...).",
-    "values": "The model holds the saved weights, but not in {}. They were matched by name or "
-    "place all the same. If you changed them on purpose, Rules(drop=...) makes them start afresh, "
-    "and in a load weights=False keeps your values, which the saved ones otherwise replace.",
+    "grid": "{}: this looks like a grid of positions, whose old entries do not belong in the first "
+    "slots, where they were put. Interpolate the saved table into the model and keep it with "
+    "Rules(drop=...), or place the entries with Rules(index_map=...).",
 }
+_INDEX = re.compile(r"(?<![^.])[0-9]{1,9}(?![^.])")
 
 
 def mark_assumptions(matching: Matching, routes: Mapping[str, Route]) -> list[str]:
-    """Set `Route.assumption` where it applies, and return the warnings."""
-    warnings = _mark_resized_stacks(matching, routes)
-    _mark_changed_values(matching, routes)
+    """Set `Route.assumption` where a stack calls for it, and return the warnings of all kinds."""
+    warnings = _mark_stacks(matching, routes)
     for assumption, text in _WARNINGS.items():
         if names := [name for name, route in routes.items() if route.assumption == assumption]:
             warnings.append(text.format(first_few(names)))
@@ -49,57 +58,55 @@ def _changes_rank(name: str, route: Route) -> bool:
     )
 
 
-def _stacks(names: Iterable[str]) -> dict[str, set[int]]:
+def _positions(name: str) -> Iterator[tuple[str, str]]:
+    """Each numbered stack that a tensor is in, such as its layers and its experts, and where."""
+    name = without_wrappers(name)
+    return ((name[: index.start()], index[0]) for index in _INDEX.finditer(name))
+
+
+def _stacks(names: Iterable[str]) -> dict[str, set[str]]:
     stacks = defaultdict(set)
     for name in names:
-        if position := stack_position(without_wrappers(name)):
-            stacks[position[0]].add(position[1])
+        for stack, index in _positions(name):
+            stacks[stack].add(index)
     return stacks
 
 
-def _mark_resized_stacks(matching: Matching, routes: Mapping[str, Route]) -> list[str]:
-    """Mark the layers that were matched by name in a numbered stack whose length changed."""
+def _mark_stacks(matching: Matching, routes: Mapping[str, Route]) -> list[str]:
+    """Mark what only its place has matched, in a numbered stack that changed."""
+    links = matching.links
+    if len(links) == len(matching.live) == len(matching.saved) and all(
+        link.basis == "name" for link in links.values()
+    ):
+        return []
     before, after = _stacks(matching.saved), _stacks(matching.live)
-    ruled = [name for name, route in routes.items() if route.link.basis == "rule"]
+    ruled = [name for name, link in links.items() if link.basis == "rule"]
     explained = _stacks([*ruled, *matching.dropped])
+    shifted = _stacks(n for n, link in links.items() if link.basis in ("weights", "identity"))
     changed = {}
     for name, route in routes.items():
-        new = stack_position(without_wrappers(name))
-        old = stack_position(without_wrappers(route.link.source))
-        if new and old and not (route.link.confirmed or route.agrees or new[0] in explained):
-            lengths = len(before[old[0]]), len(after[new[0]])
+        likeness, link = route.likeness, route.link
+        found = likeness and likeness.is_close and is_distinctive(matching.live[name])
+        exact = likeness and likeness.kind == "same"
+        if link.basis == "rule":
+            continue
+        for (new, _), (old, _) in zip(_positions(name), _positions(link.source), strict=False):
+            lengths = len(before[old]), len(after[new])
+            # The same seed starts the first layers of a longer or shorter stack as it did before.
+            seeded = lengths[0] != lengths[1] and (matching.kept_places or matching.is_new)
+            seeded = seeded and not (exact or matching.holds_weights) and new not in shifted
+            if new in explained or (link.confirmed and not (seeded and matching.kept_places)):
+                continue
+            if found and not seeded:
+                continue
+            if before[old] != after[new] or new in shifted:
+                route.assumption = route.assumption or "place"
             if lengths[0] != lengths[1]:
-                route.assumption = route.assumption or "stack"
-                changed[new[0]] = lengths
+                changed[new] = lengths
     return [
         f"The stack {stack}N went from {was} to {now} layers, and the weights do not show which "
         "layer is which, so they were matched by name. That is right for a change at the end. An "
         "insertion or deletion in the middle needs a rule, such as "
         f"Rules(rename={{'{stack}1': '{stack}2'}})."
-        for stack, (was, now) in changed.items()
+        for stack, (was, now) in list(changed.items())[:3]
     ]
-
-
-def _mark_changed_values(matching: Matching, routes: Mapping[str, Route]) -> None:
-    """Mark the tensors that differ from their saved values, in an edited model whose others agree.
-
-    Those were changed on purpose. In an unedited model they may only have trained on, as before a
-    rollback.
-    """
-    same_tensors = len(routes) == len(matching.live) == len(matching.saved)
-    if (
-        same_tensors
-        and not matching.is_live
-        and all(route.is_identity and route.link.basis == "name" for route in routes.values())
-    ):
-        return
-    held = {
-        route.link.source in matching.trained
-        for name, route in routes.items()
-        if route.agrees and is_distinctive(matching.live[name])
-    }
-    for name, route in routes.items():
-        peers_are_held = (route.link.source in matching.trained) in held or matching.is_live
-        chosen = route.link.basis == "rule" or matching.live[name].buffer
-        if route.agrees is False and peers_are_held and not chosen:
-            route.assumption = route.assumption or "values"

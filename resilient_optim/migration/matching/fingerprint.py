@@ -1,7 +1,8 @@
-"""A short hash by which a weight is recognised under another name."""
+"""A weight's fingerprint: hashes that show equal values, and a sample that shows similar ones."""
 
 from __future__ import annotations
 
+import base64
 import math
 from functools import lru_cache
 
@@ -11,19 +12,23 @@ from torch import Tensor
 
 from ...schema.snapshot import TensorRef, Weight
 from ...tensors.refs import is_whole, row_chunks
+from .similarity import Array
 
 SAMPLE = 1024
+"""The values that are hashed."""
+RECORDED = 128
+"""Those of them that are kept as they are."""
 CONSTANT = "="
 """Starts the fingerprint of a tensor whose values are all equal, which identifies nothing."""
 
 
 @lru_cache(maxsize=256)
-def sample_indices(size: int) -> Tensor:
-    """Up to `SAMPLE` flat indices, one from each equal interval, jittered to reach all columns."""
-    if size <= SAMPLE:
+def sample_indices(size: int, count: int = SAMPLE) -> Tensor:
+    """Up to `count` flat indices, one from each equal interval, jittered to reach all columns."""
+    if size <= count:
         return torch.arange(size, device="cpu")
-    k = torch.arange(SAMPLE, device="cpu")
-    return k * size // SAMPLE + (k * k * 2654435761) % (size // SAMPLE)
+    k = torch.arange(count, device="cpu")
+    return k * size // count + (k * k * 2654435761) % (size // count)
 
 
 def sample(ref: TensorRef) -> Tensor:
@@ -51,13 +56,19 @@ def sample_of_rows(ref: TensorRef, rows: range) -> Tensor:
 
 def fingerprint(values: Tensor) -> str:
     """Hash a sample as it is, and rounded to bf16 and to fp16, so that a cast still matches."""
-    values = torch.view_as_real(values) if values.is_complex() else values
+    values = torch.view_as_real(values).flatten() if values.is_complex() else values
     values = values.float()
     if len(values) == 0:
         return CONSTANT
-    forms = (values, values.bfloat16().float(), values.half().float())
-    hashes = ":".join(xxhash.xxh3_64_hexdigest(form.numpy().tobytes()) for form in forms)
-    return CONSTANT + hashes if bool((values == values[0]).all()) else hashes
+    array = values.numpy()
+    forms = (array, values.bfloat16().float().numpy(), values.half().float().numpy())
+    hashes = ":".join(xxhash.xxh3_64_hexdigest(form.tobytes()) for form in forms)
+    text = f"{hashes}:{base64.b64encode(_recorded_part(array).tobytes()).decode()}"
+    return CONSTANT + text if (array == array[0]).all() else text
+
+
+def _recorded_part(values: Array) -> Array:
+    return values[sample_indices(len(values), RECORDED).numpy()].astype("<f4", copy=False)
 
 
 def fingerprint_of(weight: Weight) -> str:
@@ -70,7 +81,19 @@ def fingerprint_of(weight: Weight) -> str:
 def forms(weight: Weight) -> list[str]:
     """The hashes in a weight's fingerprint. The first is of the values as they are."""
     text = fingerprint_of(weight)
-    return text.removeprefix(CONSTANT).split(":") if text else []
+    return text.removeprefix(CONSTANT).split(":", 3)[:3] if text else []
+
+
+def recorded(weight: Weight) -> bytes:
+    """The sample as float32. Where a fingerprint has none, it is taken from the values."""
+    fields = fingerprint_of(weight).split(":")
+    if len(fields) == 3 and weight.values is not None and is_whole(weight.values):
+        fields = fingerprint(sample(weight.values)).split(":")
+    try:
+        data = base64.b64decode(fields[3])
+    except (IndexError, ValueError):
+        return b""
+    return b"" if len(data) % 4 else data
 
 
 def is_distinctive(weight: Weight) -> bool:

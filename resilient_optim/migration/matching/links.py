@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ...schema.snapshot import Weight
+from .similarity import Likeness
 
-Basis = Literal["name", "adapter", "weights", "neighbours", "rule", "untied", "identity"]
-"""Why two tensors match. `"identity"` is the same live object; `"name"` ignores wrappers."""
+Basis = Literal["name", "adapter", "weights", "neighbours", "rule", "untied", "identity", "hook"]
+"""Why two tensors match. `"identity"` is the same live object; `"name"` ignores wrappers;
+`"hook"` is a rename that the model's own `load_state_dict` makes."""
 
 
 @dataclass
@@ -46,8 +48,18 @@ class Matching:
     reserved: set[str] = field(default_factory=set)
     """Saved names that a rule uses or drops, which automatic matching skips."""
     ambiguous: set[str] = field(default_factory=set)
+    hooked: Mapping[str, str] = field(default_factory=dict)
+    """The saved name that the model's `load_state_dict` would put under each other name."""
+    likeness: dict[tuple[str, str], Likeness] = field(default_factory=dict)
+    """Of the samples of a live and a saved tensor, for the pairs that were compared."""
     holds_weights: bool = False
-    """Whether some live tensor has the values of a saved one that was trained."""
+    """Most trained tensors are in the model with exactly their saved values."""
+    is_related: bool = False
+    """Some trained tensor is in the model with nearly its saved values."""
+    is_new: bool = False
+    """Some kind of tensor that was trained is constant in every layer, as it is at the start."""
+    kept_places: bool = False
+    """All that was recognised is where it was in the order of declaration, as one seed leaves it."""
     is_live: bool = False
     """The saved side is the live optimizer, as in `rebind`, and not a checkpoint."""
 

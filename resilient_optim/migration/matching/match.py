@@ -1,7 +1,7 @@
 """Decide which saved tensor each tensor of the model comes from.
 
-Evidence counts in this order: rules, a weight's own fingerprint, the fingerprints of the weights
-around it, and only then its name, which an inserted layer may have taken over.
+Rules come first. A name then holds until the values speak against it (`by_samples`). A tensor whose
+values show nothing goes where the rest of its module, or of its stack of layers, went.
 """
 
 from __future__ import annotations
@@ -15,8 +15,9 @@ from ...schema.text import split_indices
 from ..names import stack_position, without_adapter_name, without_wrappers
 from ..rules import Rules
 from .by_rules import check_displaced, follow_rules, spellings
-from .by_values import is_derived_from
-from .fingerprint import forms, has_values_of, is_distinctive
+from .by_samples import SampleMatcher
+from .by_slices import is_derived_from
+from .fingerprint import forms, has_values_of
 from .links import Basis, Link, Matching
 
 _SEARCH_BUDGET = 1 << 28
@@ -28,11 +29,13 @@ def match(matching: Matching, rules: Rules) -> None:
     """Complete `matching.links`."""
     follow_rules(matching, rules)
     by_name = _match_names(matching)
-    _match_fingerprints(matching, by_name)
-    _follow_modules(matching, by_name)
-    if _search(matching, by_name):
-        _follow_modules(matching, by_name)
-    _follow_stacks(matching, by_name)
+    samples = SampleMatcher(matching)
+    samples.link(by_name)
+    if not _is_unedited(matching, by_name):
+        _follow_modules(matching, by_name, samples)
+        if _search(matching, by_name):
+            _follow_modules(matching, by_name, samples)
+        _follow_stacks(matching, by_name)
     taken = matching.taken() - {link.source for link in matching.links.values() if link.copy}
     untied = {link.source for link in matching.links.values() if link.basis in ("name", "identity")}
     for name, link in by_name.items():
@@ -40,6 +43,7 @@ def match(matching: Matching, rules: Rules) -> None:
         free = shares or link.source not in taken
         if name not in matching.links and name not in matching.ambiguous and free:
             matching.links[name] = link
+    samples.compare((name, link.source) for name, link in matching.links.items())
     _mark_copies(matching)
     check_displaced(matching)
 
@@ -51,7 +55,11 @@ def _match_names(matching: Matching) -> dict[str, Link]:
         for text, name in spellings(matching.saved).items()
         if name not in matching.reserved
     }
-    found: dict[str, Link] = {}
+    found = {
+        name: Link((saved[text],), "hook")
+        for name, text in matching.hooked.items()
+        if text in saved
+    }
     passes: list[tuple[Callable[[str], str], Basis]] = [
         (str, "name"),
         (without_wrappers, "name"),
@@ -89,8 +97,16 @@ def _match_names(matching: Matching) -> dict[str, Link]:
     return found
 
 
-def _same_names(matching: Matching, by_name: dict[str, Link]) -> bool:
-    return len(by_name) == len(matching.live) == len(matching.saved)
+def _is_unedited(matching: Matching, by_name: dict[str, Link]) -> bool:
+    """Whether both sides have the same names and shapes, and nothing was seen to move."""
+    return (
+        len(by_name) == len(matching.live) == len(matching.saved)
+        and all(link.source == by_name[name].source for name, link in matching.links.items())
+        and all(
+            matching.live[name].shape == matching.saved[link.source].shape
+            for name, link in by_name.items()
+        )
+    )
 
 
 def _unique(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
@@ -100,37 +116,7 @@ def _unique(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
     return {key: values.pop() for key, values in table.items() if len(values) == 1}
 
 
-def _match_fingerprints(matching: Matching, by_name: dict[str, Link]) -> None:
-    """Link each weight whose values were saved under exactly one name."""
-    index = defaultdict(list)
-    for name, weight in matching.saved.items():
-        if name not in matching.reserved and is_distinctive(weight):
-            for form in set(forms(weight)):
-                index[weight.shape, form].append(name)
-    found = {}
-    for name, weight in matching.live.items():
-        if index and name not in matching.links and is_distinctive(weight):
-            sources = index.get((weight.shape, forms(weight)[0]), ())
-            if len(sources) == 1:
-                found[name] = sources[0]
-    matching.holds_weights |= not matching.trained.isdisjoint(found.values())
-    unedited = _same_names(matching, by_name)
-    if unedited and not matching.holds_weights:
-        # A model that is built anew from the same seed, with its layers declared in another
-        # order, repeats the values of untrained weights under other names. That is no move.
-        # A numbered stack has only one order, so its frozen layers do count.
-        found = {
-            name: source
-            for name, source in found.items()
-            if matching.saved[source].frozen and split_indices(name)[0] == split_indices(source)[0]
-        }
-    for name, source in found.items():
-        same_name = by_name.get(name)
-        basis = same_name.basis if same_name and same_name.source == source else "weights"
-        matching.links[name] = Link((source,), basis, confirmed=True)
-
-
-def _follow_modules(matching: Matching, by_name: dict[str, Link]) -> None:
+def _follow_modules(matching: Matching, by_name: dict[str, Link], samples: SampleMatcher) -> None:
     """Match a tensor with no evidence of its own as the rest of its module was matched."""
     origins: dict[str, set[str]] = defaultdict(set)  # by prefixes that end in a dot, or are empty
     for name, link in matching.links.items():
@@ -141,10 +127,8 @@ def _follow_modules(matching: Matching, by_name: dict[str, Link]) -> None:
             origins[".".join([*new, ""])].add(".".join([*old, ""]))
     saved = _unique((without_wrappers(name), name) for name in matching.saved)
     taken = matching.taken()
-    exact = {
-        link.source
-        for name, link in matching.links.items()
-        if has_values_of(matching.live[name], matching.saved[link.source])
+    shown = {
+        link.source for name, link in matching.links.items() if samples.shows(name, link.source)
     }
     for name in [name for name in matching.live if name not in matching.links]:
         words = without_wrappers(name).split(".")
@@ -163,7 +147,9 @@ def _follow_modules(matching: Matching, by_name: dict[str, Link]) -> None:
             matching.ambiguous.add(name)
         elif sources and (within_layer or not sources & taken):
             (source,) = sources
-            if source in exact and not has_values_of(matching.live[name], matching.saved[source]):
+            samples.compare([(name, source)])
+            likeness = matching.likeness.get((name, source))
+            if source in shown and not (likeness and likeness.is_found):
                 by_name.pop(name, None)  # its layer is a copy, in which this was set anew
                 continue
             basis = same_name.basis if same_name and same_name.source == source else "neighbours"
@@ -172,10 +158,7 @@ def _follow_modules(matching: Matching, by_name: dict[str, Link]) -> None:
 
 def _search(matching: Matching, by_name: dict[str, Link]) -> bool:
     """Search the unmatched tensors for matrices that were both moved and resized or permuted."""
-    unedited = _same_names(matching, by_name)
-    if not matching.holds_weights or (
-        unedited and all(m.basis == "name" for m in matching.links.values())
-    ):
+    if not matching.is_related:
         return False
     taken = matching.taken() | matching.reserved
     spare = [n for n, w in matching.saved.items() if n not in taken and len(w.shape) > 1]

@@ -11,11 +11,11 @@ from torch import Tensor
 from ...schema.slots import Shape
 from ..rules import Pattern, Rules, Sections
 from .by_rules import refuse_rules, sides
-from .by_values import ValueMatcher
-from .indices import NEW, IndexMap, leading, simplified
+from .by_slices import SliceMatcher
+from .indices import NEW, IndexMap, leading, same_map, simplified
 from .links import Link, Matching
 from .routes import Route, SourceMap
-from .sections import UNEQUAL, by_section, fused_sections
+from .sections import UNEQUAL, by_section, fused_sections, is_grid
 
 
 class Router:
@@ -30,15 +30,23 @@ class Router:
             for text, value in getattr(rules, kind).items():
                 for _, name in live.select(kind, Pattern(text)):
                     self.ruled[name].append((kind, value))
-        self.values = ValueMatcher(matching)
+        self.values = SliceMatcher(matching)
 
     def routes(self) -> dict[str, Route]:
         links, live = self.matching.links, self.matching.live
         for name in (self.flipped | self.ruled.keys()) - links.keys():
             self.problems.append(f"{name} has a rule for its indices, but no saved source")
-        # Matrices go first: a vector is weak evidence, and can reuse its neighbours' maps.
-        order = sorted(links, key=lambda name: len(live[name].shape) < 2)
+        # Wide matrices go first: the others are weak evidence, and reuse their neighbours' maps.
+        order = sorted(
+            (name for name in live if name in links),
+            key=lambda name: (len(live[name].shape) < 2, min(live[name].shape[:2], default=0) < 16),
+        )
         routes = {name: self._route(name, links[name]) for name in order}
+        for name, route in routes.items():
+            old = self._old_shape(name, route.link.source)
+            unsettled = route.assumption or (route.likeness and not route.likeness.is_close)
+            if unsettled and len(old) > 1 and any(self.values.hints_for(name, old)):
+                routes[name] = self._route(name, route.link)  # a later tensor may show its maps
         refuse_rules(self.problems)
         return routes
 
@@ -63,22 +71,24 @@ class Router:
             for kind, value in self.ruled[name]:
                 self._apply(kind, value, name, old, maps)
             route.remarks.append("indices by rule")
-        elif not self.values.find_maps_for(name, route) and old != new:
-            self._assume(name, route, old, new)
+            return route
+        in_sections = self._assume(name, route, old, new) if old != new else []
+        self.values.examine(name, route)
+        if old != new and all(map(same_map, route.source_maps[0].maps, maps)):
+            route.remarks += in_sections
+            if is_grid(name, old, new) and not (route.likeness and route.likeness.kind == "same"):
+                route.assumption = "grid"
         return route
 
-    def _assume(self, name: str, route: Route, old: Shape, new: Shape) -> None:
+    def _assume(self, name: str, route: Route, old: Shape, new: Shape) -> list[str]:
         """With no evidence, an axis changes at its end, or at the end of each of its sections."""
         sections = fused_sections(name, old, new, self.matching.saved, route.link.source)
-        if isinstance(sections, Sections):
-            route.source_maps[0].maps[sections.axis] = by_section(sections)
-            route.remarks.append(f"in {len(sections.old)} sections")
-        if sections == UNEQUAL:
-            route.assumption = "sections"
-        elif any(b < a for a, b in zip(old, new, strict=True)):
-            route.assumption = "shrank"
-        elif self.matching.is_live and self.matching.saved[route.link.source].values is None:
-            route.assumption = "in place"
+        shrank = any(b < a for a, b in zip(old, new, strict=True))
+        route.assumption = "sections" if sections == UNEQUAL else "shrank" if shrank else "grew"
+        if not isinstance(sections, Sections):
+            return []
+        route.source_maps[0].maps[sections.axis] = by_section(sections)
+        return [f"in {len(sections.old)} sections"]
 
     def _apply(self, kind: str, value: object, name: str, old: Shape, maps: list[IndexMap]) -> None:
         new = self.matching.live[name].shape

@@ -12,9 +12,10 @@ from ...schema.snapshot import TensorRef
 from ...tensors.refs import ComputedRef, row_chunks
 from .indices import IndexMap
 from .links import Link
+from .similarity import Likeness
 
-Assumption = Literal["stack", "shrank", "sections", "in place", "values"]
-"""What a route had to assume. The module `assumptions` has the warning for each."""
+Assumption = Literal["place", "grew", "grid", "shrank", "sections", "neighbour", "order", "values"]
+"""What a route had to assume. The module `assumptions` words each."""
 
 
 @dataclass
@@ -34,8 +35,8 @@ class Route:
     source_maps: list[SourceMap]
     remarks: list[str] = field(default_factory=list)
     assumption: Assumption | None = None
-    agrees: bool | None = None
-    """Whether the model has the saved values at the mapped indices. None if not compared."""
+    likeness: Likeness | None = None
+    """Of the model's values to the saved ones at the mapped indices. None if not compared."""
 
     @property
     def is_identity(self) -> bool:

@@ -1,8 +1,9 @@
-"""Fused weights, whose sections (q, k and v; the gates of an RNN) each grow at their own end."""
+"""Weights that do not grow at their end: fused ones (q, k and v; gates), and grids of positions."""
 
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections.abc import Mapping
 
@@ -57,3 +58,20 @@ def fused_sections(
     if rest or old[axis] % count or new[axis] % count:
         return UNEQUAL
     return Sections(axis, (old[axis] // count,) * count, (new[axis] // count,) * count)
+
+
+def is_grid(name: str, old: Shape, new: Shape) -> bool:
+    """Whether a table that was resized looks like one entry for each patch of an image."""
+    batched = len(old) > 2 and old[0] == 1
+    axis = int(batched)
+    # A few class or register tokens may stand beside a square of patches.
+    square = old[axis] != new[axis] and any(
+        all(
+            n > extra + 1 and math.isqrt(n - extra) ** 2 == n - extra
+            for n in (old[axis], new[axis])
+        )
+        for extra in (0, 1, 2, 5)
+    )
+    if re.search(r"(?<![a-z])pos", name.lower()):
+        return len(old) > 1 and (square or (len(old) > 2 and old[:-1] != new[:-1]))
+    return square and batched and len(old) == 3

@@ -17,6 +17,7 @@ from ...schema.slots import FP32, PLAIN, ResolvedSlot, Role
 from ...schema.snapshot import OptimizerState, ParamState, SlotState, Snapshot, TensorRef, Weight
 from ...schema.text import plural
 from ...tensors.refs import ComputedRef, torch_dtype
+from ..matching.fingerprint import forms
 from ..moments import bias_factor, floats, mapped, scaled, with_clamped_momentum
 from ..precision import in_format
 from ..remap import step_of, without_births
@@ -219,7 +220,7 @@ def _weight(
     if not all(weight.parts for weight in weights):
         if any(weight.parts for weight in weights):
             remarks["not every input has the weight's values, so the result has none"] += 1
-        agreed = all(weight.fingerprint == first.fingerprint for weight in weights)
+        agreed = all(forms(weight) == forms(first) for weight in weights)
         return replace(first, parts={}, live=None, fingerprint=first.fingerprint if agreed else "")
     if any(set(weight.parts) != {""} for weight in weights):
         if not all(same_weight(first, weight) for weight in weights[1:]):

@@ -12,6 +12,7 @@ from ...schema.snapshot import Group, OptimizerState, Snapshot, TensorRef, Weigh
 from ...schema.text import plural
 from ...tensors.refs import row_chunks
 from ..groups import PROGRESS
+from ..matching.fingerprint import forms
 from ..remap import step_of
 from .checks import mixed_optimizers, refuse, settings
 
@@ -57,7 +58,7 @@ def union(
 
 def _fills(known: Weight, weight: Weight) -> bool:
     """Whether `weight` has the values of a frozen tensor that `known` was saved without."""
-    return known.frozen and not known.parts and known.fingerprint == weight.fingerprint
+    return known.frozen and not known.parts and forms(known) == forms(weight)
 
 
 def _prefixed(snapshot: Snapshot, prefix: str) -> Snapshot:
@@ -125,7 +126,7 @@ def same_weight(one: Weight, other: Weight) -> bool:
     if one.shape != other.shape:
         return False
     if not (one.parts and other.parts):
-        return one.fingerprint == other.fingerprint or not (one.fingerprint and other.fingerprint)
+        return not (one.fingerprint and other.fingerprint) or forms(one) == forms(other)
     return one.parts.keys() == other.parts.keys() and all(
         _same_bits(ref, other.parts[part]) for part, ref in one.parts.items()
     )

@@ -1,0 +1,175 @@
+"""Tell the weights that were changed on purpose from those that trained on, or never trained."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from ..containers.coding import decoded
+from ..schema.plain import simplify
+from ..schema.slots import Role
+from ..schema.snapshot import Snapshot
+from ..tensors.refs import row_chunks
+from .matching.fingerprint import forms, is_distinctive
+from .matching.links import Matching
+from .matching.routes import Route
+from .matching.similarity import Likeness, resolution
+from .names import module_of, role_of, without_wrappers
+
+
+class Changes(NamedTuple):
+    """The parameters whose values are not their saved ones. Each list is in the model's order."""
+
+    deliberate: list[str]
+    doubtful: list[str]
+    """They stand out from the rest, but a rollback or a newly built head could explain that."""
+    others: list[str]
+
+
+def find_changes(saved: Snapshot, matching: Matching, routes: Mapping[str, Route]) -> Changes:
+    seen = {
+        name: likeness
+        for name, weight in matching.live.items()
+        if name in routes and (likeness := routes[name].likeness) and not weight.buffer
+    }
+    differing = [name for name, likeness in seen.items() if likeness.kind != "same"]
+    if not differing:
+        return Changes([], [], [])
+    judge = _Judge(saved, matching, routes, seen)
+    suspects = [name for name in differing if routes[name].link.basis != "rule"]
+    deliberate, doubtful = judge.verdict(suspects)
+    # A module is changed as a whole, and so is a base weight with the adapter merged into it.
+    modules = [{_module(name) for name in names} for names in (deliberate, doubtful)]
+    changes = Changes([], [], [])
+    for name in differing:
+        within = [_module(name), *(_ancestors(name) if judge.merged else ())]
+        if _module(name) in modules[0] or not judge.merged.isdisjoint(within):
+            changes.deliberate.append(name)
+        else:
+            (changes.doubtful if _module(name) in modules[1] else changes.others).append(name)
+    return changes
+
+
+def _module(name: str) -> str:
+    """A parameter of the root, or of a list of parameters, is a module of its own."""
+    module, _, leaf = without_wrappers(name).rpartition(".")
+    return name if leaf.isdecimal() else module or name
+
+
+def _ancestors(name: str) -> list[str]:
+    """The modules above a tensor's own."""
+    words = module_of(without_wrappers(name)).split(".")
+    return [".".join(words[:length]) for length in range(1, len(words))]
+
+
+class _Judge:
+    def __init__(
+        self,
+        saved: Snapshot,
+        matching: Matching,
+        routes: Mapping[str, Route],
+        seen: Mapping[str, Likeness],
+    ) -> None:
+        self.saved, self.matching, self.seen = saved, matching, seen
+        self.sources = {name: routes[name].link.source for name in seen}
+        self.resized = {name for name in seen if not routes[name].is_identity}
+        self.trained = {
+            name: None
+            for name, source in self.sources.items()
+            if source in matching.trained
+            and not (matching.live[name].frozen or matching.saved[source].frozen)
+        }
+        self.merged: set[str] = set()
+        """The modules whose frozen weight changed beneath an adapter."""
+
+    def verdict(self, suspects: list[str]) -> tuple[list[str], list[str]]:
+        """The deliberate and the doubtful changes."""
+        seen, matching = self.seen, self.matching
+        if matching.is_live:
+            return suspects, []
+        merged = self._merged(suspects)
+        self.merged = set(map(_module, merged))
+        if matching.is_new:
+            suspects = [name for name in suspects if is_distinctive(matching.live[name])]
+        deliberate = merged + [n for n in suspects if seen[n].masked and not matching.is_new]
+        replaced = [n for n in suspects if seen[n].kind == "unrelated" and n in self.trained]
+        if changed := self._among_untouched(suspects):
+            trained_on = [name for name in changed if seen[name].kind != "unrelated"]
+            trained_on = [name for name in trained_on if name not in deliberate]
+            if self._is_like_training(trained_on, changed):
+                return deliberate + replaced, changed
+            return deliberate + changed, []
+        peers = [seen[name] for name in self.trained if seen[name].is_found and seen[name].spread]
+        if 2 * sum(likeness.is_close for likeness in peers) <= len(peers):
+            return deliberate, []
+        return deliberate + [name for name in replaced if name in self.resized], replaced
+
+    def _merged(self, suspects: list[str]) -> list[str]:
+        """Frozen weights that differ a little, under adapters and nowhere else."""
+        matching = self.matching
+        adapted = {
+            module
+            for name in matching.trained
+            if len(matching.saved[name].shape) > 1
+            for module in _ancestors(name)
+        }
+        frozen = [
+            name
+            for name in suspects
+            if matching.saved[self.sources[name]].frozen
+            and self.sources[name] not in matching.trained
+            and self.seen[name].kind == "related"
+        ]
+        merged = [name for name in frozen if _module(self.sources[name]) in adapted]
+        return merged if len(merged) == len(frozen) else []
+
+    def _among_untouched(self, suspects: list[str]) -> list[str]:
+        """The suspects, if at least as many trained tensors have exactly their saved values."""
+        seen, matching = self.seen, self.matching
+        same = [name for name in self.trained if seen[name].kind == "same" and seen[name].spread]
+        if not same or matching.is_new:
+            return []
+        # Steps below the rounding of 16-bit weights show only in the smallest tensors.
+        rounding = statistics.median(
+            seen[name].spread * resolution(matching.live[name].dtype) for name in same
+        )
+        copies = {forms(matching.live[name])[0] for name in same if forms(matching.live[name])}
+        changed = [
+            name
+            for name in suspects
+            if not 0 < seen[name].drift <= rounding and copies.isdisjoint(self._frozen_form(name))
+        ]
+        count = sum(name in self.trained for name in changed)
+        moving = (name for name in same if self._was_moving(self.sources[name]))
+        return changed if all(next(moving, None) for _ in range(max(count, 1))) else []
+
+    def _frozen_form(self, name: str) -> list[str]:
+        weight = self.matching.live[name]
+        return forms(weight)[:1] if weight.frozen else []
+
+    def _was_moving(self, source: str) -> bool:
+        """False for a tensor that training leaves as it is: it has no gradients, or no rate."""
+        for optimizer in self.saved.optimizers.values():
+            if source not in optimizer.params:
+                continue
+            stopped = [g for g in optimizer.groups if simplify(g.options.get("lr")) == 0]
+            if len(stopped) < len(optimizer.groups) and any(source in g.params for g in stopped):
+                return False
+            for held in optimizer.params[source].slots.values():
+                if held.slot.role in (Role.AVERAGE, Role.SUM) and held.slot.power == 1:
+                    values = decoded(held)
+                    return any(values.read(rows).any() for rows in row_chunks(values.shape))
+        return True
+
+    def _is_like_training(self, names: Collection[str], changed: Collection[str]) -> bool:
+        """Training moves whole modules, and every kind of tensor, though not every expert."""
+        modules = defaultdict(list)
+        for name in self.trained:
+            modules[_module(name)].append(name)
+        moved = set(names)
+        if any(len(members) > 1 and moved.issuperset(members) for members in modules.values()):
+            return True
+        roles = {role_of(name) for name in self.trained}
+        return len(moved) > 1 and 2 * len(roles & set(map(role_of, moved))) > len(roles)
