@@ -17,7 +17,7 @@ from ..schema.plain import simplify
 from ..schema.slots import PLAIN, Role
 from ..schema.snapshot import OptimizerState, ParamState, SlotState, Snapshot, TensorRef, Weight
 from ..schema.text import fold_names, plural, printable
-from ..serialization.opening import open_snapshot
+from ..serialization.opening import open_snapshot, passing_over_damage
 from ..serialization.progress import Advance, progress
 from ..serialization.store import Location, StorageOptions
 from ..tensors.refs import row_chunks
@@ -40,6 +40,7 @@ _TITLES = {
 _SHOWN = 20
 
 
+@passing_over_damage
 def diff(
     a: Location,
     b: Location,

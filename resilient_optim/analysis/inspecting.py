@@ -7,7 +7,13 @@ from typing import Any
 
 from ..schema.errors import CorruptCheckpointError
 from ..schema.snapshot import Snapshot
-from ..serialization.opening import locate, open_snapshot
+from ..serialization.opening import (
+    findings,
+    locate,
+    open_checkpoint,
+    open_snapshot,
+    passing_over_damage,
+)
 from ..serialization.store import Location, StorageOptions
 from .summary import summarise
 
@@ -15,6 +21,7 @@ HISTORY = 12
 """The most checkpoints of a run that a page reads, evenly spread over its history."""
 
 
+@passing_over_damage
 def inspect(
     url: Location,
     *,
@@ -40,7 +47,7 @@ def inspect(
         from ..serialization.writing.guards import output_file
 
         # A page inside the checkpoint's folder is harmless, as long as it replaces none of it.
-        beside = os.fspath(html).endswith((".html", ".htm"))
+        beside = os.fspath(html).lower().endswith((".html", ".htm"))
         target = output_file(
             html,
             inputs=[] if beside else [url],
@@ -48,15 +55,20 @@ def inspect(
             storage_options=storage_options,
         )
     try:
-        snapshot = open_snapshot(url, storage_options, model=model)
+        checkpoint = open_checkpoint(url, storage_options)
     except CorruptCheckpointError:
         # The list of a run is wanted most when none of its checkpoints is usable.
         if stats or html is not None or not (run := _run(url, storage_options)):
             raise
         return {"run": run}
+    snapshot = (
+        checkpoint.snapshot if checkpoint else open_snapshot(url, storage_options, model=model)
+    )
     summary = summarise(snapshot, param)
-    if snapshot.source != locate(url, storage_options).url and (run := _run(url, storage_options)):
-        summary["run"] = run
+    if checkpoint and snapshot.source != locate(url, storage_options).url:
+        checkpoint.check_sizes(shared=True)
+        if run := _run(url, storage_options):
+            summary["run"] = run
     if stats or html is not None:
         summary["stats"] = _statistics(snapshot, param)
     if html is not None:
@@ -72,7 +84,7 @@ def inspect(
 def _run(url: Location, storage_options: StorageOptions) -> dict[str, Any] | None:
     from .runs import summarise_run
 
-    return summarise_run(url, storage_options)
+    return summarise_run(url, storage_options, findings().damaged)
 
 
 def _statistics(snapshot: Snapshot, param: str | None) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ..schema.text import format_bytes, format_table, plural, printable
@@ -10,9 +12,19 @@ from ..serialization.runs.listing import list_run, newest
 from ..serialization.store import Location, StorageOptions
 
 
-def summarise_run(url: Location, storage_options: StorageOptions = None) -> dict[str, Any] | None:
-    """The summary as JSON data, or None if the location is no run."""
-    run = list_run(url, storage_options)
+def summarise_run(
+    url: Location, storage_options: StorageOptions, damaged: Mapping[str, str]
+) -> dict[str, Any] | None:
+    """The summary as JSON data, or None if the location is no run.
+
+    `damaged` has the problems that the manifests do not show, by the checkpoint's URL.
+    """
+    run = [
+        replace(saved, status="damaged", problem=damaged[saved.url])
+        if saved.url in damaged
+        else saved
+        for saved in list_run(url, storage_options)
+    ]
     if not run:
         return None
     chosen = newest(run)

@@ -9,18 +9,25 @@ from typing import Any
 from torch import nn
 
 from ..live.rebind import follow_edit
-from ..live.restore import restore
 from ..live.training_state import Optimizers, TrainingState
 from ..migration.groups import Policy
 from ..migration.report import Report
-from ..serialization.opening import locate, open_checkpoint, open_snapshot
+from ..serialization.opening import (
+    choose_checkpoint,
+    locate,
+    open_snapshot,
+    passing_over_damage,
+    tell,
+)
 from ..serialization.progress import progress
 from ..serialization.rules_file import Migrate, as_policy
 from ..serialization.store import Location, StorageOptions
+from .mending import prepare_mended
 from .ranks.coordinator import TIMEOUT, ProcessGroup, find_peers
 from .ranks.loading import JointLoad
 
 
+@passing_over_damage
 def load(
     url: Location,
     optimizer: Optimizers,
@@ -37,7 +44,7 @@ def load(
     """Load a checkpoint by parameter name. If this raises, nothing was changed.
 
     Args:
-        url: a checkpoint, a run (its newest), or another tool's checkpoint, at any fsspec URL.
+        url: a checkpoint, a run (its newest sound one), or another tool's, at any fsspec URL.
         optimizer: any torch optimizer, or a dict of several.
         model: supplies the names, and takes the weights and buffers.
         extras: the objects to restore, by name. Plain data comes back in `report.extras`, and
@@ -58,14 +65,22 @@ def load(
         joint = JointLoad(coordinator, build, weights, migrate, hyperparameters)
         return joint.from_url(url, storage_options)
     policy, training = as_policy(migrate), TrainingState(optimizer, model, extras)
-    apply = partial(
-        restore, training, weights=weights, migrate=policy, hyperparameters=hyperparameters
+    prepare = partial(
+        prepare_mended, training, weights=weights, migrate=policy, hyperparameters=hyperparameters
     )
-    if checkpoint := open_checkpoint(url, storage_options):
+    checkpoint, skipped = choose_checkpoint(locate(url, storage_options))
+    tell(skipped)
+    if checkpoint:
         with progress(f"Reading {checkpoint.store.name}", checkpoint.nbytes) as checkpoint.advance:
-            return apply(checkpoint.snapshot)
-    live = training.target().snapshot
-    return apply(open_snapshot(url, storage_options, model=model, live=live, repair=True))
+            restoration = prepare(checkpoint.snapshot)
+    else:
+        live = training.target().snapshot
+        restoration = prepare(
+            open_snapshot(url, storage_options, model=model, live=live, repair=True)
+        )
+    restoration.apply()
+    restoration.report.warnings[:0] = skipped
+    return restoration.report
 
 
 def rebind(optimizer: Optimizers, model: nn.Module, migrate: Migrate = True) -> Report:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Iterable, Mapping
 from functools import partial
 from types import TracebackType
@@ -11,18 +10,16 @@ from typing import Any
 
 from torch import nn
 
-from ..live.restore import restore
 from ..live.training_state import Optimizers, TrainingState
 from ..migration.groups import Policy
 from ..migration.report import Report
 from ..schema.errors import (
     CorruptCheckpointError,
     InvalidArgumentError,
-    ResilientOptimWarning,
+    warn,
 )
 from ..schema.slots import STATE_FORMATS
 from ..schema.snapshot import Snapshot
-from ..schema.text import printable
 from ..serialization.format.reader import Checkpoint
 from ..serialization.progress import progress
 from ..serialization.rules_file import Migrate, as_policy
@@ -31,6 +28,7 @@ from ..serialization.runs.retention import Retention
 from ..serialization.store import Location, StorageOptions, open_store
 from ..serialization.writing.run_history import RunHistory
 from .background import Background
+from .mending import prepare_mended
 from .ranks.coordinator import TIMEOUT, ProcessGroup, find_peers
 from .ranks.loading import JointLoad
 from .ranks.voting import Vote, count_votes
@@ -135,13 +133,15 @@ class CheckpointManager:
             except FileNotFoundError:
                 raise CorruptCheckpointError("It was removed while being opened.") from None
             with progress(f"Reading {saved.store.name}", checkpoint.nbytes) as checkpoint.advance:
-                return restore(
+                restoration = prepare_mended(
                     self._live(),
                     checkpoint.snapshot,
                     weights=weights,
                     migrate=policy,
                     hyperparameters=hyperparameters,
                 )
+            restoration.apply()
+            return restoration.report
 
         if self._peers:
             coordinator = self._peers.coordinator_for(
@@ -159,7 +159,7 @@ class CheckpointManager:
         report.step = self._history.step or 0
         self._intervals.restart(report.step)
         report.warnings[:0] = remarks
-        _warn(remarks)
+        warn(*remarks)
         return report
 
     def _resume_from(self, step: int | None, attempt: Attempt) -> Resumption:
@@ -212,7 +212,7 @@ class CheckpointManager:
             self._background.start(f"Saving step {step} to {self.url}", job)
         self._started = step
         self._intervals.restart(step)
-        _warn(remarks)
+        warn(*remarks)
 
     def _checked_metrics(self, metrics: Mapping[str, Any] | None) -> dict[str, float | None]:
         try:
@@ -228,7 +228,7 @@ class CheckpointManager:
         alone = not (retention.keep_last or retention.keep_every)
         if (numbers or alone) and retention.keep_best and retention.best_metric not in numbers:
             text = f"keep_best goes by {retention.best_metric!r}, which is not among the metrics."
-            _warn([f"{text} Pass it, or set best_metric."], stacklevel=4)
+            warn(f"{text} Pass it, or set best_metric.")
         return {name: value if math.isfinite(value) else None for name, value in numbers.items()}
 
     def maybe_save(self, step: int, metrics: Mapping[str, Any] | None = None) -> bool:
@@ -239,7 +239,7 @@ class CheckpointManager:
         self._check_open()
         step = checked_step(step)
         if not (self._intervals.given or self._signals.watching):
-            _warn(["maybe_save never saves without every_steps, every_seconds or save_on_signals."])
+            warn("maybe_save never saves without every_steps, every_seconds or save_on_signals.")
         due = step != self._started and self._intervals.due(step)
         vote = Vote(step, self._signals.take(), due, self._background.ended)
         if self._peers and (self._signals.watching or self._intervals.timed):
@@ -270,7 +270,7 @@ class CheckpointManager:
         except Exception:
             self._started = None if self._peers else self._history.step
             raise
-        _warn(remarks)
+        warn(*remarks)
 
     def steps(self) -> list[int]:
         """The committed steps whose manifests can be read, ascending. Waits as `wait` does."""
@@ -303,8 +303,3 @@ class CheckpointManager:
 
     def __repr__(self) -> str:
         return f"CheckpointManager({self.url!r})"
-
-
-def _warn(texts: Iterable[str], stacklevel: int = 3) -> None:
-    for text in texts:
-        warnings.warn(printable(text), ResilientOptimWarning, stacklevel=stacklevel)

@@ -15,9 +15,13 @@ from ..schema.errors import NamingError
 from ..schema.plain import Tagged
 from ..schema.slots import PLAIN, Role
 from ..schema.snapshot import SlotState, Snapshot, TensorRef
-from ..serialization.opening import open_snapshot
+from ..serialization.format.reader import StoredTensor
+from ..serialization.opening import locate, open_snapshot, passing_over_damage
 from ..serialization.store import Location, StorageOptions
 from ..tensors.refs import MemoryRef
+
+_KEPT_BYTES = 1 << 30
+"""How much of a run's state stays in memory once it is verified. The rest is fetched again."""
 
 
 class Slots(Mapping[str, Tensor]):
@@ -77,6 +81,18 @@ def _by_name(snapshot: Snapshot, advice: str) -> dict[str, Mapping[str, Tensor]]
     return result
 
 
+def _verify_state(snapshot: Snapshot) -> None:
+    room = _KEPT_BYTES
+    params = (p for optimizer in snapshot.optimizers.values() for p in optimizer.params.values())
+    for held in (held for param in params for held in param.slots.values()):
+        for part, ref in held.parts.items():
+            if isinstance(ref, StoredTensor):
+                if (room := room - ref.nbytes) >= 0:
+                    held.parts[part] = MemoryRef(ref.read())
+                else:
+                    ref.verify()
+
+
 def named_state(
     optimizer: Optimizers, model: nn.Module | None = None
 ) -> Mapping[str, Mapping[str, Tensor]]:
@@ -90,14 +106,18 @@ def named_state(
     return _by_name(snapshot, "The optimizer does not know its parameters' names. Pass the model.")
 
 
+@passing_over_damage
 def read_state(
     url: Location, *, model: Any = None, storage_options: StorageOptions = None
 ) -> Mapping[str, Mapping[str, Tensor]]:
     """As `named_state`, from a checkpoint. Only what is looked up is fetched.
 
+    Of a run, the state is verified at once, since a look-up is too late to choose another step.
     `model` names state that was saved by position.
     """
     snapshot = open_snapshot(url, storage_options, model=model)
+    if snapshot.source != locate(url, storage_options).url:
+        _verify_state(snapshot)
     return _by_name(
         snapshot,
         f"{snapshot.source} was saved without parameter names. Load it into its optimizer, and "

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from ..schema.errors import ResilientOptimError, ResilientOptimWarning, StorageError
+from ..schema.errors import ResilientOptimError, StorageError, warn
 from ..schema.snapshot import Snapshot
-from ..schema.text import plural, printable
+from ..schema.text import plural
 from ..serialization.format.document import flatten
 from ..serialization.format.filenames import step_name
 from ..serialization.format.index import Index
@@ -96,12 +95,11 @@ class SaveJobs:
             found = [saved for saved in history.rescan() if saved.status != "unfinished"]
             self.scanned = True
             if found:
-                text = (
+                warn(
                     f"{history.store.url} already holds {plural(len(found), 'checkpoint')}, up to "
                     f"step {found[-1].step}, but resume() was not called. This job starts anew "
                     "beside them, and will never prune them."
                 )
-                warnings.warn(printable(text), ResilientOptimWarning, stacklevel=4)
         return history.place(step, overwrite=overwrite)
 
     def _place(self, early: HistoryPosition | None, step: int, overwrite: bool) -> HistoryPosition:

@@ -2,7 +2,13 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
 from collections.abc import Sequence
+
+from .text import printable
+
+_PACKAGE = __name__.partition(".")[0]
 
 
 class ResilientOptimError(Exception):
@@ -11,6 +17,15 @@ class ResilientOptimError(Exception):
 
 class ResilientOptimWarning(UserWarning):
     """Something was carried out, but not exactly as it may have been meant."""
+
+
+def warn(*texts: str) -> None:
+    """Give a warning for each text, at the line that called into this package."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == _PACKAGE:
+        frame, level = frame.f_back, level + 1
+    for text in texts:
+        warnings.warn(printable(text), ResilientOptimWarning, stacklevel=level)
 
 
 class InvalidArgumentError(ResilientOptimError, ValueError):
@@ -29,8 +44,6 @@ class MismatchError(ResilientOptimError, ValueError):
         self.headline, self.problems, self.advice = headline, tuple(problems), advice
 
     def __str__(self) -> str:
-        from .text import printable
-
         lines = [self.headline, *(f"  {problem}" for problem in self.problems)]
         return "\n".join(printable(line) for line in [*lines, *self.advice.splitlines()])
 
@@ -45,6 +58,9 @@ class UnstorableValueError(ResilientOptimError, TypeError):
 
 class CorruptCheckpointError(ResilientOptimError):
     """A checkpoint is incomplete, altered or malformed."""
+
+    _stand_in: str | None = None
+    """The checkpoint's URL, if it was opened in place of a run, which may have an older one."""
 
 
 class UnsupportedFormatError(ResilientOptimError):

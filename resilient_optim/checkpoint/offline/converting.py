@@ -18,6 +18,7 @@ from ...schema.slots import STATE_FORMATS
 from ...schema.snapshot import SOLE, Snapshot
 from ...serialization.exports import state_dicts, torch_file
 from ...serialization.format.manifest import MANIFEST
+from ...serialization.opening import passing_over_damage
 from ...serialization.progress import progress
 from ...serialization.store import Location, StorageOptions, Store
 from ...serialization.writing.guards import output_file, output_folder
@@ -29,6 +30,7 @@ FORMATS = ("roptim", "torch", "dcp")
 _DTYPES = {None: None, "fp32": "float32", "bf16": "bfloat16"}
 
 
+@passing_over_damage
 def convert(
     source: Location,
     destination: Location,

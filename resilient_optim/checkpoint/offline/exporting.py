@@ -9,7 +9,7 @@ from ...migration.names import without_adapter_name, without_wrappers
 from ...schema.errors import CheckpointNotFoundError, InvalidArgumentError, UnsupportedFormatError
 from ...schema.snapshot import Snapshot, TensorRef, Weight
 from ...serialization.format.shard_writer import ShardWriter
-from ...serialization.opening import open_snapshot
+from ...serialization.opening import open_snapshot, passing_over_damage
 from ...serialization.store import Location, StorageOptions, Store, open_store
 from ...serialization.writing.guards import output_folder
 
@@ -19,6 +19,7 @@ _ADAPTER = ("adapter_model.safetensors", "adapter_config.json")
 _ADAPTER_NAME = re.compile(r"\.(?:lora_\w+|modules_to_save)\.([^.]+)")
 
 
+@passing_over_damage
 def export(
     source: Location,
     destination: Location,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from contextlib import suppress
 from typing import Any
 
@@ -10,16 +9,15 @@ from ...schema.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
     InvalidArgumentError,
-    ResilientOptimWarning,
     UnsupportedFormatError,
+    warn,
 )
 from ...schema.snapshot import TensorRef
-from ...schema.text import printable
 from ...serialization.format.document import FlatSnapshot
 from ...serialization.format.filenames import SECTIONS, STEP_NAME
 from ...serialization.format.manifest import MANIFEST
 from ...serialization.format.reader import Checkpoint
-from ...serialization.opening import locate, open_checkpoint, open_numbered
+from ...serialization.opening import locate, numbered, open_checkpoint, passing_over_damage
 from ...serialization.progress import progress
 from ...serialization.runs.listing import (
     CheckpointInfo,
@@ -64,11 +62,13 @@ def verify(url: Location, *, storage_options: StorageOptions = None) -> dict[str
 
 
 def _newest_numbered(store: Store) -> Store | None:
-    """The checkpoint that a Trainer's `output_dir` stands for."""
+    """The last checkpoint that was committed in a Trainer's `output_dir`, damaged or not."""
     with suppress(ListingUnsupportedError):
         names = [entry.name for entry in store.entries()]
-        if MANIFEST not in names and (checkpoint := open_numbered(store, names)):
-            return checkpoint.store
+        for folder in numbered(store, names) if MANIFEST not in names else ():
+            if not folder.problem:
+                return folder.store
+            warn(f"Skipped {folder.title}. {folder.problem}")
     return None
 
 
@@ -111,6 +111,7 @@ def _not_found(store: Store) -> CheckpointNotFoundError:
     )
 
 
+@passing_over_damage
 def copy(
     source: Location,
     destination: Location,
@@ -141,17 +142,15 @@ def copy(
             raise _not_found(locate(source, storage_options))
         write_checkpoint(target, _as_flat(checkpoint), overwrite=overwrite)
         if STEP_NAME.fullmatch(target.name) and len(step_directories(target.parent())) > 1:
-            text = (
+            warn(
                 f"{target.url} is now the checkpoint written last in its run, so resume() will "
                 "take it unless given another step. `copy --all` keeps a run's history."
             )
-            warnings.warn(printable(text), ResilientOptimWarning, stacklevel=2)
         return [_copied(checkpoint, target)]
     copies, damaged = [], []
     for saved in reversed(latest_written(_run_at(source, storage_options))):
         if not saved.id:
-            text = f"Step {saved.step} was not copied. {saved.problem}"
-            warnings.warn(printable(text), ResilientOptimWarning, stacklevel=2)
+            warn(f"Step {saved.step} was not copied. {saved.problem}")
         elif not _is_copied(saved, directory := target.child(saved.store.name)):
             checkpoint = Checkpoint(saved.store)
             flat = _as_flat(checkpoint)

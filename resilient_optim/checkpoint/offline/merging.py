@@ -12,6 +12,7 @@ from ...migration.merge.average import average
 from ...migration.merge.union import union
 from ...migration.precision import choice, compressed
 from ...schema.errors import InvalidArgumentError
+from ...serialization.opening import passing_over_damage
 from ...serialization.store import Location, StorageOptions
 from ...serialization.writing.guards import output_folder
 from .outputs import write_output
@@ -19,6 +20,7 @@ from .outputs import write_output
 MODES = ("union", "average")
 
 
+@passing_over_damage
 def merge(
     sources: Sequence[Location],
     destination: Location,

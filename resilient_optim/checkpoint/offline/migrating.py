@@ -17,12 +17,13 @@ from ...migration.rules import Rules
 from ...schema.errors import NamingError
 from ...schema.snapshot import Group, ParamState, Snapshot, Weight
 from ...schema.text import split_indices
-from ...serialization.opening import open_snapshot
+from ...serialization.opening import open_snapshot, passing_over_damage
 from ...serialization.rules_file import as_policy
 from ...serialization.store import Location, StorageOptions
 from .outputs import write_output
 
 
+@passing_over_damage
 def migrate(
     source: Location,
     destination: Location,

@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from ...live.restore import Restoration, prepare
+from ...live.restore import Restoration
 from ...live.training_state import TrainingState
 from ...migration.groups import Policy
 from ...migration.plan import Plan
@@ -16,10 +16,11 @@ from ...migration.report import Report
 from ...schema.errors import CheckpointNotFoundError, CorruptCheckpointError, RankError
 from ...schema.snapshot import Snapshot
 from ...serialization.format.reader import Checkpoint
-from ...serialization.opening import locate, open_checkpoint, open_snapshot
+from ...serialization.opening import choose_checkpoint, locate, open_snapshot, tell
 from ...serialization.rules_file import Migrate, as_policy
 from ...serialization.runs.listing import CheckpointInfo
 from ...serialization.store import Location, StorageOptions, Store
+from ..mending import prepare_mended
 from ..resuming import Attempt, Resumption
 from .coordinator import Coordinator, require_equal
 from .samples import own_samples, pooled_fingerprints
@@ -50,25 +51,32 @@ class JointLoad:
 
     def from_url(self, url: Location, storage_options: StorageOptions) -> Report:
         """The first rank chooses the checkpoint, since a run may gain one in the meantime."""
-        opened: list[Checkpoint] = []
+        store, opened = locate(url, storage_options), []
 
-        def choose() -> tuple[Any, str | None] | None:
-            checkpoint = open_checkpoint(url, storage_options)
+        def choose() -> tuple[Any, str | None, list[str]]:
+            checkpoint, skipped = choose_checkpoint(store)
             if checkpoint is None:
-                return None
+                return None, None, []
             opened.append(checkpoint)
-            below = checkpoint.store.url != locate(url, storage_options).url
-            return checkpoint.document.get("id"), checkpoint.store.name if below else None
+            child = checkpoint.store.name if checkpoint.store.url != store.url else None
+            return checkpoint.document.get("id") or "", child, skipped
 
         def read() -> Snapshot:
-            if chosen is None:
+            if save is None:
                 live, model = self._training.target().snapshot, self._training.module
                 return open_snapshot(url, storage_options, model=model, live=live, repair=True)
-            store, (save, child) = locate(url, storage_options), chosen
             return (opened or [_open(store.child(child) if child else store, save)])[0].snapshot
 
-        chosen = self._coordinator.lead(choose)
-        return self._restore(read)
+        save, child, skipped = self._coordinator.lead(choose)
+        tell(skipped)
+        try:
+            report = self._restore(read)
+        except CorruptCheckpointError as error:
+            # Whichever rank found the damage, all of them have this error and must start again.
+            error._stand_in = store.child(child).url if child else None
+            raise
+        report.warnings[:0] = skipped
+        return report
 
     def from_run(
         self, run: Store, choose: Callable[[Attempt], Resumption]
@@ -110,7 +118,7 @@ class JointLoad:
 
         def plan() -> str:
             ready.append(
-                prepare(
+                prepare_mended(
                     self._training, read(), rank_info=self._coordinator.rank_info, **self._options
                 )
             )

@@ -95,6 +95,13 @@ class StoredTensor(RawTensor):
         pieces = self.pieces_over(0, 1)
         return section_of(pieces[0].file.name) if pieces else "extras"
 
+    @property
+    def shared(self) -> bool:
+        """Whether it may lie in the run's shared directory. No rank's index is fetched to tell."""
+        if "split" in self.record:
+            return any(file.shared for file in self._checkpoint.files)
+        return any(piece.file.shared for piece in self.pieces)
+
     def piece(self, rows: range | None) -> StoredTensor | None:
         """Some rows, or all, as a tensor of their own; None unless they are exactly one piece."""
         start, size, shape = 0, self.nbytes, self.shape
@@ -122,7 +129,7 @@ class StoredTensor(RawTensor):
         if rows is not None:
             start, stop = rows.start * self._row_bytes, rows.stop * self._row_bytes
             shape = (len(rows), *shape[1:])
-        blocks = self._blocks(start, stop)
+        blocks = self._checked(self._blocks(start, stop))
         tensor = host_tensor(shape, getattr(torch, self.dtype))
         buffer, spare = bytes_of(tensor), self._checkpoint.spare
 
@@ -150,7 +157,21 @@ class StoredTensor(RawTensor):
         return all(checksum(data[b.start : b.start + b.size]) == b.checksum for b in blocks)
 
     def blocks(self) -> Iterator[memoryview]:
-        return iter(self._each(self._fetch, self._blocks(0, self.nbytes)))
+        return iter(self._each(self._fetch, self._checked(self._blocks(0, self.nbytes))))
+
+    def verify(self, turn: int = 0, turns: int = 1) -> None:
+        """Read it all in bounded memory, or the part that one of several turns covers."""
+        blocks = self._checked(self._blocks(0, self.nbytes))
+        due = [b for b in blocks if b.offset // CHECKSUM_BLOCK % turns == turn % turns]
+        for _ in self._each(self._fetch, due):
+            pass
+
+    @staticmethod
+    def _checked(blocks: list[_ChecksumBlock]) -> list[_ChecksumBlock]:
+        """Call it before allocating memory for sizes from the manifest."""
+        for block in blocks:
+            block.file.check()
+        return blocks
 
     def _blocks(self, start: int, stop: int) -> list[_ChecksumBlock]:
         blocks = []
@@ -158,7 +179,6 @@ class StoredTensor(RawTensor):
             low, high = max(start - piece.start, 0), min(stop - piece.start, piece.size)
             if low >= high:
                 continue
-            piece.file.check()  # before allocating memory for sizes from the manifest
             for number in range(low // CHECKSUM_BLOCK, -(-high // CHECKSUM_BLOCK)):
                 at, expected = (
                     number * CHECKSUM_BLOCK,
@@ -213,10 +233,11 @@ class SplitTensor(StoredTensor):
 class Checkpoint:
     """A committed checkpoint. Opening it fetches the manifest and nothing else.
 
-    Raises `FileNotFoundError` if there is no manifest.
+    Raises `FileNotFoundError` if there is no manifest. The errors of a `stand_in` for a run are
+    marked as such.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, *, stand_in: bool = False) -> None:
         self.store = store
         self._where = f"{MANIFEST} in {store.url}"
         self.document = read_manifest(store)
@@ -227,7 +248,7 @@ class Checkpoint:
         self._listings: dict[int, dict[str, Any]] = {}
         self._lock = threading.Lock()
         try:
-            self.files = [ShardReader(store, record) for record in self.document["files"]]
+            self.files = [ShardReader(store, record, stand_in) for record in self.document["files"]]
             records = self.document["tensors"].items()
             self.numbers = {file.name: number for number, file in enumerate(self.files)}
             self.tensors = {
@@ -252,6 +273,14 @@ class Checkpoint:
                 self._listings[rank] = json.loads(b"".join(self.indexes[rank].blocks()))
             return self._listings[rank]
 
+    def check_sizes(self, *, shared: bool) -> None:
+        """Raise if a listing shows one of its own files, or of its shared ones, to be damaged."""
+        if files := [file for file in self.files if file.shared == shared]:
+            sizes = {entry.name: entry.size for entry in files[0].store.entries()}
+            for file in files:
+                if sizes.get(file.name) != file.size:
+                    file.check()
+
     def problems(self) -> Iterator[CorruptCheckpointError]:
         """Read everything in bounded memory, and yield the first fault of each file."""
         broken: set[ShardReader] = set()
@@ -274,8 +303,7 @@ class Checkpoint:
             files = {piece.file for piece in tensor.pieces}
             try:
                 if broken.isdisjoint(files):
-                    for _ in tensor.blocks():
-                        pass
+                    tensor.verify()
             except CorruptCheckpointError as error:
                 broken |= files
                 yield error

@@ -17,12 +17,16 @@ from .shard_writer import SMALL
 _FILE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,200}\.safetensors")
 _MAX_HEADER = 100_000_008
 _WINDOW = 1 << 20
+_SHARED_ADVICE = (
+    "Load it into a model that already holds these frozen weights, or get the other weights with "
+    "read_weights(url, skip_damaged=True)."
+)
 
 
 class ShardReader:
     """One shard. Its size and header are checked before the first read."""
 
-    def __init__(self, store: Store, record: dict[str, Any]) -> None:
+    def __init__(self, store: Store, record: dict[str, Any], stand_in: bool = False) -> None:
         self.record, self.name = record, expect(record["name"], str)
         if not _FILE_NAME.fullmatch(self.name):
             raise ValueError(f"{self.name!r:.80} is not a plain file name")
@@ -30,18 +34,26 @@ class ShardReader:
         self.size = count(record["size"])
         self.header_size = count(record["header_size"], min(self.size, _MAX_HEADER))
         self._header_checksum = expect(record["header_checksum"], str)
-        self._directory = store
+        self._directory, self._stand_in = store, stand_in
         self._checked, self._lock = False, threading.Lock()
         self._window = lru_cache(maxsize=8)(self._read_window)
 
     @cached_property
     def store(self) -> Store:
-        return self._directory.parent().child(SHARED) if self.shared else self._directory
+        """Behind a link, a shared file is in the first `shared` along the way that has it."""
+        directory = self._directory
+        while self.shared:
+            beside, target = directory.parent().child(SHARED), directory.link_target()
+            if target is None or any(entry.name == self.name for entry in beside.entries()):
+                return beside
+            directory = target
+        return directory
 
     def corrupt(self, problem: str) -> CorruptCheckpointError:
-        return CorruptCheckpointError(
-            f"{self.name} in {self.store.url} {problem}. Use another checkpoint or copy."
-        )
+        advice = _SHARED_ADVICE if self.shared else "Use another checkpoint or copy."
+        error = CorruptCheckpointError(f"{self.name} in {self.store.url} {problem}. {advice}")
+        error._stand_in = self._directory.url if self._stand_in else None
+        return error
 
     def check(self) -> None:
         with self._lock:

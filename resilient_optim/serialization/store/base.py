@@ -99,6 +99,10 @@ class Store(ABC):
         """Whether the directory is a symbolic link, whose files belong somewhere else."""
         return False
 
+    def link_target(self) -> Store | None:
+        """Where the link leads, which may be another link. None if the directory is no link."""
+        return None
+
     def pending_uploads(self) -> list[PendingUpload]:
         """Unfinished uploads at any depth below the directory, which `entries` does not show."""
         return []

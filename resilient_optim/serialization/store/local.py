@@ -113,6 +113,14 @@ class LocalStore(Store):
     def is_link(self) -> bool:
         return os.path.islink(self.path)
 
+    def link_target(self) -> LocalStore | None:
+        if not self.is_link():
+            return None
+        with _reporting("read", self.path):
+            target = os.path.join(os.path.dirname(self.path), os.readlink(self.path))
+        folder, name = os.path.split(target.rstrip(os.sep))
+        return LocalStore(os.path.join(os.path.realpath(folder), name))
+
     def _path(self, name: str) -> str:
         return os.path.join(self.path, checked_name(name))
 
