@@ -12,7 +12,7 @@ import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -24,6 +24,7 @@ from numba.extending import intrinsic
 
 from ...schema.slots import BLOCK
 from ..program import Program
+from .caching import compile_entry
 from .loops import write_blocks
 from .reducing import write_tiles
 
@@ -33,10 +34,7 @@ _WRITERS = ("cpu/*.py", "codecs.py", "expr.py", "noise.py", "ops.py", "program.p
 # [next unit, units, address of the table, address of the scalars, units to a claim], and claims
 # runs of units until none is left.
 _MODULE = """\
-from numba import cfunc, types
-
-
-@cfunc(types.void(types.CPointer(types.int64)), cache=CACHE)
+@entry()
 def kernel(job):
     tensor = 0
     while True:
@@ -118,7 +116,7 @@ def compile_module(source: str, names: dict[str, Any], key: str = "") -> Any:
         for _ in range(2):
             try:
                 return _execute(name, source, names, _write(name, source))
-            except Exception:  # a damaged cache fails in many ways; a bug fails again below
+            except Exception:  # the cache cannot be written or used; a bug fails again below
                 _discard(name)
         return _execute(name, source, names, None)
 
@@ -137,10 +135,10 @@ def _uncollected() -> Iterator[None]:
 
 def _write(name: str, source: str) -> Path:
     path = cache_directory() / f"{name}.py"
-    if not path.exists():
+    if not path.exists() or path.read_bytes() != source.encode():
         path.parent.mkdir(parents=True, exist_ok=True)
         draft = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
-        draft.write_text(source)
+        draft.write_bytes(source.encode())
         # Numba stamps its cache with the time, so processes that race here must agree on it.
         os.utime(draft, (1e9, 1e9))
         draft.replace(path)
@@ -155,7 +153,9 @@ def _discard(name: str) -> None:
 
 def _execute(name: str, source: str, names: dict[str, Any], path: Path | None) -> Any:
     module = sys.modules[name] = ModuleType(name)
-    module.__dict__.update(names, CACHE=path is not None)
+    module.__dict__.update(
+        names, entry=lambda **options: partial(compile_entry, options, cached=path is not None)
+    )
     try:
         exec(compile(source, str(path or f"<{name}>"), "exec"), module.__dict__)
     except BaseException:

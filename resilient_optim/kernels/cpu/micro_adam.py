@@ -31,10 +31,7 @@ _JOB = np.dtype(
     align=True,
 )
 _MODULE = """\
-from numba import cfunc, types
-
-
-@cfunc(types.void(types.CPointer(types.int64)), cache=CACHE, error_model="numpy")
+@entry(error_model="numpy")
 def kernel(job):
     serve(job)
 """

@@ -122,9 +122,42 @@ def test_a_cache_that_is_warm_damaged_or_unwritable(tmp_path):
             (path,) = cache.rglob(f"*.{suffix}")
             path.write_bytes(path.read_bytes()[:40])
             assert [compiles(), compiles()] == [True, False]
+            data = bytearray(path.read_bytes())
+            data[data.find(b"ELF") + 200 if suffix == "nbc" else -30] ^= 1
+            path.write_bytes(data)
+            assert [compiles(), compiles()] == [True, False]
+        (source,) = cache.glob("*.py")
+        text = source.read_text()
+        source.write_text(text.replace("first = stop", "first = last"))
+        assert not compiles() and source.read_text() == text
         os.environ["ROPTIM_CACHE_DIR"] = str(path / "beneath a file")
         assert [compiles(), compiles()] == [True, True]
         assert not list(Path(compiler.__file__).parent.rglob("*.nb?"))
+        """,
+        ROPTIM_CACHE_DIR=tmp_path,
+    )
+
+
+def test_processes_that_share_a_damaged_cache_all_mend_it(tmp_path):
+    script(
+        """
+        from resilient_optim.kernels.cpu import compiler
+
+        def in_children(count, cached=False):
+            for _ in range(count):
+                if os.fork() == 0:
+                    step()
+                    (name,) = (name for name in sys.modules if name.startswith("roptim_kernel_"))
+                    os._exit(cached and not sys.modules[name].kernel.cache_hits)
+            assert [os.wait()[1] for _ in range(count)] == [0] * count
+
+        in_children(2)
+        for path in compiler.cache_directory().rglob("*.nbc"):
+            data = path.read_bytes()
+            code = data.index(b"ELF") + 63
+            path.write_bytes(data[:code] + bytes(1024) + data[code + 1024 :])
+        in_children(3)
+        in_children(1, cached=True)
         """,
         ROPTIM_CACHE_DIR=tmp_path,
     )
