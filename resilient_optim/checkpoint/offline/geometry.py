@@ -21,7 +21,7 @@ def model_geometry(model: Any, source: Location, storage_options: StorageOptions
         return geometry_of(model)
     for location in filter(None, (model, source)):
         store = open_store(location, storage_options)
-        name = store.name if store.name.endswith("config.json") else "config.json"
+        name = store.name if store.name.lower().endswith("config.json") else "config.json"
         for folder in (store, store.parent()):
             with suppress(FileNotFoundError, ValueError, TypeError, AttributeError):
                 config = json.loads(folder.read(name, _MAX_BYTES))

@@ -19,9 +19,9 @@ from .parsing import archives, dcp
 from .parsing.files import ForeignFile, ForeignFolder, nothing_at
 from .parsing.pickles import Opaque, objects
 
-_OPTIMIZER = re.compile(r"optim(?:izer)?(?P<tail>[_-].*)?\.(?:pt|pth|bin)")
+_OPTIMIZER = re.compile(r"optim(?:izer)?(?P<tail>[_-].*)?\.(?:pt|pth|bin)", re.IGNORECASE)
 _USUAL = ("optimizer.pt", "optimizer.bin", "optimizer.pth")
-_WHOLE = re.compile(r".*\.(?:ckpt|pt|pth|tar|bin)")
+_WHOLE = re.compile(r".*\.(?:ckpt|pt|pth|tar|bin)", re.IGNORECASE)
 _COMPANION = re.compile(
     r"(?:\w*pytorch|adapter)_model|training_args|scheduler|scaler|rng_state|random_states"
 )
@@ -81,7 +81,7 @@ def _some(names: list[str]) -> str:
 
 
 def _holds_one(folder: ForeignFolder, name: str) -> bool:
-    names = folder.child(name).names()
+    names = map(str.lower, folder.child(name).names())
     return any(n == dcp.METADATA or _OPTIMIZER.fullmatch(n) or n.endswith(".ckpt") for n in names)
 
 
@@ -99,9 +99,9 @@ def _checkpoint_files(folder: ForeignFolder, *, only_optimizers: bool) -> list[F
 
 def _no_optimizer(folder: ForeignFolder) -> ResilientOptimError:
     names = folder.names()
-    if unfinished := [name for name in names if name.endswith(_UNFINISHED)]:
+    if unfinished := [name for name in names if name.lower().endswith(_UNFINISHED)]:
         cause = f"holds an unfinished download or save, {_some(unfinished)}. Get it again."
-    elif any(name.endswith(".distcp") for name in names):
+    elif any(name.lower().endswith(".distcp") for name in names):
         cause = f"lacks {dcp.METADATA}: the save did not finish, or the copy skipped hidden files."
     elif any(re.fullmatch(r"global_step\d+", name) for name in folder.listing):
         cause = "is a DeepSpeed checkpoint, whose partitioned state is not supported."
@@ -117,7 +117,7 @@ def _no_optimizer(folder: ForeignFolder) -> ResilientOptimError:
 def _in_files(files: list[ForeignFile], source: str) -> Discovered:
     found = Discovered(source)
     for file in files:
-        tree = dcp.load(file) if file.name == dcp.METADATA else archives.load(file)
+        tree = dcp.load(file) if file.kind == dcp.METADATA else archives.load(file)
         with file.parsing("optimizer state"):
             held = dict(_optimizers(tree, (), 0))
             if not held:
@@ -130,7 +130,7 @@ def _in_files(files: list[ForeignFile], source: str) -> Discovered:
                 found.optimizers[SOLE if alone else ".".join(words)] = state_dict, file.url
             if isinstance(tree, dict) and () not in held:
                 _add_contents(found, tree, file, {path[0] for path in held})
-    folder, name = ForeignFolder(files[0].store), files[0].name
+    folder, name = ForeignFolder(files[0].store), files[0].kind
     if name == dcp.METADATA:  # It saves tied weights as if they were two.
         found.info = found.info and weights.completed(found.info, folder)
         return found

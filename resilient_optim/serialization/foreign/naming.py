@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from ...schema.errors import NamingError
 from ...schema.snapshot import Snapshot, Weight
 from ...schema.text import printable
 from . import positions
@@ -90,6 +91,12 @@ def give_names(
                 entry.name = None
     if failure is None:
         return None
+    if given is not None and given.listed is not None and not given.weights:
+        raise NamingError(
+            f"The names in {given.source} do not fit the state in {positional[0].source}.",
+            [failure],
+            "Nothing was changed. List each group's names once, in the saved order.",
+        )
     gaps = [gap for info in infos for gap in info.gaps]
     headline = f"The state in {positional[0].source} has positions but no names."
     return printable(" ".join([headline, failure, *dict.fromkeys(gaps), _ADVICE]))

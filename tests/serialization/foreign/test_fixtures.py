@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+import resilient_optim as ro
 from resilient_optim.containers.coding import decoded
 from resilient_optim.serialization import foreign
 from resilient_optim.tensors.portable import from_portable
@@ -141,7 +142,8 @@ def test_a_cnn_needs_its_module_or_a_list(tmp_path):
     listing.write_text(json.dumps(names))
     assert_same(values(foreign.read(folder, model=listing)), expected(case))
     listing.write_text(json.dumps([names[0][::-1], names[1]]))
-    assert "does not fit" in why_unnamed(foreign.read(folder, model=listing))
+    with pytest.raises(ro.NamingError, match="does not fit"):
+        foreign.read(folder, model=listing)
 
 
 def test_zeroed_second_moments_are_repaired_apart():

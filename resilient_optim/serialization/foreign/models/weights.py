@@ -7,6 +7,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
+from ....migration.rules import MAX_NAME
 from ....schema.errors import ResilientOptimError, UnsupportedFormatError
 from ....schema.snapshot import Weight
 from ..parsing import archives, dcp
@@ -22,6 +23,7 @@ FILES = (
     *("pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model_fsdp.bin"),
     *("diffusion_pytorch_model.safetensors", "model.pt", "model.pth", "weights.pt", "weights.pth"),
 )
+_MAX_LIST_BYTES = 16 << 20
 _MODEL_KEYS = (
     *("state_dict", "model", "model_state_dict", "model_state", "model_dict", "module"),
     *("net", "network", "weights"),
@@ -53,12 +55,27 @@ def of_location(url: Any, storage_options: dict[str, Any] | None) -> ModelInfo:
                 raise nothing_at(place)
             raise UnsupportedFormatError(f"{place.url} holds neither weights nor a {CONFIG}.")
         return completed(info, place)
-    if place.name.endswith(".json") and not place.name.endswith(".index.json"):
-        content = place.json()
-        if isinstance(content, dict):
+    if place.kind.endswith(".json") and not place.kind.endswith(".index.json"):
+        content = place.json(_MAX_LIST_BYTES)
+        if isinstance(content, dict) and _is_config(content):
             return architectures.with_config(ModelInfo(place.url, {}), content, place.url)
-        return ModelInfo(place.url, {}, listed=content)
+        return ModelInfo(place.url, {}, listed=_checked_names(content, place))
     return completed(of_file(place), ForeignFolder(place.store))
+
+
+def _is_config(content: dict[str, Any]) -> bool:
+    return "model_type" in content or any(type(value) is int for value in content.values())
+
+
+def _checked_names(content: Any, file: ForeignFile) -> list[Any]:
+    if isinstance(content, list):
+        names = (name for part in content for name in (part if isinstance(part, list) else [part]))
+        if all(isinstance(n, str) and 0 < len(n) <= MAX_NAME and n == n.strip() for n in names):
+            return content
+    raise file.unsupported(
+        'is neither a model\'s config nor a list of names by group, as in [["fc.weight"], '
+        f'["fc.bias"]]. A name has 1 to {MAX_NAME:,} characters, and no space at either end.'
+    )
 
 
 def in_folder(folder: ForeignFolder) -> ModelInfo | None:
@@ -74,13 +91,13 @@ def in_folder(folder: ForeignFolder) -> ModelInfo | None:
 
 
 def of_file(file: ForeignFile) -> ModelInfo:
-    if file.name.endswith(".index.json"):
+    if file.kind.endswith(".index.json"):
         tensors: dict[str, Any] = {}
         with file.parsing("JSON"):
             for name in sorted(set(file.json()["weight_map"].values())):
                 tensors |= archives.load(ForeignFolder(file.store).require(name, file))
         return of_tensors(tensors, file.url, ordered=False)
-    content = dcp.load(file) if file.name == dcp.METADATA else archives.load(file)
+    content = dcp.load(file) if file.kind == dcp.METADATA else archives.load(file)
     info = in_tree(content, file.url)
     if info is None:
         raise file.unsupported("holds no weights: expected a state_dict of tensors.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -17,6 +17,7 @@ from ....schema.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
     ResilientOptimError,
+    StorageError,
     UnsupportedFormatError,
 )
 from ....schema.text import printable
@@ -39,6 +40,11 @@ class ForeignFile:
     @property
     def url(self) -> str:
         return printable(f"{self.store.url.rstrip('/')}/{self.name}")
+
+    @property
+    def kind(self) -> str:
+        """The name in lower case, by which to tell what the file is."""
+        return self.name.lower()
 
     def corrupt(self, cause: str) -> CorruptCheckpointError:
         return CorruptCheckpointError(f"{self.url} {printable(cause)}")
@@ -84,10 +90,12 @@ class ForeignFile:
             raise self.unsupported("is a web page, not a checkpoint. Download the raw file.")
         return head
 
-    def json(self) -> Any:
+    def json(self, limit: int = MAX_JSON_BYTES) -> Any:
         self.head()
+        if self.size > limit:
+            raise self.unsupported(f"is larger than the limit of {limit:,} bytes for such a file.")
         with self.parsing("JSON"):
-            return json.loads(self.bytes(0, min(self.size, MAX_JSON_BYTES)))
+            return json.loads(self.bytes(0, self.size))
 
     @contextmanager
     def parsing(self, what: str) -> Iterator[None]:
@@ -150,13 +158,24 @@ class ForeignFolder:
         return ForeignFolder(self.store.parent())
 
     def find(self, *names: str) -> ForeignFile | None:
-        """The first of these files that exists."""
+        """The first of these files that exists, or else the first that does in another case."""
         for name in names:
-            try:
-                if is_plain_name(name):
-                    return ForeignFile(self.store, name, self.store.size(name))
-            except FileNotFoundError:
-                continue
+            if file := self.file(name):
+                return file
+        with suppress(StorageError):  # files may be readable where listing is not allowed
+            for name in names:
+                if name.lower() in self._spellings:
+                    return self.file(self._spellings[name.lower()])
+        return None
+
+    @cached_property
+    def _spellings(self) -> dict[str, str]:
+        return {name.lower(): name for name in self.names()}
+
+    def file(self, name: str) -> ForeignFile | None:
+        with suppress(FileNotFoundError):
+            if is_plain_name(name):
+                return ForeignFile(self.store, name, self.store.size(name))
         return None
 
     def require(self, name: str, wanted_by: ForeignFile) -> ForeignFile:
@@ -171,7 +190,7 @@ def locate(url: Any, storage_options: dict[str, Any] | None) -> ForeignFile | Fo
     folder = ForeignFolder(open_store(url, storage_options))
     if folder.listing or folder.store.parent().url == folder.store.url:
         return folder
-    return folder.parent().find(folder.store.name) or folder
+    return folder.parent().file(folder.store.name) or folder
 
 
 def nothing_at(folder: ForeignFolder) -> ResilientOptimError:
