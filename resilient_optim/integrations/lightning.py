@@ -25,7 +25,7 @@ from ..migration.groups import Policy
 from ..migration.report import Report
 from ..schema.errors import InvalidArgumentError, UnsupportedFormatError
 from ..schema.snapshot import Snapshot
-from ..serialization.opening import open_checkpoint
+from ..serialization.opening import locate, open_checkpoint, passing_over_damage
 from ..serialization.rules_file import Migrate, as_policy
 from ..serialization.store import Location, StorageOptions
 from ..tensors.portable import from_portable
@@ -125,11 +125,15 @@ class ResilientStrategyMixin(_Base):
         else:
             super().remove_checkpoint(target.url)
 
+    @passing_over_damage
     def load_checkpoint(
         self, checkpoint_path: Location, *args: Any, **kwargs: Any
     ) -> dict[str, Any]:
         self._source, self.resume_report = checkpoint_path, None
         if found := open_checkpoint(checkpoint_path, self._storage_options):
+            if found.store.url != locate(checkpoint_path, self._storage_options).url:
+                # Of a run, the optimizers must come from this very step, and not an older one.
+                self._source = f"{os.fspath(checkpoint_path).rstrip('/')}/{found.store.name}"
             return _as_dictionary(found.snapshot) | {"optimizer_states": [], "lr_schedulers": []}
         return super().load_checkpoint(os.fspath(checkpoint_path), *args, **kwargs)
 
@@ -184,6 +188,7 @@ class ResilientDDPStrategy(ResilientStrategyMixin, DDPStrategy):
     """`DDPStrategy`, with the arguments of `ResilientStrategyMixin`."""
 
 
+@passing_over_damage
 def load_from_checkpoint(
     kind: type[Module], url: Location, *, storage_options: StorageOptions = None, **kwargs: Any
 ) -> Module:
