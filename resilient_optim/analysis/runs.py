@@ -13,7 +13,7 @@ from ..serialization.store import Location, StorageOptions
 
 
 def summarise_run(
-    url: Location, storage_options: StorageOptions, damaged: Mapping[str, str]
+    url: Location, storage_options: StorageOptions = None, damaged: Mapping[str, str] | None = None
 ) -> dict[str, Any] | None:
     """The summary as JSON data, or None if the location is no run.
 
@@ -21,7 +21,7 @@ def summarise_run(
     """
     run = [
         replace(saved, status="damaged", problem=damaged[saved.url])
-        if saved.url in damaged
+        if damaged and saved.url in damaged
         else saved
         for saved in list_run(url, storage_options)
     ]
@@ -39,6 +39,7 @@ def summarise_run(
                 "status": saved.status,
                 "problem": saved.problem,
                 "history": saved.history,
+                "held": saved.held,
                 "created": saved.created if saved.id else None,
                 "bytes": sum(saved.files.values()),
                 "metrics": saved.metrics,
@@ -64,6 +65,12 @@ def render_run(summary: dict[str, Any]) -> str:
         for saved in checkpoints
         if saved["status"] not in ("ok", "weights-only")
     ]
+    lines += [
+        f"Step {saved['step']} is held, since a resume from it lost something. To release it: "
+        f"roptim prune {summary['run']} --release {saved['step']}"
+        for saved in checkpoints
+        if saved["held"]
+    ]
     return "\n".join(map(printable, lines))
 
 
@@ -76,6 +83,6 @@ def _row(saved: dict[str, Any]) -> tuple[str, ...]:
         str(saved["step"]),
         time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(saved["created"])),
         format_bytes(saved["bytes"]),
-        saved["status"] + aside,
+        saved["status"] + aside + (", held" if saved["held"] else ""),
         ", ".join(metrics),
     )

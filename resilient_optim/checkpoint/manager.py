@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterable, Mapping
 from functools import partial
 from types import TracebackType
 from typing import Any
 
-from torch import nn
+from torch import distributed, nn
 
-from ..live.training_state import Optimizers, TrainingState
+from ..live.training_state import Optimizers, TrainingState, by_key
 from ..migration.groups import Policy
 from ..migration.report import Report
 from ..schema.errors import (
     CorruptCheckpointError,
     InvalidArgumentError,
+    RankError,
     warn,
 )
 from ..schema.slots import STATE_FORMATS
 from ..schema.snapshot import Snapshot
+from ..schema.text import first_few
 from ..serialization.format.reader import Checkpoint
 from ..serialization.progress import progress
 from ..serialization.rules_file import Migrate, as_policy
+from ..serialization.runs.holds import how_to_release
 from ..serialization.runs.listing import METRICS, CheckpointInfo, scan
 from ..serialization.runs.retention import Retention
 from ..serialization.store import Location, StorageOptions, open_store
@@ -36,7 +40,7 @@ from .resuming import Attempt, Resumption, resume_newest, resume_step
 from .save_jobs import SaveJobs
 from .saving import capture, checked_step
 from .staging import Staging
-from .triggers import Intervals, Signals, asks_to_stop
+from .triggers import Intervals, Signals, asks_to_stop, signal_names, versions
 
 
 class CheckpointManager:
@@ -53,12 +57,13 @@ class CheckpointManager:
             highest. With none of these three, everything is kept; the newest always is.
         keep_optimizer_last: older checkpoints than this many keep only their weights and extras.
         every_steps, every_seconds: the intervals of `maybe_save`.
-        save_on_signals: True for SIGTERM and SIGUSR1, or a list. `maybe_save` acts on them.
+        save_on_signals: True for SIGTERM and SIGUSR1, or a list. `maybe_save` acts on them,
+            and `close` on those that come later.
         weights, state_format: as in `save`.
         check_finite: False for a model that trains with infinite weights on purpose.
         storage_options: passed to fsspec.
         process_group, timeout: as in `save`. Every rank builds the manager with the same
-            arguments, and calls `resume`, `save` and `maybe_save` at the same points.
+            arguments, and calls `resume`, `save`, `maybe_save` and `close` at the same points.
     """
 
     def __init__(
@@ -97,12 +102,16 @@ class CheckpointManager:
         self._peers = find_peers(process_group, timeout)
         self._live()  # wrong arguments show now, and not at the first save
         self.should_stop = False
-        """Set by `maybe_save`, once it has saved for a signal that asks the process to end."""
+        """Set by `maybe_save` or `close`, after saving for a signal that asks to stop."""
         self._weights = weights
         self._jobs = SaveJobs(self._history, state_format, check_finite=check_finite)
         self._staging, self._background = Staging(), Background()
         self._started: int | None = None
         """The step of the last save that has not been seen to fail, or that of the resume."""
+        self._held: set[int] = set()
+        """The steps that were held at a resume."""
+        self._reached: tuple[int, Mapping[str, Any] | None, list[int]] | None = None
+        """The last step that the loop named, its metrics, and the parameters' versions then."""
         self._closed = False
         self._intervals = Intervals(every_steps, every_seconds)
         self._signals = Signals(save_on_signals)
@@ -122,7 +131,8 @@ class CheckpointManager:
         """Load the newest checkpoint that verifies, or roll back to `step`. Deletes nothing.
 
         `report.step` is 0 on a new run, and `report.warnings` says what was skipped. If this
-        raises, nothing was changed. The other arguments are those of `load`.
+        raises, nothing was changed. If it loses anything, the checkpoint is held: no retention rule
+        removes it. The other arguments are those of `load`.
         """
         self._check_open()
         self.wait()
@@ -148,15 +158,17 @@ class CheckpointManager:
                 f"resume {self.url}{'' if step is None else f' at {step}'}"
             )
             joint = JointLoad(coordinator, self._live, weights, migrate, hyperparameters)
-            resumed, report, remarks = joint.from_run(
+            resumed, report, remarks, held = joint.from_run(
                 self._history.store, partial(self._resume_from, step)
             )
             self._history.step = resumed
         else:
             policy = as_policy(migrate)
-            _, report, remarks, _ = self._resume_from(step, attempt)
-        self._jobs.scanned, self._started = True, self._history.step
-        report.step = self._history.step or 0
+            _, report, remarks, _, held = self._resume_from(step, attempt)
+        self._jobs.resumed()
+        self._started, report.step = self._history.step, self._history.step or 0
+        self._held.update(held)
+        self._reach(self._started)
         self._intervals.restart(report.step)
         report.warnings[:0] = remarks
         warn(*remarks)
@@ -174,7 +186,19 @@ class CheckpointManager:
                 "wrote. To go on from that, call resilient_optim.load."
             )
         self._history.resumed(found.saved, found.damaged)
-        return found
+        held = [saved for saved in run if saved.held]
+        if found.saved and found.report.lost:
+            reason = (
+                f"The resume from step {found.saved.step} lost saved state or weights of "
+                f"{first_few(found.report.lost)}."
+            )
+            found.warnings.append(self._history.hold(found.saved.step, reason))
+            held.append(found.saved)
+        else:
+            found.report.notes += [
+                f"Step {s.step} is held. {how_to_release(s.store)}" for s in held
+            ]
+        return found._replace(held=[saved.step for saved in held])
 
     # Saving
 
@@ -192,7 +216,7 @@ class CheckpointManager:
             step: names the checkpoint. One that is damaged or was abandoned is replaced.
             metrics: numbers by name, for `keep_best` and `roptim inspect`.
             blocking: return only once it is committed. This needs no copy of the tensors.
-            overwrite: replace a sound checkpoint of this step too.
+            overwrite: replace a sound checkpoint of this step too, unless it is held.
         """
         self._check_open()
         step, numbers = checked_step(step), self._checked_metrics(metrics)
@@ -211,6 +235,7 @@ class CheckpointManager:
         else:
             self._background.start(f"Saving step {step} to {self.url}", job)
         self._started = step
+        self._reach(step, numbers)
         self._intervals.restart(step)
         warn(*remarks)
 
@@ -240,7 +265,13 @@ class CheckpointManager:
         step = checked_step(step)
         if not (self._intervals.given or self._signals.watching):
             warn("maybe_save never saves without every_steps, every_seconds or save_on_signals.")
+        self._reach(step, metrics)
         due = step != self._started and self._intervals.due(step)
+        if step in self._held and step != self._started:
+            # After a rollback. What is due stays due, and signals wait, for one more step.
+            if due:
+                warn(f"Step {step} is held and cannot be replaced, so the next step is saved.")
+            return False
         vote = Vote(step, self._signals.take(), due, self._background.ended)
         if self._peers and (self._signals.watching or self._intervals.timed):
             vote = count_votes(self._peers.coordinator_for(f"check on {self.url}"), vote)
@@ -261,6 +292,31 @@ class CheckpointManager:
         self.save(step, metrics)
         return True
 
+    def _reach(self, step: int | None, metrics: Mapping[str, Any] | None = None) -> None:
+        if self._signals.watching:
+            self._reached = None if step is None else (step, metrics, self._versions())
+
+    def _versions(self) -> list[int]:
+        return versions(by_key(self.optimizer).values())
+
+    def _save_last(self, received: list[int]) -> bool:
+        """Save if a signal has come, and add it to `received`. Whether nothing is left unsaved."""
+        step, metrics, then = self._reached or (-1, None, None)
+        received += self._signals.take()
+        vote = Vote(step, received, then != self._versions(), False)
+        if self._peers:
+            if not distributed.is_initialized():
+                return False
+            try:
+                vote = count_votes(self._peers.coordinator_for(f"close {self.url}"), vote)
+            except RankError:  # another rank has failed, and raises an error of its own
+                return False
+        received[:] = vote.signals
+        changed = vote.due
+        if received and not changed and step != self._started and step not in self._held:
+            self.save(step, metrics, blocking=True)
+        return not changed and step == self._started
+
     # Waiting
 
     def wait(self) -> None:
@@ -278,13 +334,34 @@ class CheckpointManager:
         return [saved.step for saved in scan(self._history.store) if saved.id]
 
     def close(self) -> None:
-        """Wait, then give back the copy's memory and the signals."""
+        """Wait, then give back the copy's memory and the signals.
+
+        For a signal that no `maybe_save` acted on, this saves the last step. If the signal would
+        have ended the program, it then raises `SystemExit`.
+        """
+        listening = self._signals.watching and not self.should_stop
+        # An exception may have cut a step short, and the other ranks know nothing of it.
+        orderly, saved = sys.exc_info()[1] is None, False
+        received: list[int] = []
         try:
-            self.wait()
+            try:
+                self.wait()
+            finally:  # save even if the earlier save failed
+                saved = listening and orderly and self._save_last(received)
         finally:
             self._closed = True
             self._signals.close()
             self._staging.release()
+            received += self._signals.take() if listening else []
+            self.should_stop |= asks_to_stop(received)
+        if received and not saved:
+            warn(
+                f"{signal_names(received)} came after the last maybe_save, and the work since the "
+                "last checkpoint was not saved. That needs a manager that is closed without an "
+                "exception, on every rank, with the parameters as they were at that call."
+            )
+        if orderly:
+            self._signals.stop(received)
 
     def _check_open(self) -> None:
         if self._closed:

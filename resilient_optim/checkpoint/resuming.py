@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..migration.report import Report
@@ -23,6 +23,8 @@ class Resumption(NamedTuple):
     report: Report
     warnings: list[str]
     damaged: list[CheckpointInfo]
+    held: Sequence[int] = ()
+    """The steps of the run that may not be replaced."""
 
 
 def resume_newest(url: str, run: list[CheckpointInfo], attempt: Attempt) -> Resumption:

@@ -13,7 +13,7 @@ from ..schema.text import plural
 from ..serialization.format.document import flatten
 from ..serialization.format.filenames import step_name
 from ..serialization.format.index import Index
-from ..serialization.runs.listing import CheckpointInfo
+from ..serialization.writing.frozen_weights import FrozenWeights
 from ..serialization.writing.run_history import HistoryPosition, RunHistory
 from ..serialization.writing.run_writer import RunWriter
 from ..serialization.writing.writer import Draft
@@ -38,6 +38,10 @@ class SaveJobs:
         self.scanned = False
         """Whether the checkpoints from before this manager have been listed."""
 
+    def resumed(self) -> None:
+        """The resume listed the run, and may have met damage in files that were trusted."""
+        self.scanned, self._writer.frozen_weights = True, FrozenWeights()
+
     def single(
         self, take: Callable[[], Snapshot], step: int, staging: Staging | None, overwrite: bool
     ) -> Job:
@@ -48,7 +52,7 @@ class SaveJobs:
 
         def job() -> list[str]:
             position = self._place(early, step, overwrite)
-            return self._prune(self._writer.add(finish(flat), position))
+            return self._writer.add(finish(flat), position) + self._prune(step)
 
         return job
 
@@ -74,7 +78,7 @@ class SaveJobs:
 
         def commit(draft: Draft, document: dict[str, Any], index: Index) -> list[str]:
             assert position is not None
-            return self._prune(self._writer.commit(draft, document, index, position))
+            return self._writer.commit(draft, document, index, position) + self._prune(step)
 
         coordinator = peers.coordinator_for(f"save to {self._history.store.url}")
         return partial(
@@ -105,18 +109,14 @@ class SaveJobs:
     def _place(self, early: HistoryPosition | None, step: int, overwrite: bool) -> HistoryPosition:
         position = early or self._history.place(step, overwrite=overwrite)
         with suppress(StorageError):  # tried again after the commit, and then reported
+            self._history.record_holds()
             self._history.clear_dead_saves()
         return position
 
-    def _prune(self, saved: CheckpointInfo) -> list[str]:
+    def _prune(self, step: int) -> list[str]:
         """Returns warnings, since this may not be the caller's thread."""
-        remarks = []
-        if saved.status == "non-finite":
-            remarks.append(
-                f"Step {saved.step} was saved, but resume() will pass over it. {saved.problem}"
-            )
         try:
             self._history.prune()
         except ResilientOptimError as error:
-            remarks.append(f"Step {saved.step} was saved, but pruning failed. {error}")
-        return remarks
+            return [f"Step {step} was saved, but pruning failed. {error}"]
+        return []

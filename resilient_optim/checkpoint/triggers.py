@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import signal
 import threading
@@ -10,7 +11,10 @@ from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
-from ..schema.errors import InvalidArgumentError
+from torch import Tensor
+from torch.optim import Optimizer
+
+from ..schema.errors import InvalidArgumentError, warn
 
 _USER = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2") if hasattr(signal, name)]
 _USUAL = [signal.SIGTERM, *_USER[:1]]
@@ -64,10 +68,19 @@ class Signals:
                 f"Cannot catch save_on_signals={numbers!r}: {error}. Pass True or a list of "
                 "signals, and build the manager in the main thread."
             ) from None
+        if self._previous:
+            atexit.register(self._at_exit)
+
+    def _at_exit(self) -> None:
+        if self.watching and self._received:
+            warn(
+                f"{signal_names(self._received)} came after the last maybe_save, and nothing was "
+                "saved for it. Close the manager, or use it in a `with` block."
+            )
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         previous = self._previous.get(number)
-        listening = self._open and os.getpid() == self._process  # not in a data loader's worker
+        listening = self._listening
         if listening:
             self._received.append(number)
         if callable(previous):
@@ -78,8 +91,12 @@ class Signals:
             signal.raise_signal(number)
 
     @property
+    def _listening(self) -> bool:
+        return self._open and os.getpid() == self._process  # not in a data loader's worker
+
+    @property
     def watching(self) -> bool:
-        return bool(self._previous)
+        return bool(self._previous) and self._listening
 
     def take(self) -> list[int]:
         """The signals that came since the last call."""
@@ -87,10 +104,37 @@ class Signals:
 
     def close(self) -> None:
         self._open = False
+        atexit.unregister(self._at_exit)
         if threading.current_thread() is threading.main_thread():
             for number, previous in self._previous.items():
                 if signal.getsignal(number) == self._handle:
                     signal.signal(number, signal.SIG_DFL if previous is None else previous)
+
+    def stop(self, numbers: Iterable[int]) -> None:
+        """Raise if one of these would have ended the program, had it not been caught here."""
+        for number in numbers:
+            previous = self._previous.get(number)
+            if previous is signal.default_int_handler:
+                raise KeyboardInterrupt
+            if number not in _USER and previous in (None, signal.SIG_DFL):
+                raise SystemExit(128 + number)
+
+
+def signal_names(numbers: Iterable[int]) -> str:
+    known = {member.value: member.name for member in signal.Signals}
+    return " and ".join(known.get(n, f"Signal {n}") for n in sorted(set(numbers)))
+
+
+def versions(optimizers: Iterable[Optimizer]) -> list[int]:
+    """Counters that move when the parameters do. torch's fused steps move only that of `step`."""
+    return [
+        tensor._version
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+        for param in group["params"]
+        for tensor in (param, optimizer.state.get(param, {}).get("step"))
+        if isinstance(tensor, Tensor) and not tensor.is_inference()
+    ]
 
 
 def asks_to_stop(numbers: Iterable[int]) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ...schema.errors import (
@@ -14,11 +16,12 @@ from ...schema.errors import (
 )
 from ...schema.snapshot import TensorRef
 from ...serialization.format.document import FlatSnapshot
-from ...serialization.format.filenames import SECTIONS, STEP_NAME
+from ...serialization.format.filenames import SECTIONS, STEP_NAME, step_name
 from ...serialization.format.manifest import MANIFEST
 from ...serialization.format.reader import Checkpoint
 from ...serialization.opening import locate, numbered, open_checkpoint, passing_over_damage
 from ...serialization.progress import progress
+from ...serialization.runs.holds import hold, is_held, release_hold
 from ...serialization.runs.listing import (
     CheckpointInfo,
     describe,
@@ -160,6 +163,9 @@ def copy(
                 copies.append(_copied(checkpoint, directory))
             except CorruptCheckpointError as error:
                 damaged.append(f"Step {saved.step} was not copied: {error}")
+                continue
+            if saved.held:
+                hold(directory, f"It was held in {saved.store.parent().url}.")
     if damaged:
         raise CorruptCheckpointError(" ".join([*damaged, "The sound steps were copied."]))
     return copies
@@ -206,13 +212,15 @@ def prune(
     best_metric: str = "loss",
     best_mode: str = "min",
     keep_optimizer_last: int | None = None,
+    release: int | Collection[int] = (),
     dry_run: bool = False,
     storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
     """Apply a manager's retention rules to a run, and clear what dead saves left in it.
 
-    The newest checkpoint is verified first, and one that is damaged displaces no other. Returns
-    JSON data: the action and reason for each step, and the leftovers.
+    The newest checkpoint is verified first, and one that is damaged displaces no other. `release`
+    lets go of held steps, so that the rules apply to them. Returns JSON data: the action and reason
+    for each step, and the leftovers.
     """
     rules = Retention(keep_last, keep_every, keep_best, keep_optimizer_last, best_metric, best_mode)
     run, store = _run_at(url, storage_options), open_store(url, storage_options)
@@ -221,6 +229,14 @@ def prune(
             f"No checkpoint of {store.url} has the metric {best_metric!r}, so nothing was pruned. "
             "`roptim inspect` shows which there are."
         )
+    released = list(release) if isinstance(release, Collection) else [release]
+    for step in released:
+        if type(step) is not int or not is_held(store.child(step_name(step))):
+            held = ", ".join(str(saved.step) for saved in run if saved.held) or "none"
+            raise InvalidArgumentError(
+                f"Step {step!r} of {store.url} is not held, so nothing was changed. Held: {held}."
+            )
+    run = [replace(saved, held=False) if saved.step in released else saved for saved in run]
     verdicts = rules.judge(run)
     if any(verdict.action != "keep" for verdict in verdicts):
         verdicts = rules.judge(run, _damaged_newest(run))
@@ -228,10 +244,13 @@ def prune(
     if dry_run:
         leftovers = leftovers_in(store, step_directories(store), kept)
     else:
+        for step in released:
+            release_hold(store.child(step_name(step)))
         leftovers = collect_garbage(store, kept, apply_verdicts(verdicts), thorough=True)
     return {
         "run": store.url,
         "dry_run": dry_run,
+        "released": released,
         "steps": [{"step": s.step, "action": act, "reason": why} for s, act, why in verdicts],
         "leftovers": [{"file": f"{d.name}/{e.name}", "bytes": e.size} for d, e in leftovers],
     }

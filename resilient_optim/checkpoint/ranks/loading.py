@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -80,10 +80,11 @@ class JointLoad:
 
     def from_run(
         self, run: Store, choose: Callable[[Attempt], Resumption]
-    ) -> tuple[int | None, Report, list[str]]:
+    ) -> tuple[int | None, Report, list[str], Sequence[int]]:
         """The first rank does `choose`, and the others follow it from attempt to attempt.
 
-        Returns the step, if there was a checkpoint, the report, and the warnings of the choice.
+        Returns the step, if there was a checkpoint, the report, the warnings of the choice, and
+        the steps that are held.
         """
         coordinator, reports = self._coordinator, []
 
@@ -105,13 +106,13 @@ class JointLoad:
                 raise
             step = found.saved.step if found.saved else None
             outcome = {"step": step, "notes": found.report.notes, "warnings": found.warnings}
-            coordinator.lead(lambda: outcome)
-            return step, found.report, found.warnings
+            coordinator.lead(lambda: outcome | {"held": found.held})
+            return step, found.report, found.warnings, found.held
         while "try" in (order := coordinator.lead(lambda: None)):
             with suppress(CorruptCheckpointError):
                 follow(order)
         report = reports[0] if reports else Report(notes=order["notes"])
-        return order["step"], report, order["warnings"]
+        return order["step"], report, order["warnings"], order["held"]
 
     def _restore(self, read: Callable[[], Snapshot]) -> Report:
         ready: list[Restoration] = []

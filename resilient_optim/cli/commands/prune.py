@@ -25,6 +25,13 @@ _COUNT = click.IntRange(min=1)
     metavar="N",
     help="Remove the optimizer state from all but the N newest.",
 )
+@click.option(
+    "--release",
+    type=click.IntRange(min=0),
+    multiple=True,
+    metavar="STEP",
+    help="Let go of a step that is held because a resume lost something. May be repeated.",
+)
 @click.option("--leftovers", is_flag=True, help="With no rule: only clear what dead saves left.")
 @click.option("--dry-run", is_flag=True, help="Say what would be done, and change nothing.")
 @json_option
@@ -38,7 +45,8 @@ def command(run: str, leftovers: bool, as_json: bool, **options: Any) -> None:
     Example:
       roptim prune run --keep-last 3 --keep-every 10000 --dry-run
     """
-    if not leftovers and not any(v for key, v in options.items() if key.startswith("keep_")):
+    rules = [value for key, value in options.items() if key.startswith("keep_")]
+    if not (leftovers or options["release"] or any(rules)):
         raise click.UsageError("Say what to keep, as with --keep-last 3, or pass --leftovers.")
     from ...checkpoint.offline.maintenance import prune
 
@@ -48,6 +56,8 @@ def command(run: str, leftovers: bool, as_json: bool, **options: Any) -> None:
         return
     rows = [(str(step["step"]), step["action"], step["reason"]) for step in result["steps"]]
     click.echo(format_table(("step", "action", "reason"), rows, right="step"))
+    for step in result["released"]:
+        click.echo(f"{'Would release' if result['dry_run'] else 'Released'} step {step}.")
     if files := result["leftovers"]:
         size = format_bytes(sum(file["bytes"] for file in files))
         verb = "Would clear" if result["dry_run"] else "Cleared"

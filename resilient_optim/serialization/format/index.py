@@ -21,6 +21,8 @@ class Index:
     """The distinct orders of ranks that wrote sharded tensors. A tensor's `split` names one."""
     indexes: list[dict[str, Any] | None] = field(default_factory=list)
     """For each rank, the record of its list of the pieces of sharded tensors (`rank_index`)."""
+    rewritten: list[str] = field(default_factory=list)
+    """The shared files that were found damaged, and written again. Not part of the manifest."""
 
     def add_written(self, shard: ShardWriter) -> None:
         self.files[shard.name] = shard.record()

@@ -12,6 +12,7 @@ from ...schema.text import first_few
 from ..format.filenames import SHARD_NAME, STEP_NAME
 from ..format.manifest import MANIFEST, NewerFormatError, read_manifest
 from ..store import ListingUnsupportedError, Location, StorageOptions, Store, open_store
+from .holds import hold_name
 from .lineage import RUN, UNMANAGED, Lineage
 
 METRICS = "metrics"
@@ -40,6 +41,8 @@ class CheckpointInfo:
     files: dict[str, int] = field(default_factory=dict)
     shared: dict[str, int] = field(default_factory=dict)
     """Like `files`, the sizes by name, of those in the run's shared directory."""
+    held: bool = False
+    """It is neither pruned nor replaced, since a resume from it lost something."""
 
     @property
     def url(self) -> str:
@@ -68,7 +71,8 @@ def _is_checkpoint(store: Store) -> bool:
 
 def scan(run: Store, known: Iterable[CheckpointInfo] = ()) -> list[CheckpointInfo]:
     """List a run by step. The readable manifests among `known` are not fetched again."""
-    names = (STEP_NAME.fullmatch(entry.name) for entry in run.entries() if entry.is_dir)
+    entries = run.entries()
+    names = (STEP_NAME.fullmatch(entry.name) for entry in entries if entry.is_dir)
     stores = {int(name[1]): run.child(name[0]) for name in names if name}
     found = {saved.step: saved for saved in known if saved.id and saved.step in stores}
     steps = [step for step in stores if step not in found]
@@ -79,7 +83,10 @@ def scan(run: Store, known: Iterable[CheckpointInfo] = ()) -> list[CheckpointInf
     else:
         fresh = (read_info(stores[step], step) for step in steps)
     found |= {saved.step: saved for saved in fresh if saved}
-    return with_history([found[step] for step in sorted(found)])
+    files = {entry.name for entry in entries if not entry.is_dir}
+    return with_history(
+        [replace(found[step], held=hold_name(stores[step]) in files) for step in sorted(found)]
+    )
 
 
 def read_info(store: Store, step: int) -> CheckpointInfo | None:

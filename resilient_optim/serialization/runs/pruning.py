@@ -11,6 +11,7 @@ from ..format.manifest import MANIFEST, SPREAD, seal
 from ..format.reader import Checkpoint
 from ..store import DirEntry, Store
 from .garbage import abort_dead_uploads, find_leftovers, of_ended_saves, remove_leftovers
+from .holds import is_held
 from .listing import WEIGHTS_ONLY, CheckpointInfo, read_info
 from .retention import Verdict
 
@@ -24,8 +25,8 @@ def apply_verdicts(verdicts: Iterable[Verdict]) -> set[str]:
         if action == "keep":
             continue
         now = read_info(saved.store, saved.step)
-        if now is None or now.id != saved.id:
-            continue  # it was removed or replaced after the verdict
+        if now is None or now.id != saved.id or is_held(saved.store):
+            continue  # it was removed, replaced or held after the verdict
         if action == "remove":
             saved.store.remove(MANIFEST)  # first: half a checkpoint must not look like a whole one
             released.update(saved.shared)

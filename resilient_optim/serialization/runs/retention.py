@@ -61,6 +61,8 @@ class Retention:
         def verdict(saved: CheckpointInfo) -> tuple[Action, str]:
             if not saved.id:
                 return "keep", saved.status
+            if saved.held:
+                return "keep", "held, since a resume from it lost something"
             if saved.history == "other":
                 return "keep", "of another start"
             if not resumable:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from ...schema.errors import CorruptCheckpointError, UnsupportedFormatError
+from ...schema.errors import CorruptCheckpointError, StorageError, UnsupportedFormatError
 from ...schema.snapshot import TensorRef
 from ..format.document import FlatSnapshot
-from ..format.filenames import FROZEN
+from ..format.filenames import FROZEN, SHARED
 from ..format.finite import FiniteCheck
 from ..format.index import Index
 from ..format.reader import Checkpoint, StoredTensor
@@ -16,6 +16,10 @@ from ..format.shard_writer import Digest
 from ..store import Store
 
 _LARGE_BUFFER = 1 << 20
+_TURNS = 8
+"""Each save reads back one part in this many of what it reuses."""
+_ALL_AT_ONCE = 32 << 20
+"""Up to this many bytes are read back by every save."""
 
 
 def frozen_keys(document: Mapping[str, Any], tensors: Mapping[str, TensorRef]) -> list[str]:
@@ -32,11 +36,14 @@ class FrozenWeights:
     """Finds the frozen weights that the previous checkpoint already has in shared files.
 
     They are compared by checksum, since a write through `tensor.data` changes no version counter.
+    The files are read back too, in turns, and one that is damaged is used no more.
     """
 
     def __init__(self) -> None:
         self._verified: set[tuple[str, int]] = set()
         """The file and offset of each tensor that was written or verified here."""
+        self._damaged: set[str] = set()
+        self._turn = 0
 
     def divide(
         self,
@@ -51,43 +58,55 @@ class FrozenWeights:
         With several ranks, each gives its own frozen `keys`, and the `rows` of those that it has in
         part.
         """
-        model, frozen, index = dict(flat.sections["model"]), {}, Index()
+        model, index = dict(flat.sections["model"]), Index()
         keys = frozen_keys(flat.document, model) if keys is None else keys
+        frozen = {key: model.pop(key) for key in keys}
         stored = _tensors_of(previous) if keys and previous else {}
-        for key in keys:
-            ref = model.pop(key)
+        turns = _TURNS if sum(ref.nbytes for ref in frozen.values()) > _ALL_AT_ONCE else 1
+        unchanged = []
+        for key, ref in frozen.items():
             digest = Digest(ref, checks.get(key))
             there = _piece_of(stored.get(key), rows.get(key) if rows else None)
-            if there and self._holds(there, ref, digest):
+            if there and previous and _holds(there, ref, digest, previous):
+                self._read_back(there, turns)
+                unchanged.append((key, there, digest))
+        self._turn += 1
+        for key, there, digest in unchanged:
+            if (name := there.pieces[0].file.name) not in self._damaged:
+                del frozen[key]
                 index.add_stored(key, there)
                 if not digest.healthy:
                     index.nonfinite.append(key)
-            else:
-                frozen[key] = ref
+            elif name not in index.rewritten:
+                index.rewritten.append(name)
         return flat.sections | {"model": model, FROZEN: frozen}, index
 
     def note(self, index: Index) -> None:
-        """Remember the tensors of the save just written, which need not be verified again."""
+        """Remember the tensors of the save just written, which need only be read back in turns."""
         pieces = (piece for record in index.tensors.values() for piece in record["pieces"])
         self._verified = {(piece["file"], piece["offset"]) for piece in pieces}
 
-    def _holds(self, stored: StoredTensor, ref: TensorRef, digest: Digest) -> bool:
-        try:
-            alike = (stored.shape, stored.dtype) == (ref.shape, ref.dtype)
-            if not alike or not stored.pieces[0].file.shared:
-                return False
-            piece = stored.pieces[0]
-            for _ in digest:
-                pass
-            if digest.checksums != piece.checksums:
-                return False
-            piece.file.check()
-            if (piece.file.name, piece.offset) not in self._verified:
-                for _ in stored.blocks():  # a new checkpoint must not rest on a damaged file
-                    pass
-        except CorruptCheckpointError:
-            return False
-        return True
+    def _read_back(self, stored: StoredTensor, turns: int) -> None:
+        piece = stored.pieces[0]
+        if piece.file.name not in self._damaged:
+            known = (piece.file.name, piece.offset) in self._verified
+            try:
+                piece.file.check()
+                stored.verify(self._turn, turns if known else 1)
+            except (CorruptCheckpointError, StorageError):  # a bad sector gives the latter
+                self._damaged.add(piece.file.name)
+
+
+def _holds(stored: StoredTensor, ref: TensorRef, digest: Digest, previous: Store) -> bool:
+    """Whether the manifest says that a file in this run's shared directory has these values."""
+    piece = stored.pieces[0]
+    if (stored.shape, stored.dtype) != (ref.shape, ref.dtype):
+        return False
+    if piece.file.store.url != previous.parent().child(SHARED).url:
+        return False
+    for _ in digest:
+        pass
+    return digest.checksums == piece.checksums
 
 
 def _piece_of(stored: StoredTensor | None, rows: range | None) -> StoredTensor | None:

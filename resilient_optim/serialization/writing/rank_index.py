@@ -59,6 +59,7 @@ def publish(
         "files": index.files | own.files,
         "tensors": tensors,
         "nonfinite": index.nonfinite,
+        "rewritten": index.rewritten,
         "index": own.tensors.get(INDEX),
     }
 
@@ -71,6 +72,7 @@ def joined(reports: Sequence[Mapping[str, Any]], splits: Mapping[str, SplitRecor
         for key, record in report["tensors"].items():
             index.tensors.setdefault(key, record | {"pieces": []})["pieces"] += record["pieces"]
     index.nonfinite = list(dict.fromkeys(key for report in reports for key in report["nonfinite"]))
+    index.rewritten = sorted({name for report in reports for name in report["rewritten"]})
     numbers: dict[tuple[int, ...], int] = {}
     for key, (dtype, shape, rows, writers) in splits.items():
         split = {"rows": rows, "writers": numbers.setdefault(writers, len(numbers))}

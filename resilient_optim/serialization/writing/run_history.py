@@ -8,19 +8,21 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
-from ...schema.errors import CorruptCheckpointError, InvalidArgumentError
+from ...schema.errors import CorruptCheckpointError, InvalidArgumentError, StorageError
 from ..format.filenames import step_name
 from ..format.manifest import MANIFEST, manifest_bytes
 from ..format.reader import Checkpoint
 from ..runs.garbage import IDLE_SECONDS
+from ..runs.holds import hold, how_to_release
 from ..runs.lineage import Lineage
-from ..runs.listing import CheckpointInfo, scan, with_history
+from ..runs.listing import CheckpointInfo, latest_written, scan, with_history
 from ..runs.pruning import apply_verdicts, collect_garbage
 from ..runs.retention import Retention
 from ..store import Store
-from .writer import exists_error
+from .writer import exists_error, held_error
 
 _LIKE_A_CHECKPOINT = re.compile(r"(step|checkpoint|ckpt|epoch|global_step)[-_=]?[0-9]")
 
@@ -50,6 +52,8 @@ class RunHistory:
         """The ids that this writer saved, or found at its resume. The rest are another writer's."""
         self._damaged: set[str] = set()
         self._collected_at: float | None = None
+        self._unrecorded: dict[int, str] = {}
+        """The reason for each hold that the store has not taken yet, by step."""
 
     def directory(self, step: int) -> Store:
         return self.store.child(step_name(step))
@@ -82,6 +86,24 @@ class RunHistory:
         self._ours |= {each.id for each in self._listing if each.id}
         self._damaged |= {each.id for each in damaged}
 
+    def hold(self, step: int, reason: str) -> str:
+        """Keep a step until the user releases it. Returns a warning, and raises nothing."""
+        self._unrecorded[step] = reason
+        text = f"{reason} So that step is held: no retention rule removes it."
+        try:
+            self.record_holds()
+        except StorageError as error:
+            text += f" {error} Until a save can record it, only this manager knows of the hold."
+        return f"{text} {how_to_release(self.directory(step))}"
+
+    def record_holds(self) -> None:
+        for step, reason in list(self._unrecorded.items()):
+            try:
+                hold(self.directory(step), reason)
+            except StorageError as error:
+                raise StorageError(f"The hold on step {step} is not recorded. {error}") from error
+            del self._unrecorded[step]
+
     def place(self, step: int, *, overwrite: bool = False) -> HistoryPosition:
         """Decide a new checkpoint's lineage. Raises `CheckpointExistsError` for a taken step."""
         lineage = self.lineage
@@ -92,6 +114,8 @@ class RunHistory:
         self._listing = scan(self.store, (s for s in self._listing if s.step != step))
         run = with_history(self._listing, self.lineage)
         there = next((s for s in run if s.step == step and s.status != "unfinished"), None)
+        if there and (there.held or step in self._unrecorded):
+            raise held_error(there.store)
         if there and not overwrite and not self._may_replace(there):
             raise exists_error(there.store, self._advice(there))
         sequence = 1 + max((saved.lineage.sequence for saved in run), default=0)
@@ -135,11 +159,28 @@ class RunHistory:
         if self._collected_at is None:
             collect_garbage(self.store, self._listing, thorough=False)
 
+    def _check_survivors(self, run: list[CheckpointInfo], going: set[int]) -> None:
+        """Verify a shared file before the last checkpoint that does without it is removed."""
+        kept = latest_written(s for s in run if s.status == "ok" and s.step not in going)
+        risky = {
+            name
+            for name in (kept[0].shared if kept else ())
+            if kept[0].id not in name  # which that save has just written
+            and all(name in saved.shared for saved in kept)
+            and any(name not in saved.shared for saved in run if saved.step in going)
+        }
+        with suppress(FileNotFoundError):  # another job has pruned it
+            for tensor in Checkpoint(kept[0].store).tensors.values() if risky else ():
+                if any(piece.file.name in risky for piece in tensor.pieces):
+                    tensor.verify()
+
     def prune(self) -> None:
         """Apply the retention rules, and collect garbage. Call it only after a commit."""
+        self.record_holds()
         run = with_history(self._listing, self.lineage)
         ours = [saved for saved in run if saved.id in self._ours and saved.managed]
         verdicts = [v for v in self.retention.judge(ours, self._damaged) if v.action != "keep"]
+        self._check_survivors(ours, {v.saved.step for v in verdicts if v.action == "remove"})
         changed = {verdict.saved.step for verdict in verdicts}
         self._listing = [saved for saved in self._listing if saved.step not in changed]
         released = apply_verdicts(verdicts)

@@ -20,6 +20,7 @@ from ..format.manifest import MANIFEST, SPREAD, manifest_bytes, seal
 from ..format.shard_writer import SMALL, ShardWriter
 from ..progress import progress
 from ..runs.garbage import abort_dead_uploads, remove_leftovers, running_save
+from ..runs.holds import how_to_release, is_held
 from ..runs.lineage import RUN
 from ..runs.listing import read_info
 from ..store import ListingUnsupportedError, Store
@@ -56,11 +57,28 @@ def check_destination(store: Store, overwrite: bool) -> None:
                 "directory beside it or in it, such as final."
             )
     if overwrite:
+        if STEP_NAME.fullmatch(store.name) and _seems_held(store):
+            raise held_error(store)
         abort_dead_uploads(store, run=False)
     else:
         with suppress(FileNotFoundError):
             store.size(MANIFEST)
             raise exists_error(store)
+
+
+def _seems_held(store: Store) -> bool:
+    try:
+        return is_held(store) and store.size(MANIFEST) >= 0
+    except (FileNotFoundError, StorageError):  # the credentials may reach this directory only
+        return False
+
+
+def held_error(store: Store) -> CheckpointExistsError:
+    return exists_error(
+        store,
+        "It is held, since a resume from it lost something, so save another step. "
+        + how_to_release(store),
+    )
 
 
 def exists_error(store: Store, why: str = "") -> CheckpointExistsError:

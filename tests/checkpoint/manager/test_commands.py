@@ -55,7 +55,7 @@ def test_copy_refuses_damage_and_keeps_what_is_there(disk, root, tmp_path):
     assert "already holds" in roptim("copy", root, tmp_path / "out").stderr
     assert "is a run" in roptim("copy", tmp_path / "out", root).stderr
     flip(root / "step-2")
-    assert "checksum" in roptim("copy", root, tmp_path / "out", "--overwrite").stderr
+    assert "checksum" in roptim("copy", root / "step-2", tmp_path / "out", "--overwrite").stderr
     assert contents(tmp_path / "out") == before
 
 

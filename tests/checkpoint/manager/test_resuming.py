@@ -75,7 +75,8 @@ def test_a_mismatch_does_not_fall_back(subject, disk):
         run.save(2)
     with pytest.raises(ro.MismatchError, match="step-2"):
         resumed(disk)
-    assert Subject().manager(disk).resume(migrate=True).step == 2
+    with warns("head.weight"):
+        assert Subject().manager(disk).resume(migrate=True).step == 2
 
 
 def test_a_newer_format_is_neither_passed_over_nor_replaced(subject, disk, root):

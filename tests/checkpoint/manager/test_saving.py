@@ -234,7 +234,8 @@ def test_a_damaged_shared_file_is_not_built_upon(subject, disk, root):
     flip(root / "shared", "*")
     with subject.manager(disk) as run:
         run.resume(weights=False)
-        run.save(2)
+        with warns("wrote its frozen weights again"):
+            run.save(2, blocking=True)
     assert ro.verify(root / "step-2")["ok"]
 
 

@@ -106,6 +106,69 @@ def test_one_ranks_signal_or_clock_makes_all_save(tmp_path):
     on_ranks(3, preempt, tmp_path)
 
 
+def signal_at_the_end(folder):
+    model, optimizer = job("fsdp")
+    run = ro.CheckpointManager(folder, optimizer, model, save_on_signals=True)
+    with pytest.raises(SystemExit), run:
+        train(model, optimizer)
+        run.maybe_save(2)
+        if dist.get_rank() == 1:
+            signal.raise_signal(signal.SIGTERM)
+    assert run.should_stop
+    assert_same(ro.read_state(folder / "step-2"), gathered(model, optimizer)["state"])
+
+
+def test_one_ranks_signal_after_the_last_step_makes_all_save_and_stop(tmp_path):
+    on_ranks(2, signal_at_the_end, tmp_path)
+
+
+def live_with_damage(folder, how):
+    def frozen_job(**sizes):
+        model, optimizer = job("alone" if how == "ddp" else how, vocabulary=3001, **sizes)
+        model.embed.requires_grad_(False)
+        return model, optimizer
+
+    def spoil(pattern):
+        dist.barrier()
+        if dist.get_rank() == 0:
+            flip_last_byte(next(folder.glob(f"{pattern}-*-100000.safetensors")))
+        dist.barrier()
+
+    model, optimizer = frozen_job()
+    with ro.CheckpointManager(folder, optimizer, model) as run:
+        torch.manual_seed(0)
+        train(model, optimizer)
+        run.save(1, blocking=True)
+        expected = gathered(model, optimizer)
+        spoil("shared/frozen")
+        with pytest.warns(ro.ResilientOptimWarning, match="Step 2 wrote its frozen weights again"):
+            run.save(2, blocking=True)
+    assert ro.verify(folder / "step-2")["ok"]
+    spoil("step-2/optimizer")
+    model, optimizer = frozen_job()
+    with pytest.warns(ro.ResilientOptimWarning) as told:
+        assert ro.load(folder, optimizer, model).step == 1
+    assert "Skipped step 2" in str(told[0].message) and told[0].filename == __file__
+    assert dist.get_rank() == 0 or "already held the saved values" in str(told[1].message)
+    assert_same(gathered(model, optimizer), expected)
+
+    model, optimizer = frozen_job(layers=1)
+    with ro.CheckpointManager(folder, optimizer, model, keep_last=1) as run:
+        with pytest.warns(ro.ResilientOptimWarning) as told:
+            run.resume(migrate=True)
+        assert "--release 1" in str(told[-1].message)
+        with pytest.warns(ro.ResilientOptimWarning, match="frozen weights again"):
+            run.save(3, blocking=True)
+        assert run.steps() == [1, 3]
+        with pytest.raises(ro.CheckpointExistsError, match="held"):
+            run.save(1, overwrite=True)
+
+
+@pytest.mark.parametrize("how", ["ddp", "fsdp"])
+def test_ranks_mend_shared_files_pass_over_damage_and_hold_a_step(tmp_path, how):
+    on_ranks(2, live_with_damage, tmp_path, how)
+
+
 def train_during_a_save(folder):
     model, optimizer = job("fsdp")
     go, rank = threading.Event(), dist.get_rank()
