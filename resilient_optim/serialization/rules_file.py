@@ -17,7 +17,9 @@ from .store import open_store
 
 _MAX_BYTES = 16 << 20
 _MAX_VALUES = 2_000_000
-"""Keys, scalars, lists and mappings. An alias counts as all that it stands for."""
+"""Keys, scalars, lists and mappings."""
+_MAX_YAML_VALUES = 500_000
+"""Fewer, since YAML is slow to parse. An alias counts as all that it stands for."""
 _MAX_DEPTH = 16
 _TOO_DEEP = f"It is nested deeper than the limit of {_MAX_DEPTH} levels."
 _NUMBER = re.compile(r"-?[0-9]{1,20}")
@@ -43,10 +45,10 @@ class _Loader(_BaseLoader):
         return _without_repeats(self.construct_pairs(node, deep=True))
 
 
-def _check_limits(values: int, depth: int) -> None:
-    if values > _MAX_VALUES:
+def _check_limits(values: int, most: int, depth: int) -> None:
+    if values > most:
         raise InvalidArgumentError(
-            f"It has more than the limit of {_MAX_VALUES:,} values, with aliases written out. "
+            f"It has more than the limit of {most:,} values, with any aliases written out. "
             "Build so large a Rules(...) in Python."
         )
     if depth > _MAX_DEPTH:
@@ -66,14 +68,14 @@ def _check_yaml(text: str) -> None:
             if isinstance(event, yaml.CollectionStartEvent):
                 starts.append((event.anchor, values))
             values += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-            _check_limits(values, len(starts))
+            _check_limits(values, _MAX_YAML_VALUES, len(starts))
 
 
 def _check_parsed(parsed: Any) -> None:
     level, values, depth = [parsed], 1, 0
     while nodes := [node for node in level if isinstance(node, dict | list)]:
         values += sum(len(node) * (2 if isinstance(node, dict) else 1) for node in nodes)
-        _check_limits(values, depth := depth + 1)
+        _check_limits(values, _MAX_VALUES, depth := depth + 1)
         level = [v for node in nodes for v in (node.values() if isinstance(node, dict) else node)]
 
 

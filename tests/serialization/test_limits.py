@@ -17,7 +17,7 @@ BOMB = "index_map:\n  a0: &a0 [1, 1, 1]\n" + "".join(
     f"  a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 10)}]\n" for i in range(12)
 )
 BEYOND = {
-    "aliases": (BOMB, "2,000,000 values"),
+    "aliases": (BOMB, "500,000 values"),
     "an alias in itself": ("drop: &a [*a]", "recursive"),
     "values": ('{"drop": [' + "0," * 2_000_000 + "0]}", "2,000,000 values"),
     "size": ("drop: [a]\n" + "#" * (16 << 20), "16,777,216 bytes"),
