@@ -174,3 +174,17 @@ def test_bad_input(tmp_path):
         fit(Pair(), tmp_path, 1, tmp_path / "bare")
     with pytest.raises(ro.InvalidArgumentError, match="ResilientDDPStrategy"):
         fit(Pair(), tmp_path, 1, devices=2)
+
+
+def test_a_run_never_gives_the_loop_one_step_and_the_optimizers_another(tmp_path):
+    fit(Pair(), tmp_path / "a", 2)
+    for epoch in (0, 1):
+        ro.copy(tmp_path / f"a/epoch={epoch}.ckpt", tmp_path / f"run/checkpoint-{epoch}")
+    (shard,) = tmp_path.glob("run/checkpoint-1/optimizer-*")
+    shard.write_bytes(shard.read_bytes()[:-64] + bytes(range(64)))
+    with pytest.raises(ro.CorruptCheckpointError, match="checkpoint-1"):
+        fit(Pair(), tmp_path / "b", 3, tmp_path / "run")
+    shard.unlink()
+    with pytest.warns(ro.ResilientOptimWarning, match="Skipped checkpoint-1"):
+        resumed = fit(Pair(), tmp_path / "b", 3, tmp_path / "run")
+    assert resumed.strategy.resume_report.source.endswith("checkpoint-0")
