@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from ..schema.text import format_bytes, format_table, plural, printable
@@ -10,9 +12,19 @@ from ..serialization.runs.listing import list_run, newest
 from ..serialization.store import Location, StorageOptions
 
 
-def summarise_run(url: Location, storage_options: StorageOptions = None) -> dict[str, Any] | None:
-    """The summary as JSON data, or None if the location is no run."""
-    run = list_run(url, storage_options)
+def summarise_run(
+    url: Location, storage_options: StorageOptions = None, damaged: Mapping[str, str] | None = None
+) -> dict[str, Any] | None:
+    """The summary as JSON data, or None if the location is no run.
+
+    `damaged` has the problems that the manifests do not show, by the checkpoint's URL.
+    """
+    run = [
+        replace(saved, status="damaged", problem=damaged[saved.url])
+        if damaged and saved.url in damaged
+        else saved
+        for saved in list_run(url, storage_options)
+    ]
     if not run:
         return None
     chosen = newest(run)
@@ -27,6 +39,7 @@ def summarise_run(url: Location, storage_options: StorageOptions = None) -> dict
                 "status": saved.status,
                 "problem": saved.problem,
                 "history": saved.history,
+                "held": saved.held,
                 "created": saved.created if saved.id else None,
                 "bytes": sum(saved.files.values()),
                 "metrics": saved.metrics,
@@ -52,6 +65,12 @@ def render_run(summary: dict[str, Any]) -> str:
         for saved in checkpoints
         if saved["status"] not in ("ok", "weights-only")
     ]
+    lines += [
+        f"Step {saved['step']} is held, since a resume from it lost something. To release it: "
+        f"roptim prune {summary['run']} --release {saved['step']}"
+        for saved in checkpoints
+        if saved["held"]
+    ]
     return "\n".join(map(printable, lines))
 
 
@@ -64,6 +83,6 @@ def _row(saved: dict[str, Any]) -> tuple[str, ...]:
         str(saved["step"]),
         time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(saved["created"])),
         format_bytes(saved["bytes"]),
-        saved["status"] + aside,
+        saved["status"] + aside + (", held" if saved["held"] else ""),
         ", ".join(metrics),
     )

@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-import warnings
+from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ...schema.errors import (
     CheckpointNotFoundError,
     CorruptCheckpointError,
     InvalidArgumentError,
-    ResilientOptimWarning,
     UnsupportedFormatError,
+    warn,
 )
 from ...schema.snapshot import TensorRef
-from ...schema.text import printable
 from ...serialization.format.document import FlatSnapshot
-from ...serialization.format.filenames import SECTIONS, STEP_NAME
+from ...serialization.format.filenames import SECTIONS, STEP_NAME, step_name
 from ...serialization.format.manifest import MANIFEST
 from ...serialization.format.reader import Checkpoint
-from ...serialization.opening import locate, open_checkpoint, open_numbered
+from ...serialization.opening import locate, numbered, open_checkpoint, passing_over_damage
 from ...serialization.progress import progress
+from ...serialization.runs.holds import hold, is_held, release_hold
 from ...serialization.runs.listing import (
     CheckpointInfo,
     describe,
@@ -64,11 +65,13 @@ def verify(url: Location, *, storage_options: StorageOptions = None) -> dict[str
 
 
 def _newest_numbered(store: Store) -> Store | None:
-    """The checkpoint that a Trainer's `output_dir` stands for."""
+    """The last checkpoint that was committed in a Trainer's `output_dir`, damaged or not."""
     with suppress(ListingUnsupportedError):
         names = [entry.name for entry in store.entries()]
-        if MANIFEST not in names and (checkpoint := open_numbered(store, names)):
-            return checkpoint.store
+        for folder in numbered(store, names) if MANIFEST not in names else ():
+            if not folder.problem:
+                return folder.store
+            warn(f"Skipped {folder.title}. {folder.problem}")
     return None
 
 
@@ -111,6 +114,7 @@ def _not_found(store: Store) -> CheckpointNotFoundError:
     )
 
 
+@passing_over_damage
 def copy(
     source: Location,
     destination: Location,
@@ -141,17 +145,15 @@ def copy(
             raise _not_found(locate(source, storage_options))
         write_checkpoint(target, _as_flat(checkpoint), overwrite=overwrite)
         if STEP_NAME.fullmatch(target.name) and len(step_directories(target.parent())) > 1:
-            text = (
+            warn(
                 f"{target.url} is now the checkpoint written last in its run, so resume() will "
                 "take it unless given another step. `copy --all` keeps a run's history."
             )
-            warnings.warn(printable(text), ResilientOptimWarning, stacklevel=2)
         return [_copied(checkpoint, target)]
     copies, damaged = [], []
     for saved in reversed(latest_written(_run_at(source, storage_options))):
         if not saved.id:
-            text = f"Step {saved.step} was not copied. {saved.problem}"
-            warnings.warn(printable(text), ResilientOptimWarning, stacklevel=2)
+            warn(f"Step {saved.step} was not copied. {saved.problem}")
         elif not _is_copied(saved, directory := target.child(saved.store.name)):
             checkpoint = Checkpoint(saved.store)
             flat = _as_flat(checkpoint)
@@ -161,6 +163,9 @@ def copy(
                 copies.append(_copied(checkpoint, directory))
             except CorruptCheckpointError as error:
                 damaged.append(f"Step {saved.step} was not copied: {error}")
+                continue
+            if saved.held:
+                hold(directory, f"It was held in {saved.store.parent().url}.")
     if damaged:
         raise CorruptCheckpointError(" ".join([*damaged, "The sound steps were copied."]))
     return copies
@@ -207,13 +212,15 @@ def prune(
     best_metric: str = "loss",
     best_mode: str = "min",
     keep_optimizer_last: int | None = None,
+    release: int | Collection[int] = (),
     dry_run: bool = False,
     storage_options: StorageOptions = None,
 ) -> dict[str, Any]:
     """Apply a manager's retention rules to a run, and clear what dead saves left in it.
 
-    The newest checkpoint is verified first, and one that is damaged displaces no other. Returns
-    JSON data: the action and reason for each step, and the leftovers.
+    The newest checkpoint is verified first, and one that is damaged displaces no other. `release`
+    lets go of held steps, so that the rules apply to them. Returns JSON data: the action and reason
+    for each step, and the leftovers.
     """
     rules = Retention(keep_last, keep_every, keep_best, keep_optimizer_last, best_metric, best_mode)
     run, store = _run_at(url, storage_options), open_store(url, storage_options)
@@ -222,6 +229,14 @@ def prune(
             f"No checkpoint of {store.url} has the metric {best_metric!r}, so nothing was pruned. "
             "`roptim inspect` shows which there are."
         )
+    released = list(release) if isinstance(release, Collection) else [release]
+    for step in released:
+        if type(step) is not int or not is_held(store.child(step_name(step))):
+            held = ", ".join(str(saved.step) for saved in run if saved.held) or "none"
+            raise InvalidArgumentError(
+                f"Step {step!r} of {store.url} is not held, so nothing was changed. Held: {held}."
+            )
+    run = [replace(saved, held=False) if saved.step in released else saved for saved in run]
     verdicts = rules.judge(run)
     if any(verdict.action != "keep" for verdict in verdicts):
         verdicts = rules.judge(run, _damaged_newest(run))
@@ -229,10 +244,13 @@ def prune(
     if dry_run:
         leftovers = leftovers_in(store, step_directories(store), kept)
     else:
+        for step in released:
+            release_hold(store.child(step_name(step)))
         leftovers = collect_garbage(store, kept, apply_verdicts(verdicts), thorough=True)
     return {
         "run": store.url,
         "dry_run": dry_run,
+        "released": released,
         "steps": [{"step": s.step, "action": act, "reason": why} for s, act, why in verdicts],
         "leftovers": [{"file": f"{d.name}/{e.name}", "bytes": e.size} for d, e in leftovers],
     }
