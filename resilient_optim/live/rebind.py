@@ -32,9 +32,15 @@ def follow_edit(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) 
     before, now = TrainingState(optimizer), LiveModel(model)
     weights = now.weights(values=False)
     saved, params = _capture_before(before, now, weights)
-    matching = start_matching(
-        saved, Snapshot({}, weights={n: w for n, w in weights.items() if not w.buffer})
-    )
+    # A frozen tensor that the optimizer never held, such as a teacher's, continues nothing in it.
+    known = set(map(id, params.values()))
+    members = {
+        name: weight
+        for name, weight in weights.items()
+        if not weight.buffer
+        and (not weight.frozen or name in saved.weights or id(now.tensors[name]) in known)
+    }
+    matching = start_matching(saved, Snapshot({}, weights=members))
     for name, param in params.items():
         if id(param) in now.names:
             new = now.names[id(param)][0]
@@ -42,7 +48,7 @@ def follow_edit(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) 
                 without_wrappers(new) == without_wrappers(name) or name in now.names[id(param)]
             )
             matching.links[new] = Link((name,), "name" if same_name else "identity", confirmed=True)
-    matching.holds_weights = matching.is_live = True
+    matching.holds_weights = matching.is_related = matching.is_live = True
     rules = migrate if isinstance(migrate, Rules) else Rules()
     match(matching, rules)
 

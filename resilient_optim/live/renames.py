@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -58,8 +59,9 @@ def _without_storage(module: nn.Module) -> nn.Module:
     children = module._modules.items()
     vars(copy)["_modules"] = {k: m if m is None else _without_storage(m) for k, m in children}
     # A hook that takes its module must be given the copy.
+    hooks: dict[int, Any] = dict(module._load_state_dict_pre_hooks)
     vars(copy)["_load_state_dict_pre_hooks"] = {
-        key: type(hook)(hook.hook, copy) if getattr(hook, "with_module", False) else hook  # type: ignore[attr-defined, call-arg]
-        for key, hook in module._load_state_dict_pre_hooks.items()
+        key: type(hook)(hook.hook, copy) if getattr(hook, "with_module", False) else hook
+        for key, hook in hooks.items()
     }
     return copy

@@ -15,7 +15,7 @@ from ..tensors.refs import row_chunks
 from .matching.fingerprint import forms, is_distinctive
 from .matching.links import Matching
 from .matching.routes import Route
-from .matching.similarity import Likeness, resolution
+from .matching.similarity import Likeness
 from .names import module_of, role_of, without_wrappers
 
 
@@ -81,6 +81,13 @@ class _Judge:
             if source in matching.trained
             and not (matching.live[name].frozen or matching.saved[source].frozen)
         }
+        self.frozen = {
+            name: None
+            for name, source in self.sources.items()
+            if matching.saved[source].frozen
+            and source not in matching.trained
+            and is_distinctive(matching.live[name])
+        }
         self.merged: set[str] = set()
         """The modules whose frozen weight changed beneath an adapter."""
 
@@ -101,13 +108,15 @@ class _Judge:
             if self._is_like_training(trained_on, changed):
                 return deliberate + replaced, changed
             return deliberate + changed, []
-        peers = [seen[name] for name in self.trained if seen[name].is_found and seen[name].spread]
-        if 2 * sum(likeness.is_close for likeness in peers) <= len(peers):
-            return deliberate, []
-        return deliberate + [name for name in replaced if name in self.resized], replaced
+        found = [name for name in self.trained if seen[name].is_found]
+        peers = [seen[name].is_close for name in found if is_distinctive(matching.live[name])]
+        doubtful = replaced if 2 * sum(peers) > len(peers) else []
+        if 2 * sum(seen[name].is_close for name in self.frozen) > len(self.frozen):
+            doubtful += [n for n in suspects if n in self.frozen and seen[n].kind == "unrelated"]
+        return deliberate + [name for name in doubtful if name in self.resized], doubtful
 
     def _merged(self, suspects: list[str]) -> list[str]:
-        """Frozen weights that differ a little, under adapters and nowhere else."""
+        """Frozen weights that differ under adapters, while most others are the same."""
         matching = self.matching
         adapted = {
             module
@@ -115,33 +124,37 @@ class _Judge:
             if len(matching.saved[name].shape) > 1
             for module in _ancestors(name)
         }
-        frozen = [
+        frozen = [name for name in self.frozen if _module(self.sources[name]) not in adapted]
+        others = [self.seen[name].kind == "same" for name in frozen]
+        if 2 * sum(others) < len(others):
+            return []
+        return [
             name
             for name in suspects
-            if matching.saved[self.sources[name]].frozen
-            and self.sources[name] not in matching.trained
-            and self.seen[name].kind == "related"
+            if name in self.frozen
+            and _module(self.sources[name]) in adapted
+            and (others or self.seen[name].kind == "related")
         ]
-        merged = [name for name in frozen if _module(self.sources[name]) in adapted]
-        return merged if len(merged) == len(frozen) else []
 
     def _among_untouched(self, suspects: list[str]) -> list[str]:
         """The suspects, if at least as many trained tensors have exactly their saved values."""
         seen, matching = self.seen, self.matching
-        same = [name for name in self.trained if seen[name].kind == "same" and seen[name].spread]
+        same = [name for name in self.trained if seen[name].kind == "same"]
+        same = [name for name in same if is_distinctive(matching.live[name])]
         if not same or matching.is_new:
             return []
         # Steps below the rounding of 16-bit weights show only in the smallest tensors.
-        rounding = statistics.median(
-            seen[name].spread * resolution(matching.live[name].dtype) for name in same
-        )
-        copies = {forms(matching.live[name])[0] for name in same if forms(matching.live[name])}
+        rounding = statistics.median(seen[name].rounding for name in same)
+        copies = {forms(matching.live[name])[0] for name in same}
         changed = [
             name
             for name in suspects
-            if not 0 < seen[name].drift <= rounding and copies.isdisjoint(self._frozen_form(name))
+            if not 0 < seen[name].drift <= max(rounding / 2, seen[name].rounding / 2)
+            and copies.isdisjoint(self._frozen_form(name))
         ]
-        count = sum(name in self.trained for name in changed)
+        if not changed:
+            return []
+        count = sum(name in self.trained for name in suspects)
         moving = (name for name in same if self._was_moving(self.sources[name]))
         return changed if all(next(moving, None) for _ in range(max(count, 1))) else []
 

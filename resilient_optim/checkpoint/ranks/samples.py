@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor
 
-from ...migration.matching.fingerprint import fingerprint, sample_of_rows
+from ...migration.matching.fingerprint import fingerprint, real, sample_of_rows
 from ...schema.snapshot import Weight
 from ...tensors.refs import MemoryRef
 
@@ -25,8 +25,7 @@ def own_samples(weights: Mapping[str, Weight], rank: int) -> Samples:
         if isinstance(ref, MemoryRef) and ref.region and rank in ref.region.holders[0]:
             values = sample_of_rows(ref, ref.region.rows)
             if len(values):
-                values = torch.view_as_real(values) if values.is_complex() else values
-                data = base64.b64encode(values.float().numpy().tobytes()).decode()
+                data = base64.b64encode(real(values).numpy().tobytes()).decode()
                 samples[name] = ref.region.rows.start, data
     return samples
 

@@ -50,16 +50,17 @@ class _Slices:
         found, tied = np.full(len(live), NONE), np.zeros(len(live), bool)
         # Any edit may add constant slices, so they identify nothing.
         telling = (live != live[:, :1]).any(1) | (live.shape[1] == 1)
-        for attempt in range(3):  # each source that is taken makes the other choices easier
+        for attempt in range(6):  # each source that is taken makes the other choices easier
             rows = np.flatnonzero((found < 0) & telling)
             free = np.setdiff1d(np.arange(len(saved)), found)
             if not (len(rows) and len(free)):
                 break
             best, second = nearest(live[rows], saved[free], self.eps)
             rows, best, second = rows[best >= 0], free[best[best >= 0]], second[best >= 0]
-            rival = saved[free[second]]
-            clear = (second < 0) | (evidence(live[rows], saved[best], rival, self.eps) >= SUPPORTED)
-            strong = self.resemblance(rows, best) >= SUPPORTED + math.log2(len(free))
+            bits, alone, second = self.resemblance(rows, best), second < 0, free[second]
+            lead = evidence(live[rows], saved[best], saved[second], self.eps)
+            clear = alone | (np.maximum(lead, bits - self.resemblance(rows, second)) >= SUPPORTED)
+            strong = bits >= SUPPORTED + math.log2(len(free))
             apart = distance(live[rows], saved[best])
             tied[rows] = ~clear & (strong | (apart == 0))
             chosen = clear & strong
@@ -85,17 +86,21 @@ class _Slices:
         known, used = np.flatnonzero(found >= 0), set(found.tolist())
         noise = 2 * np.quantile(distance(self.live[known], self.saved[found[known]]), 0.95)
         rows = np.flatnonzero(found < 0)
-        options = []
+        options, bits = [], []
         for side in (-1, 0):
             beside = known[(np.searchsorted(known, rows) + side).clip(0, len(known) - 1)]
             tried = rows + found[beside] - beside
             inside = tried.clip(0, len(self.saved) - 1)
-            fits = distance(self.live[rows], self.saved[inside]) <= noise
-            fits |= self.resemblance(rows, inside) >= SUPPORTED
-            options.append(np.where(fits & (tried == inside), tried, NONE).tolist())
-        for row, *sources in zip(rows.tolist(), *options, strict=True):
-            if len(unused := set(sources) - used - {NONE}) == 1:
-                found[row] = source = unused.pop()
+            bits.append(self.resemblance(rows, inside))
+            fits = (bits[-1] >= SUPPORTED) | (
+                distance(self.live[rows], self.saved[inside]) <= noise
+            )
+            options.append(np.where(fits & (tried == inside), tried, NONE))
+        for side in (0, 1):
+            options[side][bits[1 - side] - bits[side] >= SUPPORTED] = NONE
+        for at in np.argsort(-np.maximum(*bits), kind="stable"):
+            if len(unused := {int(tried[at]) for tried in options} - used - {NONE}) == 1:
+                found[rows[at]] = source = unused.pop()
                 used.add(source)
 
     def is_significant(self, found: Array, usual: Array, usual_fits: bool) -> bool:

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from ...schema.text import first_few
 from ..names import without_wrappers
-from .fingerprint import is_distinctive
 from .links import Matching
 from .routes import Assumption, Route
 
@@ -86,7 +85,7 @@ def _mark_stacks(matching: Matching, routes: Mapping[str, Route]) -> list[str]:
     changed = {}
     for name, route in routes.items():
         likeness, link = route.likeness, route.link
-        found = likeness and likeness.is_close and is_distinctive(matching.live[name])
+        found = likeness and likeness.is_close and not route.is_identity and not route.assumption
         exact = likeness and likeness.kind == "same"
         if link.basis == "rule":
             continue

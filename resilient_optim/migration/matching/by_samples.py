@@ -8,22 +8,31 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
 import numpy as np
+import torch
 
 from ...schema.snapshot import Weight
+from ...tensors.refs import is_whole
 from ..names import role_of
-from .fingerprint import forms, has_values_of, is_distinctive, recorded
+from .fingerprint import RECORDED, forms, has_values_of, is_distinctive, real, recorded, sample
 from .links import Link, Matching
-from .nearest import nearest
+from .nearest import NONE, nearest
 from .similarity import SIGNIFICANT, Array, Likeness, evidence, likenesses, resemblance, resolution
+
+_MORE = 4096
+_BUDGET = 1 << 26
+"""The saved elements that may be read to settle ties."""
 
 
 class SampleMatcher:
     def __init__(self, matching: Matching) -> None:
         self.matching = matching
+        self._budget = _BUDGET
+        self._tied: set[str] = set()
+        """Live tensors that another saved tensor of their kind fits as well as their source."""
         self.live = {name: recorded(weight) for name, weight in matching.live.items()}
         # A saved tensor with hashes alone has the sample of a live one with the same hash.
         equal = {(w.shape, *forms(w)[:1]): self.live[name] for name, w in matching.live.items()}
@@ -53,7 +62,7 @@ class SampleMatcher:
                 batch, likenesses(ours, theirs, resolution(*dtypes)), strict=True
             ):
                 if has_values_of(matching.live[name], matching.saved[source]):
-                    likeness = Likeness("same", 0.0, likeness.spread)
+                    likeness = Likeness("same", 0.0, likeness.spread, likeness.rounding)
                 matching.likeness[name, source] = likeness
 
     def link(self, by_name: Mapping[str, Link]) -> None:
@@ -62,13 +71,19 @@ class SampleMatcher:
         own = {n: link.source for n, link in by_name.items() if n not in matching.links}
         self.compare(own.items())
         self._judge_model()
-        held = {name: source for name, source in own.items() if self.shows(name, source)}
+        taken = self._taken()
+        held = {n: s for n, s in own.items() if s not in taken and self.shows(n, s)}
         for key in (_role_and_shape, lambda name, weight: weight.shape):
             wanted = self._challengers(key, held, own)
             held = self._settle(wanted, held, own)
+        held = self._without_relatives(held, own)
         moves = {name: source for name, source in held.items() if source != own.get(name)}
         self.compare(moves.items())
+        twins = Counter((role_of(name), data) for name, data in self.saved.items())
         for name, source in held.items():
+            tied = name in self._tied or twins[role_of(source), self.saved[source]] > 1
+            if tied and name not in moves:
+                continue  # its neighbours decide, or else its name
             basis = "weights" if name in moves else by_name[name].basis
             matching.links[name] = Link((source,), basis, confirmed=True)
         found = [matching.likeness[pair] for pair in held.items() if pair[1] in matching.trained]
@@ -106,15 +121,19 @@ class SampleMatcher:
         for name, weight in matching.live.items():
             roles[role_of(name), len(weight.shape)].append(weight)
         constant = {
-            role: resolution(weights[0].dtype)
+            role: weights
             for role, weights in roles.items()
-            if len(weights) > 1 and all(forms(w) and not is_distinctive(w) for w in weights)
+            if all(forms(w) and not is_distinctive(w) for w in weights)
         }
+        reset = []
         for name in trained:
-            eps = constant.get((role_of(name), len(matching.saved[name].shape)))
-            if eps and self.saved[name]:
+            weights = constant.get((role_of(name), len(matching.saved[name].shape)))
+            if weights and self.saved[name]:
                 (values,) = _rows(self.saved, [name])
-                matching.is_new |= bool(np.ptp(values) > eps * np.abs(values).max())
+                if np.ptp(values) > resolution(weights[0].dtype) * np.abs(values).max():
+                    reset.append(len(weights))
+        vectors = sum(len(matching.saved[name].shape) == 1 for name in trained)
+        matching.is_new = max(reset, default=0) > 1 or len(reset) > max(1, vectors / 2)
 
     def _challengers(
         self, key: Callable[[str, Weight], Hashable], held: dict[str, str], own: dict[str, str]
@@ -136,24 +155,38 @@ class SampleMatcher:
             dtypes = {matching.live[n].dtype for n in names}
             eps = resolution(*dtypes | {matching.saved[s].dtype for s in sources})
             ours, theirs = _rows(self.live, names), _rows(self.saved, sources)
-            best, second = nearest(ours, theirs, eps)
-            bits = resemblance(ours, theirs[best], eps) - math.log2(len(names) * len(sources))
-            bits = np.where(
-                second < 0,
-                bits,
-                np.minimum(bits, evidence(ours, theirs[best], theirs[second], eps)),
-            )
-            for index in np.flatnonzero((best >= 0) & (bits >= SIGNIFICANT)):
-                name, source = names[index], sources[best[index]]
-                if source == held.get(name):
-                    continue
-                if name in held:
+            own_rows = {source: index for index, source in enumerate(sources)}
+            incumbents = np.array([own_rows.get(held.get(name, ""), NONE) for name in names])
+            best, margins = _best(ours, theirs, incumbents, eps)
+            if (margins < SIGNIFICANT).any() and (more := self._more_values(names, sources)):
+                best, margins = _best(*more, incumbents, eps)
+            for index in np.flatnonzero(best >= 0):
+                name, source, margin = names[index], sources[best[index]], margins[index]
+                if name in held and incumbents[index] == NONE:
                     (incumbent,) = _rows(self.saved, [held[name]])
-                    if evidence(ours[index], theirs[best[index]], incumbent, eps) < SIGNIFICANT:
-                        continue
-                wanted[name] = source
+                    margin = min(margin, evidence(ours[index], theirs[best[index]], incumbent, eps))
+                if margin < SIGNIFICANT and key is _role_and_shape:
+                    self._tied.add(name)
+                elif margin >= SIGNIFICANT and source != held.get(name):
+                    wanted[name] = source
         self.compare(wanted.items())
         return self._without_other_causes(wanted, held, own)
+
+    def _more_values(self, names: list[str], sources: list[str]) -> tuple[Array, Array] | None:
+        """Larger samples, to settle ties between copies that have drifted apart."""
+        ours = [self.matching.live[name] for name in names]
+        theirs = [self.matching.saved[source] for source in sources]
+        refs = [w.values for w in ours + theirs if w.values is not None and is_whole(w.values)]
+        size = math.prod(ours[0].shape)
+        # Copies that are still equal on one side stay tied, whatever is read.
+        distinct = [len({forms(weight)[0] for weight in side}) for side in (ours, theirs)]
+        if distinct[1] < 2 or (distinct[0] == 1 < len(ours)) or size <= RECORDED:
+            return None
+        if len(refs) < len(ours + theirs) or size * len(theirs) > self._budget:
+            return None
+        self._budget -= size * len(theirs)
+        values = torch.stack([real(sample(ref, _MORE)) for ref in refs]).nan_to_num(0.0, 0.0, 0.0)
+        return values[: len(ours)].numpy(), values[len(ours) :].numpy()
 
     def _without_other_causes(
         self, wanted: dict[str, str], held: dict[str, str], own: dict[str, str]
@@ -199,15 +232,36 @@ class SampleMatcher:
             challengers[wanted[name]].append(name)
         moves = dict(wanted)
         accounted = [source for name, source in held.items() if name not in wanted]
-        accounted += self.matching.taken()
+        accounted += self._taken()
         for source in accounted:
             for name in challengers.pop(source, ()):
                 del moves[name]
                 accounted += [held[name]] if name in held else []
         # A tensor whose own name went to another is a copy of its challenger after all.
-        gone = set(moves.values()) | self.matching.taken()
+        gone = set(moves.values()) | self._taken()
         copies = {n: s for n, s in wanted.items() if n not in held and own.get(n) in gone}
         return held | copies | moves
+
+    def _without_relatives(self, held: dict[str, str], own: dict[str, str]) -> dict[str, str]:
+        """A new part that merely resembles one still in place, as a teacher does, is no copy."""
+        matching = self.matching
+
+        def is_alike(name: str, source: str) -> bool:
+            live, saved = matching.live[name], matching.saved[source]
+            same_kind = role_of(name) == role_of(source) and live.frozen == saved.frozen
+            return same_kind or own.get(name) == source or has_values_of(live, saved)
+
+        claimed = {source for name, source in held.items() if is_alike(name, source)}
+        claimed |= self._taken()
+        for name, source in own.items():
+            likeness = matching.likeness.get((name, source))
+            if name not in held and not (likeness and likeness.kind == "unrelated"):
+                claimed.add(source)
+        return {n: s for n, s in held.items() if s not in claimed or is_alike(n, s)}
+
+    def _taken(self) -> set[str]:
+        """The saved tensors that a rule has placed, or that are the same live objects."""
+        return {s for link in self.matching.links.values() if not link.copy for s in link.sources}
 
     def _places(self) -> tuple[dict[str, int], dict[str, int]]:
         """For each live and each saved tensor, the number of matrix entries declared before it."""
@@ -217,6 +271,22 @@ class SampleMatcher:
             return dict(zip(weights, itertools.accumulate(sizes, initial=0), strict=False))
 
         return places(self.matching.live), places(self.matching.saved)
+
+
+def _best(ours: Array, theirs: Array, incumbents: Array, eps: float) -> tuple[Array, Array]:
+    """Each row's nearest source if it is related, and its lead on the runner-up and incumbent."""
+    best, second = nearest(ours, theirs, eps)
+    bits = resemblance(ours, theirs[best], eps) - math.log2(len(ours) * len(theirs))
+    best = np.where(bits >= SIGNIFICANT, best, NONE)
+    leads = [
+        np.where(
+            (best < 0) | (rivals < 0) | (rivals == best),
+            np.inf,
+            evidence(ours, theirs[best], theirs[rivals], eps),
+        )
+        for rivals in (second, incumbents)
+    ]
+    return best, np.minimum(*leads)
 
 
 def _role_and_shape(name: str, weight: Weight) -> Hashable:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from bisect import bisect_left, insort
+from bisect import bisect_left
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -82,6 +82,8 @@ class _Hint(NamedTuple):
     """An index map that the values of one tensor showed."""
 
     position: int
+    order: int
+    """How many tensors had been examined before that one."""
     name: str
     axis: int
     indices: Tensor
@@ -94,17 +96,28 @@ class SliceMatcher:
         self.matching = matching
         self._small = sum(math.prod(w.shape) for w in matching.live.values()) <= _SMALL_MODEL
         self._positions = {name: position for position, name in enumerate(matching.live)}
+        self._examined: dict[str, int] = {}
         self._hints: dict[tuple[int, int], list[_Hint]] = defaultdict(list)
         """By the lengths of the axis before and after, in the model's order."""
 
-    def hints_for(self, name: str, old: Shape) -> list[list[_Hint]]:
+    def has_later_hints(self, name: str, old: Shape, route: Route) -> bool:
+        """Whether maps that were found after this route's own differ from them."""
+        maps = route.source_maps[0].maps if len(route.source_maps) == 1 else []
+        return any(
+            hint.order >= self._examined.get(name, math.inf) and not same_map(hint.indices, indices)
+            for near, indices in zip(self._hints_for(name, old), maps, strict=False)
+            for hint in near
+        )
+
+    def _hints_for(self, name: str, old: Shape) -> list[list[_Hint]]:
         """For each axis the nearest distinct maps of the same lengths, earlier tensors' first."""
         found = []
-        for lengths in zip(old, self.matching.live[name].shape, strict=True):
+        for lengths in zip(old, self.matching.live[name].shape, strict=False):
             hints = self._hints.get(lengths, [])
             at = bisect_left(hints, self._positions[name], key=lambda hint: hint.position)
             near: list[_Hint] = []
-            for hint in [*hints[max(at - 2, 0) : at][::-1], *hints[at : at + 1]]:
+            after = [hint for hint in hints[at : at + 3] if hint.name != name]
+            for hint in [*hints[max(at - 2, 0) : at][::-1], *after[:1]]:
                 if not any(same_map(hint.indices, other.indices) for other in near):
                     near.append(hint)
             found.append(near)
@@ -112,10 +125,11 @@ class SliceMatcher:
 
     def examine(self, name: str, route: Route) -> None:
         """Set the route's likeness, and its maps where the values or a neighbour show them."""
+        self._examined.setdefault(name, len(self._examined) + 1)
         source_map = route.source_maps[0]
         saved, live = self.matching.saved[source_map.source], self.matching.live[name]
         old = saved.shape[::-1] if source_map.transposed else saved.shape
-        usual, hints = source_map.maps, self.hints_for(name, old)
+        usual, hints = source_map.maps, self._hints_for(name, old)
         pair = _comparable(saved, live)
         if route.is_identity:
             route.likeness = self.matching.likeness.get((name, source_map.source))
@@ -211,9 +225,7 @@ class SliceMatcher:
             [*maps[:axis], hint.indices, *maps[axis + 1 :]]
             for axis, near in enumerate(hints)
             for hint in near
-            if maps[axis] is None
-            and hint.name != name
-            and name.startswith(module_of(module_of(hint.name)))
+            if maps[axis] is None and name.startswith(module_of(module_of(hint.name)))
         ]
 
     @staticmethod
@@ -233,8 +245,11 @@ class SliceMatcher:
     def _remember(self, name: str, old: Shape, maps: Maps) -> None:
         for axis, (before, indices) in enumerate(zip(old, maps, strict=True)):
             if indices is not None:
-                hint = _Hint(self._positions[name], name, axis, indices)
-                insort(self._hints[before, len(indices)], hint, key=lambda hint: hint.position)
+                hint = _Hint(self._positions[name], self._examined[name] - 1, name, axis, indices)
+                hints = self._hints[before, len(indices)]
+                at = bisect_left(hints, hint.position, key=lambda hint: hint.position)
+                again = [h.name for h in hints[at : at + 1] if h.axis == axis] == [name]
+                hints[at : at + again] = [hint]
 
 
 def _is_its_bias(name: str, hint: _Hint) -> bool:

@@ -31,8 +31,8 @@ def sample_indices(size: int, count: int = SAMPLE) -> Tensor:
     return k * size // count + (k * k * 2654435761) % (size // count)
 
 
-def sample(ref: TensorRef) -> Tensor:
-    indices = sample_indices(math.prod(ref.shape))
+def sample(ref: TensorRef, count: int = SAMPLE) -> Tensor:
+    indices = sample_indices(math.prod(ref.shape), count)
     samples = []
     for rows in [None] if ref.borrowed else row_chunks(ref.shape):
         values = ref.read(rows)
@@ -54,10 +54,13 @@ def sample_of_rows(ref: TensorRef, rows: range) -> Tensor:
     return values.take(here.to(values.device)).cpu()
 
 
+def real(values: Tensor) -> Tensor:
+    return (torch.view_as_real(values).flatten() if values.is_complex() else values).float()
+
+
 def fingerprint(values: Tensor) -> str:
     """Hash a sample as it is, and rounded to bf16 and to fp16, so that a cast still matches."""
-    values = torch.view_as_real(values).flatten() if values.is_complex() else values
-    values = values.float()
+    values = real(values)
     if len(values) == 0:
         return CONSTANT
     array = values.numpy()
@@ -103,4 +106,7 @@ def is_distinctive(weight: Weight) -> bool:
 
 def has_values_of(live: Weight, saved: Weight) -> bool:
     """Whether `live` has the values of `saved`, perhaps cast to a narrower type."""
-    return live.shape == saved.shape and any(form in forms(saved) for form in forms(live)[:1])
+    # A norm that has hardly trained rounds to its constant start, which is not its value.
+    cast = is_distinctive(live) or live.dtype.endswith("float16")
+    wanted = forms(saved)[: 3 if cast else 1]
+    return live.shape == saved.shape and any(form in wanted for form in forms(live)[:1])

@@ -59,7 +59,7 @@ class Matching:
     is_new: bool = False
     """Some kind of tensor that was trained is constant in every layer, as it is at the start."""
     kept_places: bool = False
-    """All that was recognised is where it was in the order of declaration, as one seed leaves it."""
+    """All that was recognised has its old place in the order of declaration, as with one seed."""
     is_live: bool = False
     """The saved side is the live optimizer, as in `rebind`, and not a checkpoint."""
 

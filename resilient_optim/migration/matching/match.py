@@ -171,6 +171,7 @@ def _search(matching: Matching, by_name: dict[str, Link]) -> bool:
             continue  # nothing suggests that it moved
         role = split_indices(name)[0]
         alike = [source for source in spare if split_indices(source)[0] == role] or spare
+        alike = [source for source in alike if matching.saved[source].frozen == weight.frozen]
         for source in sorted(alike, key=lambda source: source != own)[:_CANDIDATES]:
             budget -= max(math.prod(weight.shape), math.prod(matching.saved[source].shape), 1 << 18)
             if budget < 0:

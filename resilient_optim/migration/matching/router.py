@@ -44,8 +44,8 @@ class Router:
         routes = {name: self._route(name, links[name]) for name in order}
         for name, route in routes.items():
             old = self._old_shape(name, route.link.source)
-            unsettled = route.assumption or (route.likeness and not route.likeness.is_close)
-            if unsettled and len(old) > 1 and any(self.values.hints_for(name, old)):
+            unsettled = route.assumption or (route.likeness and route.likeness.kind != "same")
+            if unsettled and len(old) > 1 and self.values.has_later_hints(name, old, route):
                 routes[name] = self._route(name, route.link)  # a later tensor may show its maps
         refuse_rules(self.problems)
         return routes

@@ -46,13 +46,13 @@ def distance(a: Array, b: Array) -> Array:
     return np.asarray(np.einsum("...i,...i->...", difference, difference))
 
 
-def evidence(values: Array, candidate: Array, rival: Array, eps: float | Array) -> Array:
+def evidence(values: Array, candidate: Array, rival: Array, eps: float) -> Array:
     """The bits for the candidate against the rival, along the last axis; 0 if it is no nearer.
 
-    No distance counts as less than the rounding error, and `n` shrinks where a few values carry
+    No distance counts as less than one rounding error, and `n` shrinks where a few values carry
     the rival's distance (Satterthwaite), so neither equality nor an outlier proves too much.
     """
-    rounding = distance(values, np.zeros(1)) * np.square(eps) / 16 + 1e-60
+    rounding = distance(values, np.zeros(1)) * eps**2 / (4 * values.shape[-1]) + 1e-60
     errors = np.square(np.subtract(values, rival, dtype=np.float64))
     total = errors.sum(-1)
     n = np.minimum(3 * total**2 / (np.square(errors).sum(-1) + 1e-300), (errors > 0).sum(-1))
@@ -60,9 +60,7 @@ def evidence(values: Array, candidate: Array, rival: Array, eps: float | Array) 
     return np.where(a < b, n / 2 * np.log2((a + b) ** 2 / (4 * a * b)), 0.0)
 
 
-def resemblance(
-    values: Array, candidate: Array, eps: float | Array, centre: Array | None = None
-) -> Array:
+def resemblance(values: Array, candidate: Array, eps: float, centre: Array | None = None) -> Array:
     """The bits against chance. The mirror is at `centre`, by default the mean of the values."""
     centre = values.mean(-1, keepdims=True, dtype=np.float64) if centre is None else centre
     return evidence(values, candidate, 2 * centre - candidate, eps)
@@ -76,6 +74,8 @@ class Likeness(NamedTuple):
     """Of the difference."""
     spread: float = 0.0
     """Of the saved values, about their mean."""
+    rounding: float = 0.0
+    """The spacing of the dtype at the size of the saved values."""
     masked: bool = False
     """Values of ordinary size are now zero, while the rest hardly moved."""
     uneven: bool = False
@@ -90,7 +90,7 @@ class Likeness(NamedTuple):
         return self.is_found and 2 * self.drift <= self.spread
 
 
-def likenesses(live: Array, saved: Array, eps: float | Array) -> list[Likeness]:
+def likenesses(live: Array, saved: Array, eps: float) -> list[Likeness]:
     """The likeness of each row of `live` to that of `saved`. The caller decides on "same"."""
     live, saved = live.astype(np.float64), saved.astype(np.float64)
     bits, errors, count = resemblance(live, saved, eps), np.square(live - saved), live.shape[1]
@@ -103,5 +103,12 @@ def likenesses(live: Array, saved: Array, eps: float | Array) -> list[Likeness]:
     uneven = errors.max(1) > np.maximum(spread**2 / 4, 50 * np.median(errors, 1))
     unrelated = (bits < SUPPORTED) & (count >= _ENOUGH)
     kinds = np.where(bits >= SIGNIFICANT, "related", np.where(unrelated, "unrelated", "unclear"))
-    columns = (kinds, np.sqrt(errors.mean(1)), spread, masked, uneven)
+    columns = (
+        kinds,
+        np.sqrt(errors.mean(1)),
+        spread,
+        eps * np.hypot(spread, saved.mean(1)),
+        masked,
+        uneven,
+    )
     return [Likeness(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]
