@@ -16,6 +16,7 @@ from torch import nn
 from ..checkpoint.loading import load
 from ..checkpoint.ranks.coordinator import ProcessGroup
 from ..checkpoint.saving import save
+from ..live.interrupts import whole_load
 from ..migration.groups import Policy
 from ..migration.report import Report
 from ..schema.errors import CheckpointNotFoundError, InvalidArgumentError
@@ -100,22 +101,23 @@ class ResilientAccelerator(Accelerator):
         )
         objects = named.schedulers | self._stateful(loaders=ours)
         registered = {} if ours else self._read_registered(source)
-        report = load(
-            source.url,
-            named.optimizers,
-            model,
-            extras=_joined(objects | (self._registered() if ours else {}), extras),
-            migrate=migrate,
-            hyperparameters=hyperparameters,
-            storage_options=storage_options,
-        )
-        self.step, config.iteration = report.extras.pop(_STEP, self.step), iteration
-        if extras is not None:
-            extras.update({key: report.extras[key] for key in extras if key in report.extras})
-        if not ours:
-            self._load_the_rest(source, registered, report)
-        for hook in self._load_model_state_pre_hook.values():
-            hook(list(self._models), source.url)
+        with whole_load():
+            report = load(
+                source.url,
+                named.optimizers,
+                model,
+                extras=_joined(objects | (self._registered() if ours else {}), extras),
+                migrate=migrate,
+                hyperparameters=hyperparameters,
+                storage_options=storage_options,
+            )
+            self.step, config.iteration = report.extras.pop(_STEP, self.step), iteration
+            if extras is not None:
+                extras.update({key: report.extras[key] for key in extras if key in report.extras})
+            if not ours:
+                self._load_the_rest(source, registered, report)
+            for hook in self._load_model_state_pre_hook.values():
+                hook(list(self._models), source.url)
         return report
 
     # What there is to save

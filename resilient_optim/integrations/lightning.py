@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import io
 import os
+import re
+import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -21,6 +23,7 @@ from torch import Tensor
 from ..checkpoint.loading import load
 from ..checkpoint.saving import save
 from ..live.model import LiveModel
+from ..live.restore import not_asked_for
 from ..migration.groups import Policy
 from ..migration.report import Report
 from ..schema.errors import InvalidArgumentError, UnsupportedFormatError
@@ -147,17 +150,23 @@ class ResilientStrategyMixin(_Base):
         named = multi_optimizer.for_loading(
             self._source, self.optimizers, self._schedulers(), self._module, self._storage_options
         )
-        report = self.resume_report = load(
-            self._source,
-            named.optimizers,
-            self._module,
-            extras=named.schedulers,
-            weights=self._weights_pending,
-            migrate=self._migrate,
-            hyperparameters=self._hyperparameters,
-            storage_options=self._storage_options,
-        )
-        report.extras.clear()  # Lightning has loaded them already
+        # Lightning has loaded the rest of its dictionary, such as a callback's copy of the model.
+        taken = {not_asked_for(name): name for name in [_EXTRA, *checkpoint]}
+        with warnings.catch_warnings():
+            for text in taken:
+                warnings.filterwarnings("ignore", re.escape(text))
+            report = self.resume_report = load(
+                self._source,
+                named.optimizers,
+                self._module,
+                extras=named.schedulers,
+                weights=self._weights_pending,
+                migrate=self._migrate,
+                hyperparameters=self._hyperparameters,
+                storage_options=self._storage_options,
+            )
+        report.warnings = [text for text in report.warnings if text not in taken]
+        report.extras = {k: v for k, v in report.extras.items() if k not in taken.values()}
         checkpoint["lr_schedulers"].clear()  # or it would load them again, by position
         if self.is_global_zero and set(report.counts()) - {"kept"}:
             print(report)

@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 import random
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from ..schema.errors import MismatchError
-from ..tensors.portable import from_portable, to_portable
+
+_TRAINED = (torch.nn.Module, torch.optim.Optimizer)
 
 
 class Accessor(NamedTuple):
@@ -22,6 +27,8 @@ class Accessor(NamedTuple):
 def accessor(item: Any) -> Accessor | None:
     """How to get and set an object's state; None for plain data."""
     if hasattr(item, "state_dict") and hasattr(item, "load_state_dict"):
+        if _is_scheduler(item):
+            return scheduler_accessor(item)
         return Accessor(item.state_dict, item.load_state_dict)
     if isinstance(item, torch.Generator | np.random.RandomState):
         return Accessor(item.get_state, item.set_state)
@@ -31,6 +38,63 @@ def accessor(item: Any) -> Accessor | None:
         bits = item.bit_generator
         return Accessor(lambda: bits.state, lambda state: setattr(bits, "state", state))
     return None
+
+
+def _is_scheduler(item: Any) -> bool:
+    optimizer = getattr(getattr(item, "scheduler", item), "optimizer", None)
+    return optimizer is not None and hasattr(item, "state_dict") and not isinstance(item, _TRAINED)
+
+
+def scheduler_accessor(item: Any) -> Accessor:
+    """Torch's base class puts every attribute in the state, functions and other schedulers too.
+
+    Here a scheduler in there is replaced by its state, and a function by None: it stays the live
+    one, as a `LambdaLR`'s do.
+    """
+
+    def is_code(value: Any) -> bool:
+        optimizer = value is not None and value is getattr(item, "optimizer", None)
+        return optimizer or inspect.isroutine(value) or isinstance(value, partial)
+
+    def stored(value: Any) -> Any:
+        if type(value) is dict:
+            return {key: stored(member) for key, member in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(stored, value))
+        if is_code(value):
+            return None
+        return scheduler_accessor(value).get() if _is_scheduler(value) else value
+
+    def revived(value: Any, live: Any) -> Any:
+        if type(value) is type(live) is dict:
+            return {key: revived(member, live.get(key)) for key, member in value.items()}
+        if type(value) is type(live) and type(live) in (list, tuple) and len(value) == len(live):
+            return type(value)(map(revived, value, live))
+        if is_code(live):
+            return live
+        if _is_scheduler(live):
+            scheduler_accessor(live).set(value)
+            return live
+        return value
+
+    return Accessor(
+        lambda: stored(item.state_dict()),
+        lambda state: item.load_state_dict(revived(state, item.state_dict())),
+    )
+
+
+def copied(value: Any) -> Any:
+    """A copy of the collections and tensors in a value. Any other object in it is shared."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if isinstance(value, dict | list | deque):
+        result = copy.copy(value)
+        for key, member in value.items() if isinstance(value, dict) else enumerate(value):
+            result[key] = copied(member)
+        return result
+    if type(value) is tuple:
+        return tuple(map(copied, value))
+    return value.copy() if isinstance(value, np.ndarray | set) else value
 
 
 def fill_in_place(item: Any, value: Any) -> bool:
@@ -81,12 +145,25 @@ class Generators:
 
 
 @contextmanager
+def preserved(dicts: Iterable[dict[str, Any]]) -> Iterator[None]:
+    """After the block, each dict holds the very objects that it held before."""
+    before = [(live, dict(live)) for live in dicts]
+    try:
+        yield
+    finally:
+        for live, held in before:
+            for key in live.keys() - held.keys():
+                del live[key]
+            live.update(held)
+
+
+@contextmanager
 def all_or_none() -> Iterator[Callable[[str, Accessor, Any], None]]:
     """Yield `load(title, accessor, state)`. If the block fails, every load so far is undone."""
     undo: list[tuple[Accessor, Any]] = []
 
     def load(title: str, access: Accessor, state: Any) -> None:
-        undo.append((access, from_portable(to_portable(access.get(), title))))
+        undo.append((access, copied(access.get())))
         try:
             access.set(state)
         except Exception as error:

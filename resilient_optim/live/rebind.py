@@ -22,6 +22,7 @@ from ..migration.report import Report
 from ..migration.rules import Rules
 from ..schema.errors import MismatchError
 from ..schema.snapshot import Snapshot, Weight
+from .interrupts import uninterrupted
 from .model import LiveModel
 from .parking import parking_of
 from .restore import Restoration
@@ -48,7 +49,7 @@ def follow_edit(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) 
 
     notes: list[str] = []
     group_of = assign_groups(saved, matching.links, weights, notes)
-    with _regrouped(before, now, group_of):
+    with uninterrupted(), _regrouped(before, now, group_of):
         training = TrainingState(optimizer, model)
         planner = Planner(saved, training.target(), matching, rules, "current")
         plan = planner.run(
@@ -56,9 +57,9 @@ def follow_edit(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) 
         )
         plan.report.notes += notes
         Restoration(training, saved, plan, "current", skip=set(), modules=False).apply()
-    for param in model.parameters():
-        if param.grad is not None and param.grad.shape != param.shape:
-            param.grad = None
+        for param in model.parameters():
+            if param.grad is not None and param.grad.shape != param.shape:
+                param.grad = None
     return plan.report
 
 

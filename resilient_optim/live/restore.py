@@ -13,16 +13,15 @@ from ..migration.names import module_of
 from ..migration.plan import Plan, make_plan
 from ..migration.report import Report
 from ..migration.rules import Rules
-from ..schema.plain import simplify
 from ..schema.snapshot import SlotState, Snapshot
 from ..tensors.portable import from_portable, to_portable
 from ..tensors.regions import Region, local_of, region_of
-from .extras import Accessor, accessor, all_or_none, fill_in_place
+from .extras import Accessor, accessor, all_or_none, fill_in_place, preserved
+from .interrupts import whole_load
 from .model import inner_tensors
-from .optimizer import set_option
 from .per_rank import SINGLE_PROCESS, RankInfo, for_rank
 from .placement import local_rows, read_region
-from .schedulers import Realignment, catch_up
+from .schedulers import plan_schedule
 from .training_state import TrainingState
 
 _READERS = 8
@@ -64,9 +63,8 @@ def prepare(
     saved, left, remarks = for_rank(rank_info, saved, training.extras)
     has_weights = any(weight.parts for weight in saved.weights.values())
     wanted = weights and training.model is not None
-    problems = {
-        name: text for name, text in _missing_extras(training, saved).items() if name not in left
-    }
+    missing = _missing_extras(training, saved, hyperparameters)
+    problems = {name: text for name, text in missing.items() if name not in left}
     plan = make_plan(
         saved,
         training.target(weights=wanted and has_weights),
@@ -86,13 +84,19 @@ def prepare(
     elif has_weights and not wanted:
         report.notes.append("The saved weights were not asked for.")
     report.warnings += [f"{problem}, so it stays as it is." for problem in problems.values()]
-    for name, extra in saved.extras.items():
-        if extra.stateful and name not in training.extras:
-            report.notes.append(f"The saved extra {name!r} was not asked for.")
+    unused = [name for name, extra in saved.extras.items() if extra.stateful]
+    report.warnings += [not_asked_for(name) for name in unused if name not in training.extras]
     return Restoration(training, saved, plan, hyperparameters, skip=set(problems), modules=wanted)
 
 
-def _missing_extras(training: TrainingState, saved: Snapshot) -> dict[str, str]:
+def not_asked_for(name: str) -> str:
+    return (
+        f"The saved extra {name!r} was not asked for, so nothing resumes from it. Build it before "
+        f"the load and pass it in extras, or take its state from report.extras[{name!r}]."
+    )
+
+
+def _missing_extras(training: TrainingState, saved: Snapshot, policy: Policy) -> dict[str, str]:
     problems = {}
     for name, item in training.extras.items():
         extra, access = saved.extras.get(name), accessor(item)
@@ -101,6 +105,7 @@ def _missing_extras(training: TrainingState, saved: Snapshot) -> dict[str, str]:
         elif extra.stateful != (access is not None) or (
             access is not None
             and extra.optimizer is not None
+            and not (policy == "current" and training.scheduled(item))
             and extra.type != type(item).__name__
             and not set(extra.load()) <= set(access.get())
         ):
@@ -160,15 +165,22 @@ class Restoration:
                 group.updates = from_portable(group.updates)
         self.shared = {k: from_portable(o.shared) for k, o in plan.snapshot.optimizers.items()}
         self.loads: list[tuple[str, Accessor, Any]] = []
-        self.schedulers: list[tuple[Any, str, bool]] = []
+        self.plain: list[str] = []
+        self.schedulers: dict[str, dict[str, Any]] = {}
+        """By optimizer and name, the saved states of its schedulers."""
         for name, extra in saved.extras.items():
-            if not extra.stateful:
-                self.report.extras[name] = from_portable(extra.load())
-            elif name in training.extras and name not in skip:
-                self._stage_extra(name, training.extras[name], from_portable(extra.load()))
-        self.plain = [
-            name for name in self.report.extras if name in training.extras and name not in skip
-        ]
+            state, wanted = from_portable(extra.load()), name in training.extras.keys() - skip
+            if not (wanted and extra.stateful):
+                self.report.extras[name] = state
+                self.plain += [name] if wanted else []
+            elif (key := training.scheduled(training.extras[name])) in plan.paired:
+                self.schedulers.setdefault(str(key), {})[name] = state
+            else:
+                self._stage(f"extras[{name!r}]", training.extras[name], state)
+        for key, states in self.schedulers.items():
+            resumed = plan_schedule(training, saved, plan, key, states, self._policy(key))
+            for name, state in resumed.items():
+                self._stage(f"extras[{name!r}]", training.extras[name], state)
         if modules and "modules" in saved.runtime:
             self._stage_modules(from_portable(saved.runtime["modules"].load()))
         if "rng" in saved.runtime:
@@ -182,16 +194,6 @@ class Restoration:
         access = accessor(item)
         assert access is not None
         self.loads.append((title, access, state))
-
-    def _stage_extra(self, name: str, item: Any, state: Any) -> None:
-        key = self.training.scheduled(item)
-        if key is not None and key in self.plan.paired:
-            sources = [group.source for group in self.plan.groups[key]]
-            count = len(self.saved.optimizers[self.plan.paired[key]].groups)
-            realignment = Realignment(name, sources, count, self._policy(key), self.report)
-            state = realignment.apply(state, item.state_dict())
-            self.schedulers.append((item, key, realignment.retuned))
-        self._stage(f"extras[{name!r}]", item, state)
 
     def _policy(self, key: str) -> Policy:
         """Under another family of optimizer the saved rates do not apply, so the live ones stay."""
@@ -222,7 +224,7 @@ class Restoration:
         """Warn if a scheduler that was not passed in will overwrite the loaded rate."""
         if not self.saved.runtime:
             return  # a bare state_dict, whose scheduler is loaded by a call of its own
-        for key in self.training.optimizers.keys() - {key for _, key, _ in self.schedulers}:
+        for key in self.training.optimizers.keys() - self.schedulers.keys():
             groups = self.training.optimizers[key].optimizer.param_groups
             for group, plan in zip(groups, self.plan.groups[key], strict=True):
                 saved, live = (
@@ -239,17 +241,25 @@ class Restoration:
 
     def apply(self, together: Callable[[Callable[[], None]], object] | None = None) -> None:
         """`together` runs the part that may fail, and raises if it failed on any rank."""
-        with all_or_none() as load:
+        # A scheduler's load_state_dict may set rates. The plan has those that are to stay.
+        optimizers = self.training.optimizers.values()
+        groups = [group for live in optimizers for group in live.optimizer.param_groups]
+        with whole_load() as hold_signals:
+            hold_signals()
+            with preserved(groups if self.schedulers else ()), all_or_none() as load:
 
-            def begin() -> None:
-                self.report.emit_warnings(stacklevel=6)  # first, in case warnings are errors
-                for title, access, state in self.loads:
-                    load(title, access, state)
+                def begin() -> None:
+                    self.report.emit_warnings(stacklevel=6)  # first, in case warnings are errors
+                    for title, access, state in self.loads:
+                        load(title, access, state)
 
-            if together:
-                together(begin)
-            else:
-                begin()
+                if together:
+                    together(begin)
+                else:
+                    begin()
+            self._install()
+
+    def _install(self) -> None:
         with torch.no_grad():
             tensors = self.training.tensors()
             for name, weight in self.plan.snapshot.weights.items():
@@ -261,25 +271,8 @@ class Restoration:
                 live.install(
                     self.plan.snapshot.optimizers[key], self.plan.groups[key], self.shared[key]
                 )
-        for scheduler, key, retuned in self.schedulers:
-            self._catch_up(scheduler, key, retuned)
         for name in self.plain:
             extras = self.training.extras
             value = self.report.extras[name]
             if not fill_in_place(extras[name], value) and isinstance(extras, MutableMapping):
                 extras[name] = value
-
-    def _catch_up(self, scheduler: Any, key: str, retuned: bool) -> None:
-        groups = self.training.optimizers[key].optimizer.param_groups
-        before = self.saved.optimizers[self.plan.paired[key]].groups
-        saved = [
-            None if p.source is None else simplify(before[p.source].options)
-            for p in self.plan.groups[key]
-        ]
-        stale = [options is None for options in saved]
-        for index, (group, options) in enumerate(zip(groups, saved, strict=True)):
-            if self._policy(key) == "current" and options is not None and "initial_lr" in group:
-                stale[index] = retuned or float(group["initial_lr"]) != options.get("initial_lr")
-                if not stale[index]:
-                    set_option(group, "lr", options["lr"])
-        catch_up(scheduler, groups, saved, stale)

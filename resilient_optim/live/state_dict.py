@@ -39,6 +39,7 @@ from ..tensors.portable import from_portable, to_portable
 from ..tensors.refs import ComputedRef, MemoryRef, dtype_name
 from ..tensors.regions import is_distributed
 from . import stock
+from .interrupts import whole_load
 from .optimizer import HEADER, options_of
 from .restore import restore
 from .training_state import TrainingState
@@ -120,9 +121,10 @@ def import_state_dict(
     saved = read_state_dict(state_dict, training.optimizers[SOLE].outline())
     for note in saved.notes:
         warnings.warn(note, ResilientOptimWarning, stacklevel=3)
-    report = restore(training, saved, migrate=migrate, announce=True)
-    for hook in optimizer._optimizer_load_state_dict_post_hooks.values():
-        hook(optimizer)
+    with whole_load():
+        report = restore(training, saved, migrate=migrate, announce=True)
+        for hook in optimizer._optimizer_load_state_dict_post_hooks.values():
+            hook(optimizer)
     return report
 
 

@@ -119,8 +119,9 @@ def test_a_group_that_mixes_different_settings_is_refused(tmp_path):
 def test_a_scheduler_that_is_left_out_and_would_overrule_the_rate_is_a_warning(tmp_path):
     save_after_five(tmp_path, {"abc": 0.01}, "lambda")
     model, optimizer, _ = build({"abc": 0.004}, "lambda")
-    with pytest.warns(ro.ResilientOptimWarning, match="Pass it in extras"):
-        ro.load(tmp_path, optimizer, model)
+    with pytest.warns(ro.ResilientOptimWarning, match="[Pp]ass it in extras"):
+        report = ro.load(tmp_path, optimizer, model)
+    assert "has 0.004 and may put that back" in str(report)
 
 
 def test_how_the_optimizer_runs_stays_the_live_ones(tmp_path):
