@@ -21,7 +21,7 @@ from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, SequentialLR
 
 from .extras import copied, preserved, scheduler_accessor
 from .interrupts import uninterrupted
-from .optimizer import STRUCTURE
+from .optimizer import STRUCTURE, unwrap
 
 Path = tuple[Any, ...]
 """Where a value is in a point's states: the scheduler's index, and then keys."""
@@ -29,7 +29,7 @@ _STRETCH = 50_000
 """The steps to take between two chances for a signal to arrive."""
 
 
-class Point(NamedTuple):
+class Waypoint(NamedTuple):
     """A moment in a schedule: each scheduler's state, and each group's options."""
 
     states: list[Any]
@@ -74,13 +74,13 @@ def same(a: Any, b: Any) -> bool:
     return bool(a == b)
 
 
-def differing(a: Point, b: Point) -> list[Path]:
+def differing(a: Waypoint, b: Waypoint) -> list[Path]:
     """What both have, with different values."""
     theirs = b.values()
     return [path for path, v in a.values().items() if path in theirs and not same(v, theirs[path])]
 
 
-def grown_by(amount: float, trail: Sequence[Point]) -> list[Path]:
+def grown_by(amount: float, trail: Sequence[Waypoint]) -> list[Path]:
     """The numbers that grew by `amount` between the last two points."""
     if len(trail) < 2:
         return []
@@ -106,7 +106,7 @@ class Schedule:
                 nested = "optimizer" in getattr(value, "__dict__", ()) and hasattr(
                     value, "state_dict"
                 )
-                if nested and not any(value is known for known in [*self.members, optimizer]):
+                if nested and not any(unwrap(value) is seen for seen in [*self.members, optimizer]):
                     self.members.append(value)
         self.live = self.now()
 
@@ -139,10 +139,10 @@ class Schedule:
         parameters = (p for each in self.schedulers for p in _parameters(each.step).values())
         return [p.name for p in parameters if p.default is p.empty]
 
-    def now(self) -> Point:
+    def now(self) -> Waypoint:
         groups = self.optimizer.param_groups
         options = [{k: v for k, v in group.items() if k not in STRUCTURE} for group in groups]
-        return Point(copied([access.get() for access in self._accessors]), copied(options))
+        return Waypoint(copied([access.get() for access in self._accessors]), copied(options))
 
     def _load(self, states: list[Any]) -> None:
         for access, state in zip(self._accessors, copied(states), strict=True):
@@ -180,7 +180,7 @@ class Schedule:
 
     def trail(
         self,
-        start: Point,
+        start: Waypoint,
         act: Callable[[Any], object],
         inputs: Iterable[Any],
         look: Callable[[], Any] | None = None,
@@ -195,7 +195,7 @@ class Schedule:
                 found.append((look or self.now)())
         return found
 
-    def advanced(self, start: Point, steps: int) -> tuple[Point, str]:
+    def advanced(self, start: Waypoint, steps: int) -> tuple[Waypoint, str]:
         """The point `steps` later. If a step fails: the point before it, and the error."""
         problem, taken = "", 0
 
@@ -215,7 +215,7 @@ class Schedule:
             start, steps = reached[0], steps - _STRETCH
         return start, problem
 
-    def rewound(self, point: Point, counters: Iterable[Path]) -> Point | None:
+    def rewound(self, point: Waypoint, counters: Iterable[Path]) -> Waypoint | None:
         """The start of the schedule. For any class but torch's own, this is a guess."""
         states = copied(point.states)
         for path in counters:
@@ -226,7 +226,7 @@ class Schedule:
             for scheduler in self.schedulers:
                 self._restart(scheduler)
 
-        return next(iter(self.trail(Point(states, point.options), restart, [None])), None)
+        return next(iter(self.trail(Waypoint(states, point.options), restart, [None])), None)
 
     def _restore_base_rates(self) -> None:
         for group in self.optimizer.param_groups:

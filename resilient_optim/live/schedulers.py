@@ -23,7 +23,7 @@ from ..schema.plain import simplify
 from ..schema.snapshot import Snapshot
 from ..tensors.portable import from_portable
 from .extras import copied
-from .replay import Path, Point, Schedule, differing, grown_by, plain, put, same
+from .replay import Path, Schedule, Waypoint, differing, grown_by, plain, put, same
 from .training_state import TrainingState
 
 MAX_REPLAY = 100_000_000
@@ -49,7 +49,7 @@ def plan_schedule(
     sources = [group.source for group in groups]
     regrouping = _Regrouping(schedule, before, sources)
     live = schedule.live
-    old = Point(
+    old = Waypoint(
         list(map(regrouping.apply, states.values(), live.states, states)),
         [
             own if at is None else own | before[at]
@@ -191,8 +191,8 @@ class _Search:
     def __init__(
         self,
         schedule: Schedule,
-        live: Point,
-        saved: Point,
+        live: Waypoint,
+        saved: Waypoint,
         known: dict[int, dict[str, Any]],
         step: int,
         updates: int,
@@ -203,20 +203,20 @@ class _Search:
         """What differs, and has not been seen to be progress."""
         self.doubt = ""
 
-    def run(self) -> Point:
+    def run(self) -> Waypoint:
         if not self.schedule.harmless:
             self.doubt = "it cannot be tried out on its own, so it was restored as it was saved"
             pairs = zip(self.live.options, self.saved.rates, strict=True)
-            return Point(self.saved.states, [options | {"lr": rate} for options, rate in pairs])
+            return Waypoint(self.saved.states, [options | {"lr": rate} for options, rate in pairs])
         found = self._told() if self.schedule.required() else self._counted()
         return found or self._carried()
 
-    def _saw(self, *trail: Point) -> None:
+    def _saw(self, *trail: Waypoint) -> None:
         """Take note of what changes along a trail."""
         moved = {path for point in trail[1:] for path in differing(trail[0], point)}
         self.arguments = [path for path in self.arguments if path not in moved]
 
-    def _stepped(self, point: Point) -> list[Point]:
+    def _stepped(self, point: Waypoint) -> list[Waypoint]:
         trail = [point, *self.schedule.trail(point, lambda _: self.schedule.step(), [None])]
         self._saw(*trail)
         return trail
@@ -225,7 +225,7 @@ class _Search:
         """Whether two lists of rates agree on the groups that were saved."""
         return all(same(rates[index], others[index]) for index in self.known)
 
-    def _agree(self, a: Point, b: Point) -> bool:
+    def _agree(self, a: Waypoint, b: Waypoint) -> bool:
         values = a.values()
         scalars = [path for path in differing(a, b) if not isinstance(values[path], list)]
         return self._fits(a.rates, b.rates) and not scalars
@@ -237,7 +237,7 @@ class _Search:
 
     # Schedulers that count their steps
 
-    def _counted(self) -> Point | None:
+    def _counted(self) -> Waypoint | None:
         schedule, live = self.schedule, self.live
         counters = grown_by(1, self._stepped(live))
         start = schedule.rewound(live, counters)
@@ -294,7 +294,9 @@ class _Search:
         fraction = next((value % 1 for value in clocks if isinstance(value, float)), 0)
         return live[lead], there if there % 1 else there + fraction
 
-    def _origin(self, start: Point | None, here: float, there: float) -> tuple[Point, float] | None:
+    def _origin(
+        self, start: Waypoint | None, here: float, there: float
+    ) -> tuple[Waypoint, float] | None:
         """A point of the live schedule that is not past `there`, and its step."""
         schedule, live, saved = self.schedule, self.live, self.saved
         if here <= 0 and live is not saved:
@@ -316,7 +318,7 @@ class _Search:
         self.doubt = "it has been stepped, and cannot be taken back to its start"
         return None
 
-    def _was_told(self, point: Point) -> bool:
+    def _was_told(self, point: Waypoint) -> bool:
         """Whether it was last stepped with a fraction of an epoch."""
         halves = self.schedule.trail(point, self.schedule.schedulers[0].step, [0, 0.5])
         return any(point.values().get(path, 0) % 1 for path in grown_by(0.5, halves))
@@ -329,7 +331,7 @@ class _Search:
 
     # Schedulers that are told the step
 
-    def _told(self) -> Point | None:
+    def _told(self) -> Waypoint | None:
         schedule, live = self.schedule, self.live
         if len(schedule.schedulers) > 1:
             return None
@@ -346,7 +348,9 @@ class _Search:
                 return next(iter(schedule.trail(live, tell, [] if step is None else [step])), None)
         return None
 
-    def _rates(self, point: Point, tell: Callable[[Any], object], steps: Any) -> list[list[float]]:
+    def _rates(
+        self, point: Waypoint, tell: Callable[[Any], object], steps: Any
+    ) -> list[list[float]]:
         """The rates at each step; NaN where the call sets none."""
         groups = self.schedule.optimizer.param_groups
 
@@ -389,7 +393,7 @@ class _Search:
 
     # All others
 
-    def _carried(self) -> Point:
+    def _carried(self) -> Waypoint:
         """The live arguments, with the saved progress and rates."""
         schedule, live, saved = self.schedule, self.live, self.saved
         groups, reachable = schedule.optimizer.param_groups, [live.rates]
@@ -401,13 +405,13 @@ class _Search:
             for start in (live, saved):
                 self._saw(start, *schedule.trail(start, act, range(1, 33)))
             reachable += schedule.trail(
-                Point(saved.states, live.options),
+                Waypoint(saved.states, live.options),
                 act,
                 range(1, _PROBE),
                 lambda: [plain(group.get("lr")) for group in groups],
             )
         self.arguments = [path for path in self.arguments if not self._is_blank(path)]
-        point, values = Point(copied(live.states), copied(live.options)), saved.values()
+        point, values = Waypoint(copied(live.states), copied(live.options)), saved.values()
         for own, theirs in zip(point.states, saved.states, strict=True):
             if isinstance(own, dict) and isinstance(theirs, dict) and own.keys() < theirs.keys():
                 own |= theirs | own  # what it gains only once it has run

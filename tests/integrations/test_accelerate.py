@@ -193,3 +193,21 @@ def test_bad_arguments(tmp_path):
         Job().accelerator.save_state(tmp_path, extras={"scheduler": 1})
     with pytest.raises(ro.CheckpointNotFoundError):
         Job().accelerator.load_state(tmp_path / "none")
+
+
+@pytest.mark.filterwarnings("error::resilient_optim.ResilientOptimWarning")
+def test_a_longer_schedule_on_a_prepared_optimizer(tmp_path):
+    def prepared(length):
+        accelerator, model = ResilientAccelerator(cpu=True), torch.nn.Linear(2, 2)
+        _, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 1.0))
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, length)
+        return accelerator, optimizer, accelerator.prepare(scheduler)
+
+    accelerator, optimizer, scheduler = prepared(4)
+    for _ in range(4):
+        optimizer.step()
+        scheduler.step()
+    accelerator.save_state(tmp_path)
+    accelerator, optimizer, _ = prepared(8)
+    accelerator.load_state(tmp_path, hyperparameters="current")
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.5)

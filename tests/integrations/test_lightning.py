@@ -109,6 +109,16 @@ def test_automatic_optimization_with_bf16_accumulation_and_averaging(tmp_path):
     assert_same(outcome(run(tmp_path / "b", tmp_path / "a/epoch=0.ckpt")), outcome(whole))
 
 
+@pytest.mark.filterwarnings("error:.*was not asked for")
+def test_what_lightning_loads_itself_is_not_called_unused(tmp_path):
+    def run(*resume, **options):
+        return fit(Single(), tmp_path, *resume, callbacks=[EMAWeightAveraging()], **options)
+
+    run(1, strategy="auto")
+    report = run(2, tmp_path / "epoch=0.ckpt").strategy.resume_report
+    assert "not asked for" not in " ".join(report.warnings)
+
+
 def test_an_edited_model(tmp_path):
     first = outcome(fit(Pair(), tmp_path, 1))
     with pytest.raises(ro.MismatchError, match=r"net.embed.weight  saved \(20, 32\)"):

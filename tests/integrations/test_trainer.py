@@ -269,3 +269,15 @@ def test_a_folder_that_a_stock_trainer_wrote_into_later_is_refused(tmp_path):
     Trainer(llama(1), arguments(tmp_path, max_steps=2), train_dataset=DATA).train()
     with pytest.raises(ro.CorruptCheckpointError, match="two runs"):
         trained(llama(), tmp_path, resume=True)
+
+
+@pytest.mark.filterwarnings("error::resilient_optim.ResilientOptimWarning")
+def test_a_finished_run_is_lengthened(tmp_path):
+    def rates(name, steps, **options):
+        args = arguments(tmp_path / name, max_steps=steps, logging_steps=1)
+        history = trained(llama(), args, **options).state.log_history
+        return [entry["learning_rate"] for entry in history if "learning_rate" in entry]
+
+    rates("short", 2)
+    longer = rates("on", 4, resume=tmp_path / "short/checkpoint-2", hyperparameters="current")
+    assert longer[2:] == rates("whole", 4)[2:] == [5e-4, 2.5e-4]
