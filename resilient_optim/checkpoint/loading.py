@@ -12,6 +12,7 @@ from ..live.rebind import follow_edit
 from ..live.training_state import Optimizers, TrainingState
 from ..migration.groups import Policy
 from ..migration.report import Report
+from ..migration.weights import WeightPolicy
 from ..serialization.opening import (
     choose_checkpoint,
     locate,
@@ -34,7 +35,7 @@ def load(
     model: nn.Module | None = None,
     *,
     extras: Mapping[str, Any] | None = None,
-    weights: bool = True,
+    weights: WeightPolicy = True,
     migrate: Migrate = False,
     hyperparameters: Policy = "saved",
     storage_options: StorageOptions = None,
@@ -49,7 +50,8 @@ def load(
         model: supplies the names, and takes the weights and buffers.
         extras: the objects to restore, by name. Plain data comes back in `report.extras`, and
             replaces what this dict holds under its name.
-        weights: False leaves the model's tensors alone.
+        weights: False leaves the model's tensors alone. `"keep_changed"` does that only for those
+            that were changed on purpose, such as a new head, and loads the rest.
         migrate: False accepts another order, other groups, wrappers and newly frozen parameters,
             and raises `MismatchError` for anything else. True follows the edit; `Rules`, or the
             path of a rules file, steer that.

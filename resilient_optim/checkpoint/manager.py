@@ -11,9 +11,11 @@ from typing import Any
 
 from torch import distributed, nn
 
+from ..live.interrupts import whole_load
 from ..live.training_state import Optimizers, TrainingState, by_key
 from ..migration.groups import Policy
 from ..migration.report import Report
+from ..migration.weights import WeightPolicy
 from ..schema.errors import (
     CorruptCheckpointError,
     InvalidArgumentError,
@@ -125,7 +127,7 @@ class CheckpointManager:
         self,
         step: int | None = None,
         migrate: Migrate = False,
-        weights: bool = True,
+        weights: WeightPolicy = True,
         hyperparameters: Policy = "saved",
     ) -> Report:
         """Load the newest checkpoint that verifies, or roll back to `step`. Deletes nothing.
@@ -153,25 +155,26 @@ class CheckpointManager:
             restoration.apply()
             return restoration.report
 
-        if self._peers:
-            coordinator = self._peers.coordinator_for(
-                f"resume {self.url}{'' if step is None else f' at {step}'}"
-            )
-            joint = JointLoad(coordinator, self._live, weights, migrate, hyperparameters)
-            resumed, report, remarks, held = joint.from_run(
-                self._history.store, partial(self._resume_from, step)
-            )
-            self._history.step = resumed
-        else:
-            policy = as_policy(migrate)
-            _, report, remarks, _, held = self._resume_from(step, attempt)
-        self._jobs.resumed()
-        self._started, report.step = self._history.step, self._history.step or 0
-        self._held.update(held)
-        self._reach(self._started)
-        self._intervals.restart(report.step)
-        report.warnings[:0] = remarks
-        warn(*remarks)
+        with whole_load():
+            if self._peers:
+                coordinator = self._peers.coordinator_for(
+                    f"resume {self.url}{'' if step is None else f' at {step}'}"
+                )
+                joint = JointLoad(coordinator, self._live, weights, migrate, hyperparameters)
+                resumed, report, remarks, held = joint.from_run(
+                    self._history.store, partial(self._resume_from, step)
+                )
+                self._history.step = resumed
+            else:
+                policy = as_policy(migrate)
+                _, report, remarks, _, held = self._resume_from(step, attempt)
+            self._jobs.resumed()
+            self._started, report.step = self._history.step, self._history.step or 0
+            self._held.update(held)
+            self._reach(self._started)
+            self._intervals.restart(report.step)
+            report.warnings[:0] = remarks
+            warn(*remarks)
         return report
 
     def _resume_from(self, step: int | None, attempt: Attempt) -> Resumption:
@@ -192,7 +195,9 @@ class CheckpointManager:
                 f"The resume from step {found.saved.step} lost saved state or weights of "
                 f"{first_few(found.report.lost)}."
             )
-            found.warnings.append(self._history.hold(found.saved.step, reason))
+            # A loss that was asked for drew no warning, and neither does its hold.
+            told = found.warnings if found.report.warnings else found.report.notes
+            told.append(self._history.hold(found.saved.step, reason))
             held.append(found.saved)
         else:
             found.report.notes += [

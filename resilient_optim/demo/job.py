@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from ..algos.adam import Adam8bit
 from ..checkpoint.loading import load
 from ..checkpoint.saving import save
+from ..checkpoint.weights import read_weights
 from .language_model import Block, LanguageModel, batch, tokens
 
 WORDS = (" the", " of", " is", " and", "tion", "ing", " object", " class")
@@ -22,7 +23,7 @@ def run(checkpoint: Path, last_step: int, edit: bool) -> None:
     model = LanguageModel(dropout=0.05)
     if edit:
         # Edit the trained weights, so that the load can recognise the moved layer by its values.
-        load(checkpoint, Adam8bit(model), model)
+        model.load_state_dict(read_weights(checkpoint))
         model.add_tokens(len(WORDS))
         model.layers.insert(1, Block(64, 4, 256, dropout=0.05).silence())
     data = tokens(WORDS if edit else ())

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..migration.names import strip_wrappers
 from ..schema.errors import InvalidArgumentError
+from ..schema.slots import Shape
 from ..schema.snapshot import TensorRef, Weight
 from ..tensors.portable import storable_ref
 from ..tensors.refs import MemoryRef, dtype_name
@@ -41,9 +42,16 @@ def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
     }
 
 
-def describe_weight(name: str, tensor: Tensor, *, values: bool, **more: Any) -> Weight:
+def shape_of(name: str, tensor: Tensor) -> Shape:
     if nn.parameter.is_lazy(tensor):
-        raise InvalidArgumentError(f"{name} is lazy and has no shape yet. Run one forward pass.")
+        raise InvalidArgumentError(
+            f"{name} is lazy and has no shape yet. Run one forward pass first."
+        )
+    return tuple(tensor.shape)
+
+
+def describe_weight(name: str, tensor: Tensor, *, values: bool, **more: Any) -> Weight:
+    shape = shape_of(name, tensor)
     inner = inner_tensors(tensor)
     live: TensorRef | None = None
     parts: dict[str, TensorRef] = {
@@ -51,7 +59,7 @@ def describe_weight(name: str, tensor: Tensor, *, values: bool, **more: Any) -> 
     }
     if not (tensor.is_meta or tensor.is_sparse):
         live = (parts.get("") or MemoryRef(tensor, name)) if "" in inner else _Dequantised(tensor)
-    return Weight(tuple(tensor.shape), dtype_name(tensor.dtype), parts, live=live, **more)
+    return Weight(shape, dtype_name(tensor.dtype), parts, live=live, **more)
 
 
 def unreplicated(module: nn.Module) -> nn.Module:

@@ -26,7 +26,7 @@ from ..tensors.portable import from_portable, to_portable
 from ..tensors.refs import MemoryRef, dtype_name
 from ..tensors.regions import Region, distributed_like, is_distributed
 from . import stock
-from .model import LiveModel
+from .model import LiveModel, shape_of
 from .parking import PARKING, Parked, Parking, parking_of
 from .placement import follows_rows, local_rows, owner_of, slot_region, with_owner
 
@@ -125,7 +125,7 @@ class LiveOptimizer:
             )
         ]
         params = {
-            name: ParamState(tuple(p.shape), dtype_name(p.dtype), frozen=self.is_frozen(p))
+            name: ParamState(shape_of(name, p), dtype_name(p.dtype), frozen=self.is_frozen(p))
             for name, (p, _) in self.members.items()
         }
         return OptimizerState(self.name, self.family, groups, params, self.named)

@@ -78,12 +78,11 @@ def for_rank(
             if kind == "extras" and found[key].stateful:
                 del found[key]
                 left.add(name)
-                fate = "stays as it is here" if name in wanted else ""
+                fate = "stays as it is here" if name in wanted else "is left unused"
             else:
                 fate = "is the first rank's everywhere"
-            if fate:
-                text = f"{change}. {kind}[{name!r}] differed from rank to rank, and {fate}."
-                remarks.warnings.append(text)
+            text = f"{change}. {kind}[{name!r}] differed from rank to rank, and {fate}."
+            remarks.warnings.append(text)
     extras, runtime = (
         {key.removeprefix(kind): extra for key, extra in found.items() if key.startswith(kind)}
         for kind in ("extras/", "runtime/")

@@ -9,10 +9,13 @@ from typing import Any
 import torch
 
 from ..migration.groups import Policy
+from ..migration.losses import listed
 from ..migration.names import module_of
 from ..migration.plan import Plan, make_plan
 from ..migration.report import Report
 from ..migration.rules import Rules
+from ..migration.weights import KEEP_CHANGED, WeightPolicy
+from ..schema.errors import InvalidArgumentError, warn
 from ..schema.snapshot import SlotState, Snapshot
 from ..tensors.portable import from_portable, to_portable
 from ..tensors.regions import Region, local_of, region_of
@@ -31,7 +34,7 @@ def restore(
     training: TrainingState,
     saved: Snapshot,
     *,
-    weights: bool = True,
+    weights: WeightPolicy = True,
     migrate: bool | Rules = False,
     hyperparameters: Policy = "saved",
     announce: bool = False,
@@ -54,15 +57,19 @@ def prepare(
     training: TrainingState,
     saved: Snapshot,
     *,
-    weights: bool,
+    weights: WeightPolicy,
     migrate: bool | Rules,
     hyperparameters: Policy,
     rank_info: RankInfo = SINGLE_PROCESS,
 ) -> Restoration:
     """Plan, and read what this rank needs. Nothing is changed yet."""
+    if isinstance(weights, str) and weights != KEEP_CHANGED:
+        raise InvalidArgumentError(
+            f"weights must be True, False or {KEEP_CHANGED!r}, not {weights!r:.60}."
+        )
     saved, left, remarks = for_rank(rank_info, saved, training.extras)
     has_weights = any(weight.parts for weight in saved.weights.values())
-    wanted = weights and training.model is not None
+    wanted = bool(weights) and training.model is not None
     missing = _missing_extras(training, saved, hyperparameters)
     problems = {name: text for name, text in missing.items() if name not in left}
     plan = make_plan(
@@ -70,7 +77,7 @@ def prepare(
         training.target(weights=wanted and has_weights),
         migrate=migrate,
         hyperparameters=hyperparameters,
-        weights=wanted and has_weights,
+        weights=weights if wanted and has_weights else False,
         problems=list(problems.values()),
     )
     report = plan.report
@@ -83,9 +90,21 @@ def prepare(
         )
     elif has_weights and not wanted:
         report.notes.append("The saved weights were not asked for.")
+        unused = [n for n in plan.differing if n in saved.weights and saved.weights[n].parts]
+        report.lost = sorted({*report.lost, *unused})
+        if weights and unused:
+            report.warnings.append(
+                f"The trained weights of {listed(unused)} are left unused, and the optimizer's "
+                "parameters hold other values. Pass the model, or weights=False if they come from "
+                "elsewhere."
+            )
     report.warnings += [f"{problem}, so it stays as it is." for problem in problems.values()]
-    unused = [name for name, extra in saved.extras.items() if extra.stateful]
-    report.warnings += [not_asked_for(name) for name in unused if name not in training.extras]
+    unasked = [
+        n for n, extra in saved.extras.items() if extra.stateful and n not in training.extras
+    ]
+    report.warnings += map(not_asked_for, unasked)
+    report.lost += [f"extras[{name!r}]" for name in saved.extras if name in {*unasked, *problems}]
+    report.lost += [f"extras[{name!r}]" for name in sorted(left)]
     return Restoration(training, saved, plan, hyperparameters, skip=set(problems), modules=wanted)
 
 
@@ -118,6 +137,14 @@ def _missing_extras(training: TrainingState, saved: Snapshot, policy: Policy) ->
 def read_all(snapshot: Snapshot, training: TrainingState) -> None:
     """Replace every reference by this rank's rows of its tensor, verified and in memory."""
     tensors = training.tensors()
+    params = (item for each in snapshot.optimizers.values() for item in each.params.items())
+    filled = [*snapshot.weights, *(name for name, state in params if state.slots)]
+    if meta := [name for name in filled if name in tensors and tensors[name].is_meta]:
+        raise InvalidArgumentError(
+            f"{listed(dict.fromkeys(meta))}: a tensor on the meta device has no memory to load "
+            "into. Nothing was changed. Call model.to_empty(device=...), and then build the "
+            "optimizer."
+        )
     holders: list[tuple[Any, dict[str, Region | None]]] = [
         (weight, {"": region_of(tensors[name], name)}) for name, weight in snapshot.weights.items()
     ]
@@ -249,7 +276,7 @@ class Restoration:
             with preserved(groups if self.schedulers else ()), all_or_none() as load:
 
                 def begin() -> None:
-                    self.report.emit_warnings(stacklevel=6)  # first, in case warnings are errors
+                    warn(*self.report.warnings)  # first, in case warnings are errors
                     for title, access, state in self.loads:
                         load(title, access, state)
 

@@ -44,8 +44,8 @@ def find_changes(saved: Snapshot, matching: Matching, routes: Mapping[str, Route
     modules = [{_module(name) for name in names} for names in (deliberate, doubtful)]
     changes = Changes([], [], [])
     for name in differing:
-        within = [_module(name), *(_ancestors(name) if judge.merged else ())]
-        if _module(name) in modules[0] or not judge.merged.isdisjoint(within):
+        in_merged = judge.merged and not judge.merged.isdisjoint(_ancestors(name))
+        if _module(name) in modules[0] or in_merged:
             changes.deliberate.append(name)
         else:
             (changes.doubtful if _module(name) in modules[1] else changes.others).append(name)
@@ -113,7 +113,11 @@ class _Judge:
         doubtful = replaced if 2 * sum(peers) > len(peers) else []
         if 2 * sum(seen[name].is_close for name in self.frozen) > len(self.frozen):
             doubtful += [n for n in suspects if n in self.frozen and seen[n].kind == "unrelated"]
-        return deliberate + [name for name in doubtful if name in self.resized], doubtful
+        deliberate += [name for name in doubtful if name in self.resized]
+        zeroed = [
+            n for n in suspects if seen[n].zeroed and seen[n].is_found and not matching.is_new
+        ]
+        return deliberate, doubtful + zeroed
 
     def _merged(self, suspects: list[str]) -> list[str]:
         """Frozen weights that differ under adapters, while most others are the same."""
@@ -149,7 +153,7 @@ class _Judge:
         changed = [
             name
             for name in suspects
-            if not 0 < seen[name].drift <= max(rounding / 2, seen[name].rounding / 2)
+            if not 0 < seen[name].drift <= max(rounding, seen[name].rounding) / 2
             and copies.isdisjoint(self._frozen_form(name))
         ]
         if not changed:

@@ -58,6 +58,8 @@ class Plan:
     """The saved optimizer's key for each live one."""
     routes: dict[str, Route]
     report: Report
+    differing: list[str]
+    """The saved names of the trained weights that the model does not hold."""
 
 
 def make_plan(
@@ -151,7 +153,9 @@ class Planner:
         self.builder.losses.add_pruned(self.matching, self.routes, self._ruled, bool(weights))
         self.builder.losses.tell(self.report)
         snapshot = replace(self.saved, optimizers=optimizers, weights=loaded)
-        return Plan(snapshot, groups, paired, self.routes, self.report)
+        sources = (self.routes[name].link.source for names in self.changes for name in names)
+        differing = [source for source in sources if source in self.matching.trained]
+        return Plan(snapshot, groups, paired, self.routes, self.report, differing)
 
     def _keep_changes(self, weights: WeightPolicy) -> set[str]:
         """The changed tensors that `weights` keeps. Warns where their values and state part."""

@@ -33,7 +33,6 @@ ORDERS = {
 }
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("order", ORDERS.values(), ids=ORDERS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_moved_layers_are_found_by_their_weights(order, dtype, tmp_path):
@@ -50,6 +49,7 @@ def test_moved_layers_are_found_by_their_weights(order, dtype, tmp_path):
     assert all(entry.verified for entry in report.entries.values())
     dropped = {entry.source for entry in report.entries.values() if entry.action == "dropped"}
     assert {int(name.split(".")[1]) for name in dropped} == {0, 1, 2} - set(order)
+    assert [text[:25] for text in report.warnings] == ["What was saved for layers"] * bool(dropped)
 
 
 def test_a_duplicate_rounds_with_a_key_of_its_own(tmp_path):

@@ -51,7 +51,8 @@ def test_pruned_heads_and_neurons_and_a_reordered_vocabulary_are_found(dtype, tm
     select_tokens(model, tokens)
     model.to(dtype)
     weights = copy.deepcopy(model.state_dict())
-    _, after = migrated(tmp_path, model)
+    with pytest.warns(ro.ResilientOptimWarning, match="Some rows or columns"):
+        _, after = migrated(tmp_path, model)
     for name, index in {
         "layers.1.k_proj.weight": (rows,),
         "layers.1.o_proj.weight": (slice(None), rows),

@@ -13,6 +13,7 @@ from ...live.training_state import TrainingState
 from ...migration.groups import Policy
 from ...migration.plan import Plan
 from ...migration.report import Report
+from ...migration.weights import WeightPolicy
 from ...schema.errors import CheckpointNotFoundError, CorruptCheckpointError, RankError
 from ...schema.snapshot import Snapshot
 from ...serialization.format.reader import Checkpoint
@@ -33,7 +34,7 @@ class JointLoad:
         self,
         coordinator: Coordinator,
         build: Callable[[], TrainingState],
-        weights: bool,
+        weights: WeightPolicy,
         migrate: Migrate,
         hyperparameters: Policy,
     ) -> None:

@@ -76,12 +76,15 @@ class SampleMatcher:
         for key in (_role_and_shape, lambda name, weight: weight.shape):
             wanted = self._challengers(key, held, own)
             held = self._settle(wanted, held, own)
+            if key is _role_and_shape:
+                self._tied.update(name for name in wanted if held.get(name) != wanted[name])
         held = self._without_relatives(held, own)
         moves = {name: source for name, source in held.items() if source != own.get(name)}
         self.compare(moves.items())
-        twins = Counter((role_of(name), data) for name, data in self.saved.items())
+        twins = Counter((_role_and_shape(n, w), self.saved[n]) for n, w in matching.saved.items())
         for name, source in held.items():
-            tied = name in self._tied or twins[role_of(source), self.saved[source]] > 1
+            kind = _role_and_shape(source, matching.saved[source])
+            tied = name in self._tied or twins[kind, self.saved[source]] > 1
             if tied and name not in moves:
                 continue  # its neighbours decide, or else its name
             basis = "weights" if name in moves else by_name[name].basis
@@ -109,7 +112,12 @@ class SampleMatcher:
             return
         trained = [n for n, w in matching.saved.items() if n in matching.trained]
         trained = [name for name in trained if is_distinctive(matching.saved[name])]
-        live = [w for w in matching.live.values() if is_distinctive(w) and not w.buffer]
+        frozen = {name for name, weight in matching.saved.items() if weight.frozen}
+        live = [
+            weight
+            for name, weight in matching.live.items()
+            if is_distinctive(weight) and not (weight.buffer or (weight.frozen and name in frozen))
+        ]
         present = {(weight.shape, forms(weight)[0]) for weight in live}
         equal = sum(
             any((matching.saved[name].shape, f) in present for f in forms(matching.saved[name]))
@@ -198,14 +206,11 @@ class SampleMatcher:
 
         def counts(name: str, source: str) -> bool:
             live, saved = matching.live[name], matching.saved[source]
-            incumbent = held.get(name) or (own[name] if same_names else None)
-            if (
-                incumbent
-                and (incumbent in matching.trained) != (source in matching.trained)
-                and live.frozen == matching.saved[incumbent].frozen
-                and (same_names or role_of(name) != role_of(source))
-            ):
-                return False
+            if name in own and live.frozen == matching.saved[own[name]].frozen:
+                # Layers can move across a fixed number of frozen ones. All else stays on its side.
+                shifted = role_of(name) == role_of(source) and not (same_names or name in held)
+                if (own[name] in matching.trained) != (source in matching.trained) and not shifted:
+                    return False
             # One seed gives the same values at the same place, whatever is declared there now.
             seeded = places[0][name] == places[1][source] and not matching.holds_weights
             contested = role_of(name) != role_of(source) and (name in own or source in named)

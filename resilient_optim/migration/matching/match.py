@@ -17,7 +17,7 @@ from ..rules import Rules
 from .by_rules import check_displaced, follow_rules, spellings
 from .by_samples import SampleMatcher
 from .by_slices import is_derived_from
-from .fingerprint import forms, has_values_of
+from .fingerprint import forms, has_values_of, is_distinctive
 from .links import Basis, Link, Matching
 
 _SEARCH_BUDGET = 1 << 28
@@ -149,7 +149,10 @@ def _follow_modules(matching: Matching, by_name: dict[str, Link], samples: Sampl
             (source,) = sources
             samples.compare([(name, source)])
             likeness = matching.likeness.get((name, source))
-            if source in shown and not (likeness and likeness.is_found):
+            alike = (
+                likeness and likeness.kind != "unrelated" and is_distinctive(matching.live[name])
+            )
+            if source in shown and not alike:
                 by_name.pop(name, None)  # its layer is a copy, in which this was set anew
                 continue
             basis = same_name.basis if same_name and same_name.source == source else "neighbours"

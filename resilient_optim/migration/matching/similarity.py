@@ -76,8 +76,10 @@ class Likeness(NamedTuple):
     """Of the saved values, about their mean."""
     rounding: float = 0.0
     """The spacing of the dtype at the size of the saved values."""
+    zeroed: bool = False
+    """Several values, but not all, are now zero."""
     masked: bool = False
-    """Values of ordinary size are now zero, while the rest hardly moved."""
+    """They were of ordinary size, and the rest hardly moved."""
     uneven: bool = False
     """Some values differ as unrelated ones would, while most hardly moved."""
 
@@ -99,16 +101,11 @@ def likenesses(live: Array, saved: Array, eps: float) -> list[Likeness]:
     zeros = zeroed.sum(1)
     lost = (errors * zeroed).sum(1) / np.maximum(zeros, 1)
     rest = (errors * ~zeroed).sum(1) / np.maximum(count - zeros, 1)
-    masked = (zeros >= 4) & live.any(1) & (lost > 6 * rest) & (4 * lost > spread**2)
+    several = (zeros >= 4) & live.any(1)
+    masked = several & (lost > 6 * rest) & (4 * lost > spread**2)
     uneven = errors.max(1) > np.maximum(spread**2 / 4, 50 * np.median(errors, 1))
     unrelated = (bits < SUPPORTED) & (count >= _ENOUGH)
     kinds = np.where(bits >= SIGNIFICANT, "related", np.where(unrelated, "unrelated", "unclear"))
-    columns = (
-        kinds,
-        np.sqrt(errors.mean(1)),
-        spread,
-        eps * np.hypot(spread, saved.mean(1)),
-        masked,
-        uneven,
-    )
+    rounding = eps * np.hypot(spread, saved.mean(1))
+    columns = (kinds, np.sqrt(errors.mean(1)), spread, rounding, several, masked, uneven)
     return [Likeness(*row) for row in zip(*(column.tolist() for column in columns), strict=True)]

@@ -118,7 +118,8 @@ def test_rebinding_to_nothing_but_new_parameters():
     old, new = nn.Linear(4, 2), nn.Linear(4, 3)
     optimizer = torch.optim.AdamW(old.parameters())
     shake(old, optimizer)
-    report = ro.rebind(optimizer, new)
+    with pytest.warns(ro.ResilientOptimWarning, match="is dropped"):
+        report = ro.rebind(optimizer, new)
     assert (report.step, sorted(actions(report).values())) == (2, ["dropped"] * 2 + ["fresh"] * 2)
 
 
