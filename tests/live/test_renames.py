@@ -52,7 +52,7 @@ def test_lazy_and_meta_modules_are_told_how_to_get_memory(kind, tmp_path):
     with pytest.raises(ro.InvalidArgumentError, match="weight is lazy.*forward"):
         migrated(tmp_path, lazy, kind)
     for weights in (True, False):
-        with pytest.raises(ro.InvalidArgumentError, match="weight, bias: .* meta .*to_empty"):
+        with pytest.raises(ro.ResilientOptimError, match="weight.* on the meta device"):
             migrated(tmp_path, meta, kind, weights=weights)
     lazy(torch.ones(4))
     for model in (lazy, meta.to_empty(device="cpu")):

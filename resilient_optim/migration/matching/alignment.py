@@ -20,6 +20,8 @@ class Alignment(NamedTuple):
 
 def align(live: Array, saved: Array, usual: Array, eps: float) -> Alignment | None:
     """The map that the values show, if the evidence for it against `usual` is significant."""
+    if len(live) == len(saved) and not _may_be_reordered(live, saved, eps):
+        return None
     slices = _Slices(live, saved, eps)
     carried = np.flatnonzero(usual >= 0)
     apart = distance(live[carried], saved[usual[carried]])
@@ -33,6 +35,13 @@ def align(live: Array, saved: Array, usual: Array, eps: float) -> Alignment | No
     if not slices.is_significant(found, usual, 2 * explained.sum() > len(carried)):
         return None
     return Alignment(found, int((tied & (found < 0)).sum()))
+
+
+def _may_be_reordered(live: Array, saved: Array, eps: float) -> bool:
+    """A quick look that spares a newly built model the search: reordering keeps the sum."""
+    if live.shape[1] < 8 or len(np.intersect1d(live.sum(1), saved.sum(1))) > 1:
+        return True
+    return bool(resemblance(live.sum(0), saved.sum(0), eps) >= 1)
 
 
 class _Slices:
@@ -103,14 +112,19 @@ class _Slices:
                 found[rows[at]] = source = unused.pop()
                 used.add(source)
 
+    def _lie_on_a_line(self) -> bool:
+        some = self.saved[:: 1 + len(self.saved) // 64] - self.centre
+        some /= np.linalg.norm(some, axis=1, keepdims=True) + 1e-300
+        return len(some) >= 8 and bool(np.square(some @ some.T).mean() > 0.5)
+
     def is_significant(self, found: Array, usual: Array, usual_fits: bool) -> bool:
         live, saved, known = self.live, self.saved, np.flatnonzero(found >= 0)
         # A saved slice that is still in its usual place is no evidence that anything moved.
         moved = known[~np.isin(found[known], found[found == usual])]
         shorter = min(len(live), len(saved))
-        # Slices of low rank come near each other by chance, but not one to one.
+        # Slices of low rank come near each other by chance, but seldom one to one.
         if distance(live[known], saved[found[known]]).any():
-            needed = shorter * (0.9 if usual_fits else 0.5)
+            needed = math.inf if self._lie_on_a_line() else shorter * (0.9 if usual_fits else 0.5)
         else:
             needed = min(shorter / 2, 4)
         if len(moved) == 0 or len(np.unique(found[known])) < needed:
