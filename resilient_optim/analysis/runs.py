@@ -58,7 +58,7 @@ def render_run(summary: dict[str, Any]) -> str:
         total += f", of which {format_bytes(summary['shared_bytes'])} shared"
     step = "none can be resumed" if summary["newest"] is None else f"step {summary['newest']}"
     header = ("step", "saved (UTC)", "bytes", "status", "metrics")
-    lines = [f"Run         {summary['run']}", f"Holds       {total}", f"Newest      {step}", ""]
+    lines = [f"Run         {summary['run']}", f"Contains    {total}", f"Newest      {step}", ""]
     lines += format_table(header, map(_row, checkpoints), right="step bytes").split("\n")
     lines += [
         f"Step {saved['step']}: {saved['problem']}"

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.optim import Optimizer
 
 from ..schema.errors import MismatchError
 
-_TRAINED = (torch.nn.Module, torch.optim.Optimizer)
+_TRAINED = (torch.nn.Module, Optimizer)
 
 
 class Accessor(NamedTuple):
@@ -40,9 +41,17 @@ def accessor(item: Any) -> Accessor | None:
     return None
 
 
+def optimizer_of(item: Any) -> Any:
+    """The optimizer that an object, or the scheduler that it wraps, holds under any name."""
+    holder = getattr(item, "scheduler", item)
+    held = (v for v in getattr(holder, "__dict__", {}).values() if isinstance(v, Optimizer))
+    named = getattr(holder, "optimizer", None)
+    return next(held, None) if named is None and hasattr(holder, "step") else named
+
+
 def _is_scheduler(item: Any) -> bool:
-    optimizer = getattr(getattr(item, "scheduler", item), "optimizer", None)
-    return optimizer is not None and hasattr(item, "state_dict") and not isinstance(item, _TRAINED)
+    stateful = hasattr(item, "state_dict") and not isinstance(item, _TRAINED)
+    return stateful and optimizer_of(item) is not None
 
 
 def scheduler_accessor(item: Any) -> Accessor:
@@ -53,7 +62,7 @@ def scheduler_accessor(item: Any) -> Accessor:
     """
 
     def is_code(value: Any) -> bool:
-        optimizer = value is not None and value is getattr(item, "optimizer", None)
+        optimizer = value is not None and value is optimizer_of(item)
         return optimizer or inspect.isroutine(value) or isinstance(value, partial)
 
     def stored(value: Any) -> Any:

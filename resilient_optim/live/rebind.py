@@ -25,7 +25,7 @@ from ..schema.snapshot import Snapshot, Weight
 from .interrupts import uninterrupted
 from .model import LiveModel
 from .parking import parking_of
-from .restore import Restoration
+from .restore import Restoration, read_all
 from .training_state import Optimizers, TrainingState
 
 
@@ -62,6 +62,7 @@ def follow_edit(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) 
             {key: key for key in training.optimizers}, weights=False, strict=migrate is False
         )
         plan.report.notes += notes
+        read_all(plan.snapshot, training)
         Restoration(training, saved, plan, "current", skip=set(), modules=False).apply()
         for param in model.parameters():
             if param.grad is not None and param.grad.shape != param.shape:

@@ -103,9 +103,8 @@ class Schedule:
         """They, and those nested in them."""
         for member in self.members:
             for value in _held(member):
-                nested = "optimizer" in getattr(value, "__dict__", ()) and hasattr(
-                    value, "state_dict"
-                )
+                holds = any(isinstance(held, Optimizer) for held in _held(value))
+                nested = holds and hasattr(value, "state_dict")
                 if nested and not any(unwrap(value) is seen for seen in [*self.members, optimizer]):
                     self.members.append(value)
         self.live = self.now()

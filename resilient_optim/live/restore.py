@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Collection, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -14,7 +14,7 @@ from ..migration.names import module_of
 from ..migration.plan import Plan, make_plan
 from ..migration.report import Report
 from ..migration.rules import Rules
-from ..migration.weights import KEEP_CHANGED, WeightPolicy
+from ..migration.weights import KEEP_CHANGED, WeightPolicy, find_suspects
 from ..schema.errors import InvalidArgumentError, warn
 from ..schema.snapshot import SlotState, Snapshot
 from ..tensors.portable import from_portable, to_portable
@@ -72,14 +72,25 @@ def prepare(
     wanted = bool(weights) and training.model is not None
     missing = _missing_extras(training, saved, hyperparameters)
     problems = {name: text for name, text in missing.items() if name not in left}
-    plan = make_plan(
-        saved,
-        training.target(weights=wanted and has_weights),
-        migrate=migrate,
-        hyperparameters=hyperparameters,
-        weights=weights if wanted and has_weights else False,
-        problems=list(problems.values()),
-    )
+    target = training.target(weights=wanted and has_weights)
+
+    def planned(suspects: Collection[str] = ()) -> Plan:
+        plan = make_plan(
+            saved,
+            target,
+            migrate=migrate,
+            hyperparameters=hyperparameters,
+            weights=weights if wanted and has_weights else False,
+            problems=list(problems.values()),
+            suspects=suspects,
+        )
+        read_all(plan.snapshot, training)
+        return plan
+
+    plan = planned()
+    if suspects := find_suspects(plan.snapshot.weights, target.snapshot.weights, plan.routes):
+        del plan  # and the memory that it holds
+        plan = planned(suspects)
     report = plan.report
     report.notes += remarks.notes
     report.warnings += remarks.warnings
@@ -172,7 +183,7 @@ def read_all(snapshot: Snapshot, training: TrainingState) -> None:
 
 
 class Restoration:
-    """A planned load. The constructor does all the reading, and `apply` changes the objects."""
+    """A load whose tensors have been read. Only `apply` changes the objects."""
 
     def __init__(
         self,
@@ -186,7 +197,6 @@ class Restoration:
     ) -> None:
         self.training, self.saved, self.plan, self.policy = training, saved, plan, policy
         self.report = plan.report
-        read_all(plan.snapshot, training)
         for plans in plan.groups.values():
             for group in plans:
                 group.updates = from_portable(group.updates)

@@ -14,7 +14,7 @@ from ..migration.remap import step_of
 from ..schema.errors import InvalidArgumentError
 from ..schema.snapshot import SOLE, Extra, OptimizerState, Snapshot, Weight
 from ..tensors.portable import to_portable
-from .extras import Generators, accessor
+from .extras import Generators, accessor, optimizer_of
 from .model import LiveModel, describe_weight
 from .optimizer import LiveOptimizer, unwrap
 from .renames import load_renames
@@ -59,7 +59,7 @@ class TrainingState:
 
     def scheduled(self, item: Any) -> str | None:
         """The key of the optimizer that an extra schedules, if it is a scheduler."""
-        optimizer = unwrap(getattr(getattr(item, "scheduler", item), "optimizer", None))
+        optimizer = unwrap(optimizer_of(item))
         return next((k for k, live in self.optimizers.items() if live.optimizer is optimizer), None)
 
     def _weights(self, *, values: bool) -> dict[str, Weight]:

@@ -109,8 +109,14 @@ class _Judge:
                 return deliberate + replaced, changed
             return deliberate + changed, []
         found = [name for name in self.trained if seen[name].is_found]
-        peers = [seen[name].is_close for name in found if is_distinctive(matching.live[name])]
-        doubtful = replaced if 2 * sum(peers) > len(peers) else []
+        # Vectors mostly start from constants, and so are soon far from any earlier values. So is
+        # a matrix that is no larger than the steps of the others.
+        peers = [seen[name] for name in found if len(matching.live[name].shape) > 1]
+        doubtful = []
+        if 2 * sum(peer.is_close for peer in peers) > len(peers):
+            drift = statistics.median(peer.drift for peer in peers)
+            matrices = [name for name in replaced if len(matching.live[name].shape) > 1]
+            doubtful = [name for name in matrices if seen[name].spread > 2 * drift]
         if 2 * sum(seen[name].is_close for name in self.frozen) > len(self.frozen):
             doubtful += [n for n in suspects if n in self.frozen and seen[n].kind == "unrelated"]
         deliberate += [name for name in doubtful if name in self.resized]

@@ -70,6 +70,7 @@ def make_plan(
     hyperparameters: Policy = "saved",
     weights: WeightPolicy = False,
     problems: Collection[str] = (),
+    suspects: Collection[str] = (),
 ) -> Plan:
     """Unless migrating, raise `MismatchError` for every difference and the caller's `problems`."""
     if hyperparameters not in ("saved", "current"):
@@ -79,6 +80,7 @@ def make_plan(
     paired = pair_optimizers(saved, target.snapshot)
     saved = align_positions(saved, target.snapshot, paired)
     matching = start_matching(saved, target.snapshot)
+    matching.suspects = suspects
     if target.renames and matching.saved.keys() - matching.live.keys():
         matching.hooked = target.renames(matching.saved)
     rules = migrate if isinstance(migrate, Rules) else Rules()

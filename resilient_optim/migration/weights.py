@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Literal
 
@@ -13,8 +13,10 @@ from ..schema.text import plural
 from .changes import Changes
 from .gather import gather
 from .losses import listed
+from .matching.comparison import has_moved_slices, is_comparable
 from .matching.fingerprint import has_values_of
 from .matching.routes import Route, transposed
+from .matching.similarity import resolution
 from .report import Report
 from .report_builder import ReportBuilder, amended
 
@@ -60,6 +62,21 @@ def plan_weights(
         builder.gone(name) for name in saved.weights if name not in builder.taken
     )
     return loaded
+
+
+def find_suspects(
+    read: Mapping[str, Weight], live: Mapping[str, Weight], routes: Mapping[str, Route]
+) -> set[str]:
+    """The saved tensors whose values, now that they are `read`, show moves that a sample missed."""
+    suspects = set()
+    for name, weight in read.items():
+        route, old, new = routes[name], weight.parts.get(""), live[name].values
+        alike = route.sampled and route.likeness and route.likeness.is_found
+        if alike and old and new and is_comparable(old, new) and len(new.shape) > 1:
+            eps = resolution(old.dtype, new.dtype)
+            if has_moved_slices(old.read(), new.read(), eps):
+                suspects.add(route.link.source)
+    return suspects
 
 
 def report_overwritten(changes: Changes, loaded: Collection[str], report: Report) -> None:

@@ -33,7 +33,7 @@ def _without_repeats(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, Any]:
     mapping = {}
     for key, value in pairs:
         if key in mapping:
-            raise ValueError(f"the key {key!r:.200} appears twice")
+            raise InvalidArgumentError(f"The key {key!r:.200} appears twice. Keep one of them.")
         mapping[key] = value
     return mapping
 

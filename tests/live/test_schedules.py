@@ -88,6 +88,25 @@ class Plain:
             group["lr"] = base * self.total / (self.total + self.n)
 
 
+class Terse:
+    """Has the optimizer under another name, and in its state_dict."""
+
+    def __init__(self, optimizer, total):
+        self.opt, self.total, self.n = optimizer, total, 0
+        self.bases = [group["lr"] for group in optimizer.param_groups]
+
+    def state_dict(self):
+        return dict(vars(self))
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+    def step(self):
+        self.n += 1
+        for group, base in zip(self.opt.param_groups, self.bases, strict=True):
+            group["lr"] = base * max(0, 1 - self.n / self.total)
+
+
 class Told(Plain):
     def step(self, iteration):
         self.n = iteration
@@ -170,6 +189,7 @@ COUNTED = {
     "own function": lambda o, n: Shaped(o, lambda step: n / (n + step)),
     "own partial": lambda o, n: Shaped(o, partial(pow, 1 - 1 / n)),
     "own class": Plain,
+    "own attribute": Terse,
 }
 TIMM = {
     "cosine": lambda o, n, **k: timm.CosineLRScheduler(o, n + 1, warmup_t=2, **k),

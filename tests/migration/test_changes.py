@@ -95,3 +95,13 @@ def test_an_unknown_policy_is_refused(tmp_path):
     model, optimizer, _ = trained(tmp_path, model=mlp())
     with pytest.raises(ro.InvalidArgumentError, match="'keep_changed', not 'keep'"):
         ro.load(tmp_path, optimizer, model, weights="keep")
+
+
+def test_what_started_near_zero_is_not_taken_for_a_change(tmp_path):
+    model = nn.Sequential(*mlp(), nn.LayerNorm(10), nn.Linear(10, 64), nn.LayerNorm(64))
+    nn.init.zeros_(model[5].weight)
+    model, optimizer, before = trained(tmp_path, model=model, lr=1e-4)
+    saved = copy.deepcopy(model.state_dict())
+    shake(model, optimizer, 150)
+    assert_same(migrated(tmp_path, model, weights="keep_changed")[1], before)
+    assert_same(model.state_dict(), saved)

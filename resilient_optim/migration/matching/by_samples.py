@@ -89,8 +89,8 @@ class SampleMatcher:
                 continue  # its neighbours decide, or else its name
             basis = "weights" if name in moves else by_name[name].basis
             matching.links[name] = Link((source,), basis, confirmed=True)
-        found = [matching.likeness[pair] for pair in held.items() if pair[1] in matching.trained]
-        matching.is_related = matching.holds_weights or any(each.is_close for each in found)
+        close = any(matching.likeness[pair].is_close for pair in held.items())
+        matching.is_related = matching.holds_weights or close
         places = self._places()
         matching.kept_places = not matching.holds_weights and all(
             places[0][name] == places[1][source] for name, source in held.items()

@@ -13,9 +13,8 @@ from torch import Tensor
 
 from ...schema.slots import Shape
 from ...schema.snapshot import TensorRef, Weight
-from ...tensors.refs import is_whole
 from ..names import module_of
-from .comparison import Comparison, Maps
+from .comparison import Comparison, Maps, is_comparable
 from .fingerprint import SAMPLE, is_distinctive
 from .indices import NEW, IndexMap, leading, same_map
 from .links import Matching
@@ -28,11 +27,7 @@ _SMALL_MODEL = 1 << 22
 
 def _comparable(saved: Weight, live: Weight) -> tuple[TensorRef, TensorRef] | None:
     old, new = saved.values, live.values
-    if old is None or new is None or not (is_whole(old) and is_whole(new)):
-        return None
-    real = not (old.dtype.startswith("complex") or new.dtype.startswith("complex"))
-    fits = len(old.shape) == len(new.shape) > 0 and 0 not in old.shape + new.shape
-    return (old, new) if real and fits else None
+    return (old, new) if old and new and is_comparable(old, new) else None
 
 
 def _centred(old: Shape, new: Shape) -> list[Maps]:
@@ -96,6 +91,14 @@ class SliceMatcher:
         self.matching = matching
         self._small = sum(math.prod(w.shape) for w in matching.live.values()) <= _SMALL_MODEL
         self._positions = {name: position for position, name in enumerate(matching.live)}
+        self._after: dict[str, str] = {}
+        """For each vector, the last matrix that is declared before it."""
+        matrix = ""
+        for name, weight in matching.live.items():
+            if len(weight.shape) > 1:
+                matrix = name
+            else:
+                self._after[name] = matrix
         self._examined: dict[str, int] = {}
         self._hints: dict[tuple[int, int], list[_Hint]] = defaultdict(list)
         """By the lengths of the axis before and after, in the model's order."""
@@ -134,6 +137,7 @@ class SliceMatcher:
         if route.is_identity:
             route.likeness = self.matching.likeness.get((name, source_map.source))
             if not self._may_have_moved(route, saved, live, any(hints)):
+                route.sampled = True
                 return
         guesses = self._guesses(name, old, usual, hints)
         maps, shown = guesses[0], False
@@ -142,14 +146,15 @@ class SliceMatcher:
                 transposed(pair[0]) if source_map.transposed else pair[0], pair[1]
             )
             maps, likeness = comparison.find_maps(guesses)
-            if not self._counts(source_map.source, maps, likeness, old, live.shape):
+            counts = self._counts(source_map.source, maps, likeness, old, live.shape)
+            if not counts:
                 maps, likeness = guesses[0], comparison.likeness(guesses[0])
             if not likeness.is_found and self._flip(route, comparison):
                 return
             route.likeness = likeness
-            shown = self._counts(source_map.source, maps, likeness, old, live.shape) and (
-                likeness.is_found and likeness.spread > 0
-            )
+            shown = counts and likeness.is_found and likeness.spread > 0
+            if shown and likeness.kind != "same" and all(map(same_map, maps, usual)):
+                shown = comparison.fits_to_the_end(maps)
             if shown and comparison.ambiguous:
                 route.remarks.append(f"{comparison.ambiguous} ambiguous indices start afresh")
             if route.is_identity and any(
@@ -181,9 +186,13 @@ class SliceMatcher:
         matching, likeness = self.matching, route.likeness
         if likeness is None or not is_distinctive(live):
             return hinted
+        if route.link.source in matching.suspects:
+            return True
         if likeness.kind != "same":
-            suspect = matching.is_related and (likeness.uneven or likeness.kind == "unrelated")
-            searched = (self._small or suspect) and not matching.is_new
+            odd = likeness.uneven or not likeness.is_found
+            suspect = matching.is_related and odd and len(live.shape) > 1
+            untrained = matching.is_new and route.link.source in matching.trained
+            searched = (self._small or suspect) and not untrained
             return hinted or matching.holds_weights or searched
         memory = [getattr(weight.values, "tensor", None) for weight in (saved, live)]
         if (
@@ -204,7 +213,7 @@ class SliceMatcher:
         """The first is what holds unless the values speak against it."""
         new, options = self.matching.live[name].shape, []
         for before, after, indices, near in zip(old, new, usual, hints, strict=True):
-            own = [h for h in near if _is_its_bias(name, h) and len(new) == 1]
+            own = [h for h in near if len(new) == 1 and self._gives_its_entries(name, h)]
             first = own or (near[:1] if before != after else [])
             choices = [hint.indices for hint in first[:1]] + [indices]
             for hint in near:
@@ -213,6 +222,12 @@ class SliceMatcher:
             options.append(choices)
         combinations = itertools.islice(itertools.product(*options), 16)
         return [list(maps) for maps in combinations] + _centred(old, new)
+
+    def _gives_its_entries(self, name: str, hint: _Hint) -> bool:
+        """Whether a vector goes with a matrix's rows: it is its bias, or in the norm after it."""
+        matrix = self._after[name]
+        rows = hint.axis == 0 and self._after.get(hint.name, hint.name) == matrix
+        return rows or _is_its_bias(name, hint)
 
     def _follows_its_module(self, name: str, maps: Maps, hints: list[list[_Hint]]) -> bool:
         return len(maps) == 1 and any(

@@ -10,11 +10,21 @@ import torch
 from torch import Tensor
 
 from ...schema.snapshot import TensorRef
-from ...tensors.refs import MemoryRef, row_chunks, torch_dtype
+from ...tensors.refs import MemoryRef, is_whole, row_chunks, torch_dtype
 from .alignment import align
 from .fingerprint import sample_indices
 from .indices import NEW, IndexMap, same_map, simplified, take_rows
-from .similarity import SUPPORTED, Array, Likeness, evidence, likenesses, resolution
+from .nearest import nearest
+from .similarity import (
+    SIGNIFICANT,
+    SUPPORTED,
+    Array,
+    Likeness,
+    distance,
+    evidence,
+    likenesses,
+    resolution,
+)
 
 Maps = list[IndexMap]
 
@@ -23,6 +33,7 @@ _CHUNK = 1 << 22
 _PER_SLICE = 256
 """The values that stand for a slice; a quarter as many along a very long axis."""
 _ANCHORS = 12
+_STRIP = 32
 
 
 class Comparison:
@@ -85,6 +96,15 @@ class Comparison:
         absent = sum(np.meshgrid(*(indices < 0 for indices in others), indexing="ij", sparse=True))
         theirs = np.where(absent, 2 * live.mean() - ours, theirs)
         return float(evidence(live.ravel(), ours.ravel(), theirs.ravel(), self.eps))
+
+    def fits_to_the_end(self, maps: Maps) -> bool:
+        """Whether the last old slices are in place, which a change further in would have moved."""
+        for axis, indices in enumerate(maps):
+            if indices is not None:
+                without = indices.masked_fill(indices == indices.max(), NEW)
+                if self.evidence(maps, [*maps[:axis], without, *maps[axis + 1 :]]) < SUPPORTED:
+                    return False
+        return True
 
     def _refine(self, maps: Maps) -> Maps:
         """Align one axis at a time, given the others. Returns `maps` itself if none improves."""
@@ -162,6 +182,28 @@ class Comparison:
                 values = values.index_select(axis, torch.from_numpy(indices).to(values.device))
             block[rows] = self._values(values)
         return block
+
+
+def is_comparable(old: TensorRef, new: TensorRef) -> bool:
+    real = not (old.dtype.startswith("complex") or new.dtype.startswith("complex"))
+    fits = len(old.shape) == len(new.shape) > 0 and 0 not in old.shape + new.shape
+    return real and fits and is_whole(old) and is_whole(new)
+
+
+def has_moved_slices(old: Tensor, new: Tensor, eps: float) -> bool:
+    """A quick look at a strip along each axis of two tensors of one shape, in memory."""
+    for axis in (0, 1):
+        strips = (
+            tensor.movedim(axis, 0)[:, :_STRIP].flatten(1)[:, :_STRIP] for tensor in (old, new)
+        )
+        saved, live = (strip.detach().cpu().float().nan_to_num(0, 0, 0).numpy() for strip in strips)
+        far = np.flatnonzero(4 * distance(live, saved) > distance(saved, saved.mean(0)))
+        if 2 <= len(far) <= len(live) // 2:
+            some = far[:_PER_SLICE]
+            best, _ = nearest(live[some], saved[far], eps)
+            if (evidence(live[some], saved[far[best]], saved[some], eps) >= SIGNIFICANT).any():
+                return True
+    return False
 
 
 def _held(ref: TensorRef) -> TensorRef:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -55,13 +55,15 @@ class Matching:
     holds_weights: bool = False
     """Most trained tensors are in the model with exactly their saved values."""
     is_related: bool = False
-    """Some trained tensor is in the model with nearly its saved values."""
+    """Some tensor is in the model with nearly its saved values."""
     is_new: bool = False
     """Some kind of tensor that was trained is constant in every layer, as it is at the start."""
     kept_places: bool = False
     """All that was recognised has its old place in the order of declaration, as with one seed."""
     is_live: bool = False
     """The saved side is the live optimizer, as in `rebind`, and not a checkpoint."""
+    suspects: Collection[str] = ()
+    """Saved tensors to compare whole, whatever their samples show."""
 
     def taken(self) -> set[str]:
         return {source for link in self.links.values() for source in link.sources}

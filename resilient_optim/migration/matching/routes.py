@@ -37,6 +37,8 @@ class Route:
     assumption: Assumption | None = None
     likeness: Likeness | None = None
     """Of the model's values to the saved ones at the mapped indices. None if not compared."""
+    sampled: bool = False
+    """Only a sample was compared, which can miss a few moved rows."""
 
     @property
     def is_identity(self) -> bool:

@@ -81,7 +81,7 @@ class Likeness(NamedTuple):
     masked: bool = False
     """They were of ordinary size, and the rest hardly moved."""
     uneven: bool = False
-    """Some values differ as unrelated ones would, while most hardly moved."""
+    """Some values differ as unrelated ones would, while many hardly moved."""
 
     @property
     def is_found(self) -> bool:
@@ -103,7 +103,7 @@ def likenesses(live: Array, saved: Array, eps: float) -> list[Likeness]:
     rest = (errors * ~zeroed).sum(1) / np.maximum(count - zeros, 1)
     several = (zeros >= 4) & live.any(1)
     masked = several & (lost > 6 * rest) & (4 * lost > spread**2)
-    uneven = errors.max(1) > np.maximum(spread**2 / 4, 50 * np.median(errors, 1))
+    uneven = errors.max(1) > np.maximum(spread**2 / 4, 300 * np.quantile(errors, 0.25, 1))
     unrelated = (bits < SUPPORTED) & (count >= _ENOUGH)
     kinds = np.where(bits >= SIGNIFICANT, "related", np.where(unrelated, "unrelated", "unclear"))
     rounding = eps * np.hypot(spread, saved.mean(1))

@@ -110,3 +110,17 @@ def test_a_seeded_share_of_the_campaign():
     assert [str(edits.Trial(each.seed)) for each in outcomes if each.breaks_a_promise] == []
     assert len({each.group for each in outcomes}) == 8
     assert edits.followed(outcomes) >= 0.95
+
+
+def test_a_norm_follows_the_channels_of_its_convolution(tmp_path):
+    model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.BatchNorm2d(16), nn.Conv2d(16, 4, 3))
+    model, optimizer, before = trained(tmp_path, model=model)
+    shake(model, optimizer, 20)
+    order = torch.randperm(16)
+    for module in model[:2]:
+        select(module, "weight", 0, order)
+        select(module, "bias", 0, order)
+    select(model[2], "weight", 1, order)
+    _, after = migrated(tmp_path, model)
+    for name in ("1.weight", "1.bias"):
+        assert_same(after[name]["exp_avg"], before[name]["exp_avg"][order])
