@@ -207,7 +207,8 @@ class SliceMatcher:
             return False
         if not (self._small or hinted or route.link.source in matching.trained):
             return False
-        return not (saved.values and live.values and saved.values.is_known_equal(live.values))
+        pair = _comparable(saved, live)
+        return not pair[0].is_known_equal(pair[1]) if pair else hinted
 
     def _guesses(self, name: str, old: Shape, usual: Maps, hints: list[list[_Hint]]) -> list[Maps]:
         """The first is what holds unless the values speak against it."""

@@ -108,9 +108,13 @@ def bytes_read(counted):
 
 
 def test_a_sound_run_is_read_no_more_than_its_step(subject, disk, root):
+    def load(url):
+        with pytest.warns(ro.ResilientOptimWarning, match="'scheduler' was not asked for"):
+            ro.load(url, Subject().optimizer, weights=False, migrate=True)
+
     filled(disk, 2)
     for read in (
-        lambda url: ro.load(url, Subject().optimizer, weights=False, migrate=True),
+        load,
         ro.read_weights,
         lambda url: [dict(slots) for slots in ro.read_state(url).values()],
     ):

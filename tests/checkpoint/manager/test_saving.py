@@ -70,7 +70,8 @@ def test_the_copy_reuses_its_memory_and_follows_an_edit(root):
         first = dict(run._staging._buffers)
         model.b = nn.Linear(32, 32, bias=False)
         model.embed = nn.Embedding(24, 32)
-        ro.rebind(optimizer, model)
+        with pytest.warns(ro.ResilientOptimWarning, match="parameter 4 is dropped"):
+            ro.rebind(optimizer, model)
         run.save(2)
         assert run._staging._buffers["a.weight"] is first["a.weight"]
         assert "b.bias" not in run._staging._buffers
