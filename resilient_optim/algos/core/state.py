@@ -51,17 +51,23 @@ def held_slots(
     flat: Mapping[str, Any], declared: Mapping[str, ResolvedSlot], shape: Shape
 ) -> dict[str, tuple[ResolvedSlot, Container]]:
     """The declared slots and the births that a flat state has, in whichever `state_format`."""
-    births = {birth_name(axis): birth_slot(axis, shape) for axis in range(len(shape))}
+    births = {
+        birth_name(a): birth_slot(a, shape) for a in range(len(shape)) if birth_name(a) in flat
+    }
     found = {}
     for name, slot in {**declared, **births}.items():
-        options = [slot, *(slot.in_format(other, shape) for other in STATE_FORMATS)]
-        if isinstance(tensor := flat.get(name), Tensor):
-            options.append(replace(slot, storage=Storage("dense", dtype_name(tensor.dtype))))
-        for option in options:
+        for option in _forms(slot, shape, flat.get(name)):
             if container := find_container(flat, name, option):
                 found[name] = option, container
                 break
     return found
+
+
+def _forms(slot: ResolvedSlot, shape: Shape, dense: Any) -> Iterator[ResolvedSlot]:
+    yield slot
+    yield from (slot.in_format(other, shape) for other in STATE_FORMATS)
+    if isinstance(dense, Tensor):
+        yield replace(slot, storage=Storage("dense", dtype_name(dense.dtype)))
 
 
 def place(flat: dict[str, Any], name: str, parts: Mapping[str, Tensor]) -> None:

@@ -20,7 +20,6 @@ from .similarity import (
     SUPPORTED,
     Array,
     Likeness,
-    distance,
     evidence,
     likenesses,
     resolution,
@@ -192,12 +191,16 @@ def is_comparable(old: TensorRef, new: TensorRef) -> bool:
 
 def has_moved_slices(old: Tensor, new: Tensor, eps: float) -> bool:
     """A quick look at a strip along each axis of two tensors of one shape, in memory."""
-    for axis in (0, 1):
-        strips = (
-            tensor.movedim(axis, 0)[:, :_STRIP].flatten(1)[:, :_STRIP] for tensor in (old, new)
+    for axis, strip in enumerate([np.s_[:, :_STRIP], np.s_[:_STRIP]]):
+        strips = old[strip], new[strip].cpu()
+        if torch.equal(*strips):
+            continue
+        saved, live = (
+            each.float().numpy(force=True).swapaxes(0, axis).reshape(old.shape[axis], -1)
+            for each in strips
         )
-        saved, live = (strip.detach().cpu().float().nan_to_num(0, 0, 0).numpy() for strip in strips)
-        far = np.flatnonzero(4 * distance(live, saved) > distance(saved, saved.mean(0)))
+        apart, size = (np.einsum("ij,ij->i", each, each) for each in (live - saved, saved))
+        far = np.flatnonzero((4 * apart > size) & np.isfinite(apart))
         if 2 <= len(far) <= len(live) // 2:
             some = far[:_PER_SLICE]
             best, _ = nearest(live[some], saved[far], eps)

@@ -36,8 +36,9 @@ def bytes_of(tensor: Tensor) -> memoryview:
 
     if tensor.numel() == 0:
         return memoryview(b"")
-    flat = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data
+    if tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or not tensor.is_cpu:
+        tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
 
 
 def _blocks(ref: TensorRef) -> Iterator[memoryview]:
