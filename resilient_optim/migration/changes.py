@@ -108,15 +108,14 @@ class _Judge:
             if self._is_like_training(trained_on, changed):
                 return deliberate + replaced, changed
             return deliberate + changed, []
-        found = [name for name in self.trained if seen[name].is_found]
         # Vectors mostly start from constants, and so are soon far from any earlier values. So is
-        # a matrix that is no larger than the steps of the others.
-        peers = [seen[name] for name in found if len(matching.live[name].shape) > 1]
+        # a matrix that began at zero, though it has moved no further than the others.
+        matrices = {n: seen[n] for n in self.trained if len(matching.live[n].shape) > 1}
+        peers = [likeness for likeness in matrices.values() if likeness.is_found]
         doubtful = []
-        if 2 * sum(peer.is_close for peer in peers) > len(peers):
+        if 2 * len(peers) > len(matrices) or 2 * sum(p.is_close for p in peers) > len(peers):
             drift = statistics.median(peer.drift for peer in peers)
-            matrices = [name for name in replaced if len(matching.live[name].shape) > 1]
-            doubtful = [name for name in matrices if seen[name].spread > 2 * drift]
+            doubtful = [n for n in replaced if n in matrices and seen[n].drift > 1.5 * drift]
         if 2 * sum(seen[name].is_close for name in self.frozen) > len(self.frozen):
             doubtful += [n for n in suspects if n in self.frozen and seen[n].kind == "unrelated"]
         deliberate += [name for name in doubtful if name in self.resized]
