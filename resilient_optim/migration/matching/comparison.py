@@ -191,8 +191,9 @@ def is_comparable(old: TensorRef, new: TensorRef) -> bool:
 
 def has_moved_slices(old: Tensor, new: Tensor, eps: float) -> bool:
     """A quick look at a strip along each axis of two tensors of one shape, in memory."""
-    for axis, strip in enumerate([np.s_[:, :_STRIP], np.s_[:_STRIP]]):
-        strips = old[strip], new[strip].cpu()
+    for axis in (0, 1):
+        strip = 1 - axis, 0, min(old.shape[1 - axis], _STRIP)
+        strips = old.narrow(*strip), new.narrow(*strip).cpu()
         if torch.equal(*strips):
             continue
         saved, live = (
