@@ -60,10 +60,11 @@ def scheduler_accessor(item: Any) -> Accessor:
     Here a scheduler in there is replaced by its state, and a function by None: it stays the live
     one, as a `LambdaLR`'s do.
     """
+    optimizer = optimizer_of(item)
 
     def is_code(value: Any) -> bool:
-        optimizer = value is not None and value is optimizer_of(item)
-        return optimizer or inspect.isroutine(value) or isinstance(value, partial)
+        is_optimizer = value is not None and value is optimizer
+        return is_optimizer or inspect.isroutine(value) or isinstance(value, partial)
 
     def stored(value: Any) -> Any:
         if type(value) is dict:

@@ -106,7 +106,6 @@ def _mark_stacks(matching: Matching, routes: Mapping[str, Route]) -> list[str]:
         f"The stack {stack + 'N' if stack else 'at the top of the model'} went from {was} to "
         f"{now} layers, and the weights do not show which layer is which, so they were matched by "
         "name. That is right for a change at the end. An insertion or deletion in the middle needs "
-        "a rule, such as "
-        f"Rules(rename={{'{stack}1': '{stack}2'}})."
+        f"a rule, such as Rules(rename={{'{stack}1': '{stack}2'}})."
         for stack, (was, now) in list(changed.items())[:3]
     ]

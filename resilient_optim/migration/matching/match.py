@@ -163,10 +163,11 @@ def _search(matching: Matching, by_name: dict[str, Link]) -> bool:
     """Search the unmatched tensors for matrices that were both moved and resized or permuted."""
     if not matching.is_related:
         return False
-    taken = matching.taken() | matching.reserved
-    spare = [n for n, w in matching.saved.items() if n not in taken and len(w.shape) > 1]
+    excluded = matching.taken() | matching.reserved
+    if matching.is_new:
+        excluded |= matching.trained
+    spare = [n for n, w in matching.saved.items() if n not in excluded and len(w.shape) > 1]
     budget, found = _SEARCH_BUDGET, False
-    spare = [name for name in spare if not (matching.is_new and name in matching.trained)]
     for name, weight in matching.live.items():
         if name in matching.links or len(weight.shape) < 2:
             continue

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import resilient_optim as ro
-from tests.migration.edits import migrated, select
-from tests.support import assert_same, shake, state_of
+from tests.migration.edits import migrated, select, trained
+from tests.support import assert_same, shake
 
 pytestmark = pytest.mark.filterwarnings("error::resilient_optim.ResilientOptimWarning")
 
@@ -20,18 +20,15 @@ def classifier(classes=10, frozen=False):
 
 
 def saved_at(url, model, more_steps=0):
-    optimizer = ro.AdamW(model)
-    shake(model, optimizer, 3)
-    ro.save(url, optimizer, model)
-    before = copy.deepcopy(model), state_of(optimizer, model)
+    _, optimizer, state = trained(url, model=model)
+    saved = copy.deepcopy(model)
     shake(model, optimizer, more_steps)
-    return before
+    return saved, state
 
 
-def swapped(length, *pairs):
+def swapped(length, a, b):
     order = torch.arange(length)
-    for a, b in pairs:
-        order[[a, b]] = order[[b, a]]
+    order[[a, b]] = order[[b, a]]
     return order
 
 
@@ -41,7 +38,7 @@ def swapped(length, *pairs):
 def test_classes_reordered_on_a_frozen_backbone(edit, classes, more_steps, tmp_path):
     model = classifier(classes, frozen=True)
     saved, before = saved_at(tmp_path, model, more_steps)
-    order = torch.arange(classes).roll(1) if edit == "rotated" else swapped(classes, (0, 2))
+    order = torch.arange(classes).roll(1) if edit == "rotated" else swapped(classes, 0, 2)
     for name in ("weight", "bias"):
         select(model[2], name, 0, order)
     _, after = migrated(tmp_path, model)
@@ -54,7 +51,7 @@ def test_classes_reordered_on_a_frozen_backbone(edit, classes, more_steps, tmp_p
 def test_a_frozen_vocabulary_reordered_under_a_new_head(edit, tmp_path):
     model = classifier(frozen=True)
     saved, _ = saved_at(tmp_path, model)
-    order = torch.randperm(17_000) if edit == "shuffled" else swapped(17_000, (5, 9000))
+    order = torch.randperm(17_000) if edit == "shuffled" else swapped(17_000, 5, 9000)
     model[0].weight.data = model[0].weight.data[order]
     model[2].reset_parameters()
     migrated(tmp_path, model)
@@ -66,7 +63,7 @@ def test_a_frozen_vocabulary_reordered_under_a_new_head(edit, tmp_path):
 def test_two_slices_swapped_after_more_steps(axis, tmp_path):
     model = classifier()
     _, before = saved_at(tmp_path, model, more_steps=2)
-    order = swapped(model[0].weight.shape[axis], (7, 200))
+    order = swapped(model[0].weight.shape[axis], 7, 200)
     select(model[0], "weight", axis, order)
     with pytest.raises(ro.MismatchError):
         migrated(tmp_path, model, migrate=False)
