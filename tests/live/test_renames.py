@@ -55,6 +55,9 @@ def test_lazy_and_meta_modules_are_told_how_to_get_memory(kind, tmp_path):
         with pytest.raises(ro.ResilientOptimError, match="weight.* on the meta device"):
             migrated(tmp_path, meta, kind, weights=weights)
     lazy(torch.ones(4))
-    for model in (lazy, meta.to_empty(device="cpu")):
+    meta.to_empty(device="cpu")
+    for param in meta.parameters():  # or they hold what the allocator had, such as saved weights
+        nn.init.constant_(param, torch.nan)
+    for model in (lazy, meta):
         migrated(tmp_path, model, kind)
         assert_same(model.state_dict(), old.state_dict())
