@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..containers.quanto import is_quanto
 from ..kernels import dispatch
 from ..kernels.update import Operand, Rule, Update, arguments
-from ..schema.errors import UnsupportedGradientError
+from ..schema.errors import InvalidArgumentError, UnsupportedGradientError
 from ..schema.slots import STATE_FORMATS
 from ..tensors.regions import is_distributed
 from .core.accumulation import Accumulation
@@ -34,6 +34,15 @@ _COMMON_LIMITS: Limits = {
     "migrate": BOOLEAN,
     "stochastic_accumulation": BOOLEAN,
 }
+_REFUSED = {
+    "capturable": "a step counts and computes its rates on the host, so a CUDA graph would replay "
+    "stale ones. Call step() outside the graph",
+    "differentiable": "a step writes weights and state in place, unseen by autograd. Leave it out",
+}
+"""Options of torch's optimizers that must be off, with the cause and the way out.
+
+They are not among the `defaults`: torch.compile turns `capturable` on in any group that has it.
+"""
 _SCHEDULED = ("betas", "momentum", "weight_decay")
 """Options that schedulers change at every step. Slots may depend only on whether they are zero."""
 _SKIPPED_BY_CACHE = (
@@ -52,6 +61,8 @@ class CommonOptions(TypedDict, total=False):
     stochastic_accumulation: bool
     fused: bool | None
     foreach: bool | None
+    capturable: bool
+    differentiable: bool
 
 
 class ResilientOptimizer(DeclaredOptimizer):
@@ -90,6 +101,8 @@ class ResilientOptimizer(DeclaredOptimizer):
         stochastic_accumulation: bool = False,
         fused: bool | None = None,
         foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
     ) -> None:
         del fused, foreach  # accepted for compatibility with torch; `backend` decides
         defaults = {
@@ -100,7 +113,7 @@ class ResilientOptimizer(DeclaredOptimizer):
             "migrate": migrate,
             "stochastic_accumulation": stochastic_accumulation,
         }
-        self.validate(defaults)
+        self.validate({"capturable": capturable, "differentiable": differentiable} | defaults)
         self._reset_caches()
         if isinstance(params, nn.Module):
             self._model = weakref.ref(params)
@@ -112,6 +125,12 @@ class ResilientOptimizer(DeclaredOptimizer):
     def validate(self, group: Group) -> None:
         """Raise `InvalidArgumentError` for options that make no sense. Checks `limits`."""
         check_limits(type(self).__name__, group, {**_COMMON_LIMITS, **self.limits})
+        for option, reason in _REFUSED.items():
+            if group.get(option):
+                raise InvalidArgumentError(
+                    f"{type(self).__name__}: {option}=True is not supported: {reason}, "
+                    "or use an optimizer from torch.optim."
+                )
 
     def operands(self, group: Group, state: State) -> dict[str, Operand]:
         """The rule's other arguments. By default: options by name, `beta1`, `beta2` and `step`."""
@@ -211,7 +230,7 @@ class ResilientOptimizer(DeclaredOptimizer):
     def _prepare(self) -> None:
         """Validate options and gradients and allocate state, so errors come before any update."""
         for index, group in enumerate(self.param_groups):
-            options = {key: group.get(key) for key in self.defaults if key != "lr"}
+            options = {key: group.get(key) for key in (*self.defaults, *_REFUSED) if key != "lr"}
             known, text = self._options.get(index, ("", "")), repr(options)
             if text == known[0]:
                 continue
