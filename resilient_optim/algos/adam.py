@@ -126,7 +126,7 @@ class Adam8bit(_Adam):
 
 
 class AdamW(_Adam):
-    """`torch.optim.AdamW` with its defaults, and fp32 state whatever the weights' dtype."""
+    """`torch.optim.AdamW` with its defaults, and fp32 state for any weights but fp64 ones."""
 
     def __init__(
         self,

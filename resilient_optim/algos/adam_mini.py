@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from ..kernels.ops import Value
-from ..kernels.update import Operand, Update, matrix_shape
+from ..kernels.update import Operand, Update, matrix_shape, widened
 from ..schema.errors import InvalidArgumentError
 from ..schema.slots import FP32, Fill, Shape, Slot
 from .adam import ADAM_LIMITS, adam_operands, adam_rule, adam_slots
@@ -219,7 +219,9 @@ def _sums(grads: list[Tensor], state: State, number: int, backend: str) -> Tenso
     if axes == "opaque" and shard is WHOLE:
         return by_row(square, [grad.reshape(number, -1) for grad in grads], backend)
     if axes == "opaque":  # a block may lie across two ranks
-        return shard.sum_segments(square(torch.stack(grads).float()).flatten(1), state.size, number)
+        return shard.sum_segments(
+            square(widened(torch.stack(grads))).flatten(1), state.size, number
+        )
     sums = (by_column if axes == (None, 1) else by_row)(square, grads, backend)
     if axes == (0, None):
         return (

@@ -21,7 +21,7 @@ from typing_extensions import Unpack
 from ..containers import BITS
 from ..kernels import dispatch
 from ..kernels.ops import Value, maximum, minimum, where
-from ..kernels.update import Outer, Update
+from ..kernels.update import Outer, Update, widened
 from ..schema.errors import InvalidArgumentError, ResilientOptimWarning
 from ..schema.slots import FP32, Fill, Role, Shape, Slot
 from ..tensors.refs import row_chunks
@@ -32,8 +32,6 @@ from .helpers.grad_statistics import by_row, by_row_and_column, finite, outers, 
 from .helpers.swapping import ENABLED, FACTOR, SWAPPING_LIMITS, SwappingOptimizer, respelled
 from .limits import FRACTION, NOT_NEGATIVE, POSITIVE, Limits, check_limits
 from .sharding import gradient
-
-_TINY = torch.finfo(torch.float32).tiny
 
 
 def automagic_rule(
@@ -233,23 +231,25 @@ def _matrix_scales(grads: list[Tensor], cohort: Cohort) -> Sequence[Outer | Tens
     """Update the second moments, and return the factors that turn gradients into updates."""
     rows, columns = by_row_and_column("sum", square, grads, cohort.group["backend"])
     (height, width), shard = cohort.first.shape, cohort.first.shard
+    tiny = torch.finfo(rows.dtype).tiny
     rows = _average(cohort, "exp_avg_sq_row", rows.div_(width))
     columns = _average(cohort, "exp_avg_sq_col", shard.sum(columns).div_(height))
-    rows.div_(shard.mean(rows).clamp_(min=_TINY)[:, None])
-    scales = outers(rows.clamp_(min=_TINY).rsqrt_(), columns.clamp_(min=_TINY).rsqrt_())
+    rows.div_(shard.mean(rows).clamp_(min=tiny)[:, None])
+    scales = outers(rows.clamp_(min=tiny).rsqrt_(), columns.clamp_(min=tiny).rsqrt_())
     rows.div_(_clipping(grads, scales, cohort)[:, None])
     return scales
 
 
 def _tensor_scales(grads: list[Tensor], cohort: Cohort) -> Sequence[Outer | Tensor]:
     """The same for vectors, and for batches of matrices such as a convolution's kernels."""
-    squares = torch.stack(grads).float().contiguous().nan_to_num_(0.0, 0.0, 0.0).square_()
+    squares = widened(torch.stack(grads)).contiguous().nan_to_num_(0.0, 0.0, 0.0).square_()
+    tiny = torch.finfo(squares.dtype).tiny
     if grads[0].ndim < 2:
-        stack = _average(cohort, "exp_avg_sq", squares).clamp_(min=_TINY).rsqrt_()
+        stack = _average(cohort, "exp_avg_sq", squares).clamp_(min=tiny).rsqrt_()
     else:
-        rows = _average(cohort, "exp_avg_sq_row", squares.mean(-1)).clamp_(min=_TINY)
-        columns = _average(cohort, "exp_avg_sq_col", squares.mean(-2)).clamp_(min=_TINY)
-        rows = rows.div_(rows.mean(-1, keepdim=True)).clamp_(min=_TINY).rsqrt_()
+        rows = _average(cohort, "exp_avg_sq_row", squares.mean(-1)).clamp_(min=tiny)
+        columns = _average(cohort, "exp_avg_sq_col", squares.mean(-2)).clamp_(min=tiny)
+        rows = rows.div_(rows.mean(-1, keepdim=True)).clamp_(min=tiny).rsqrt_()
         stack = torch.mul(rows.unsqueeze(-1), columns.rsqrt_().unsqueeze(-2), out=squares)
     scales = stack.unbind()
     stack.div_(_clipping(grads, scales, cohort).view(-1, *[1] * grads[0].ndim))

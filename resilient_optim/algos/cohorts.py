@@ -92,8 +92,8 @@ class CohortOptimizer(ResilientOptimizer):
         for group, state, param in stepping:
             grad, ranks = param.grad, state.shard.ranks
             assert grad is not None
-            form = state.shape, state.device, grad.dtype, grad.layout, ranks and ranks.group
-            key = id(group), state.step, form, self.kinship(state)
+            form = state.shape, state.device, state.dtype, grad.dtype, grad.layout
+            key = id(group), state.step, form, ranks and ranks.group, self.kinship(state)
             cohort = filling.setdefault(key, Cohort(group, [], []))
             cohort.states.append(state)
             cohort.params.append(param)

@@ -12,15 +12,14 @@ from __future__ import annotations
 import math
 from typing import ClassVar
 
-import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
 from ..kernels import dispatch
 from ..kernels.ops import Value, cbrt, where
-from ..kernels.update import Operand, Update
+from ..kernels.update import Operand, Update, widened
 from ..schema.errors import UnsupportedGradientError
-from ..schema.slots import FP32, Fill, Role, Shape, Slot, Storage
+from ..schema.slots import FP32, Fill, Role, Shape, Slot
 from .base import CommonOptions, Group, Params, ResilientOptimizer
 from .core.state import State
 from .helpers.sparse import TouchedRows, has_rows
@@ -88,12 +87,6 @@ class MADGRAD(ResilientOptimizer):
         s = Slot(Role.SUM, 1, storage=FP32)
         return {"grad_sum_sq": grad_sum_sq, "s": s, "x0": Slot(Role.WEIGHTS, fill=Fill.WEIGHTS)}
 
-    def slots_of(self, param: Tensor, shape: Shape, group: Group) -> dict[str, Slot]:
-        slots = self.slots(shape, group)
-        if "x0" in slots and param.dtype == torch.float64:
-            slots["x0"] = Slot(Role.WEIGHTS, fill=Fill.WEIGHTS, storage=Storage("dense", "float64"))
-        return slots
-
     def check_gradient(self, param: Tensor, group: Group) -> None:
         super().check_gradient(param, group)
         if param.grad is not None and param.grad.is_sparse and group["momentum"]:
@@ -120,8 +113,7 @@ class MADGRAD(ResilientOptimizer):
         if not grad.is_sparse:
             return update
         if group["weight_decay"] or not has_rows(grad, update.weight):  # every row changes
-            dense = grad.to(torch.promote_types(grad.dtype, torch.float32)).to_dense()
-            dispatch.run([update._replace(grad=dense)], backend)
+            dispatch.run([update._replace(grad=widened(grad).to_dense())], backend)
         else:
             touched = TouchedRows(grad)
             touched.apply(madgrad_rule, update.weight, update.states, operands, state.seed, backend)

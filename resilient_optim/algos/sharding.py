@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..containers import Container, container_type
+from ..kernels.update import working_dtype
 from ..schema.errors import InvalidArgumentError
 from ..schema.slots import ResolvedSlot, Role, Shape
 from ..tensors.regions import (
@@ -31,6 +32,8 @@ from ..tensors.regions import (
 def gradient(param: Any) -> Tensor:
     """The gradient of this rank's rows. A `Partial` gradient is reduced first."""
     grad = param.grad
+    if grad.dtype != param.dtype and torch.float64 in (grad.dtype, param.dtype):
+        grad = grad.to(working_dtype(param))  # under `grad_dtype`; the weights set the precision
     if not is_distributed(grad):
         return grad
     if grad.placements != param.placements:

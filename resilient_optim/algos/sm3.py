@@ -17,7 +17,7 @@ from typing_extensions import Unpack
 
 from ..kernels import dispatch
 from ..kernels.ops import Value, maximum, sqrt, where
-from ..kernels.update import Operand, Outer, Update, as_columns
+from ..kernels.update import Operand, Outer, Update, as_columns, widened
 from ..schema.slots import FP32, Role, Shape, Slot
 from .base import CommonOptions, Group, Params
 from .cohorts import Cohort, CohortOptimizer
@@ -111,7 +111,7 @@ class SM3(CohortOptimizer):
         if len(first.shape) < 2:
             updates = [self.elementwise(sm3_rule, *member, operands) for member in cohort.members()]
             if grads[0].is_sparse:
-                return [u._replace(grad=u.grad.float().to_dense()) for u in updates]
+                return [u._replace(grad=widened(u.grad).to_dense()) for u in updates]
             return updates
         operands["accumulator_0"] = None
         names = [f"accumulator_{axis}" for axis in range(len(first.shape))]
@@ -138,18 +138,18 @@ class SM3(CohortOptimizer):
         accumulators: list[Tensor],
         operands: dict[str, Operand],
     ) -> None:
-        assert param.grad is not None
-        touched, weight, backend = TouchedRows(param.grad), self.weight(param), group["backend"]
+        grad = gradient(param)
+        touched, weight, backend = TouchedRows(grad), self.weight(param), group["backend"]
         if not len(touched.rows):
             return
         first, *others = accumulators
         rows, ones = first[touched.rows], first.new_ones(touched.grad[0].numel())
-        if has_rows(param.grad, weight):
+        if has_rows(grad, weight):
             cover = Outer(rows, ones, "mul")
             touched.apply(sm3_rule, weight, {}, operands | {"cover": cover}, state.seed, backend)
         else:
             whole = operands | {"cover": Outer(first, ones, "mul")}
-            dense = param.grad.float().to_dense()
+            dense = widened(grad).to_dense()
             dispatch.run([Update(sm3_rule, weight, dense, {}, whole, state.seed)], backend)
         # The other axes' accumulators are updated too, so that a dense gradient may follow.
         peaks = _peaks([touched.grad], [operands | {"cover": Outer(rows, ones, "mul")}], backend)

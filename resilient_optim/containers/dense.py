@@ -15,7 +15,7 @@ _STORAGES = {getattr(torch, name): Storage("dense", name) for name in DTYPES}
 
 
 class Dense(Container):
-    """Exact in fp32. Narrower floats are written by stochastic rounding."""
+    """Exact in fp32 and fp64. Narrower floats are written by stochastic rounding."""
 
     kind = "dense"
     rowwise = True

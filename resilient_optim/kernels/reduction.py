@@ -19,6 +19,7 @@ class Reduction(NamedTuple):
     """Reduce `expression(grad, **operands)`, the gradient being seen as a matrix as in `Outer`.
 
     The result is one fp32 value per row and one per column, or None for what was not asked for.
+    An fp64 gradient gives fp64 values.
     """
 
     expression: Callable[..., Value]

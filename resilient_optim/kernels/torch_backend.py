@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .noise import noise
 from .reduction import Reduction
-from .update import COMBINE, Operand, Outer, Update, apply_rule, matrix_shape
+from .update import COMBINE, Operand, Outer, Update, apply_rule, matrix_shape, widened
 
 # Temporaries are bounded by working on a few rows at a time: few enough for a CPU's cache, and
 # enough to pay for a launch on an accelerator.
@@ -74,12 +74,11 @@ def _cut(operand: Operand, rows: range) -> Operand:
 
 
 def reduce(reduction: Reduction) -> tuple[Tensor | None, Tensor | None]:
-    grad = reduction.grad
-    like = grad if grad.dtype == torch.float64 else grad.float()
-    operands = {name: _expand(operand, like) for name, operand in reduction.operands.items()}
-    values = reduction.expression(like, **operands).reshape(matrix_shape(grad.shape))
+    grad = widened(reduction.grad)
+    operands = {name: _expand(operand, grad) for name, operand in reduction.operands.items()}
+    values = reduction.expression(grad, **operands).reshape(matrix_shape(grad.shape))
     rows, columns = (
-        None if how is None else (values.sum(axis) if how == "sum" else values.amax(axis)).float()
+        None if how is None else (values.sum(axis) if how == "sum" else values.amax(axis)).to(grad)
         for axis, how in ((1, reduction.rows), (0, reduction.columns))
     )
     return rows, columns

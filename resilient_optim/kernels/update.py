@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, reduce
 from typing import Any, Literal, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from ..schema.errors import InvalidArgumentError
@@ -104,6 +105,16 @@ def apply_rule(
             f"but returned {len(rest) + 1} values."
         )
     return [*rest, weight]
+
+
+def working_dtype(tensor: Tensor) -> torch.dtype:
+    """What a step computes in: fp64 for an fp64 tensor, and fp32 for any other."""
+    return torch.float64 if tensor.dtype == torch.float64 else torch.float32
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """The tensor in its `working_dtype`. No copy is made if it has that already."""
+    return tensor.to(working_dtype(tensor))
 
 
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:

@@ -68,6 +68,8 @@ class Storage:
 
 
 FP32 = Storage("dense")
+FP64 = Storage("dense", "float64")
+"""Takes the place of `FP32` where the weights are fp64."""
 BF16 = Storage("dense", "bfloat16")
 INT64 = Storage("dense", "int64")
 SIGNED_8BIT = Storage("auto8bit", "uint8", (("code", "signed"),))
@@ -160,17 +162,21 @@ class ResolvedSlot:
         """The same slot in the container that `state_format` gives it.
 
         Only statistics and rates with an entry per element are worth narrowing. Vectors and
-        narrow matrices stay in fp32 under `"8bit"`.
+        narrow matrices stay in fp32 under `"8bit"`. What would be fp32 stays fp64 if it is.
         """
         check_state_format(state_format)
         if self.pinned or self.role not in _NARROWABLE or not self.is_elementwise(shape):
             return self
-        storage = FP32
+        storage = FP64 if self.storage == FP64 else FP32
         if state_format == "bf16":
             storage = BF16
         elif state_format == "8bit" and len(shape) > 1 and math.prod(shape[1:]) >= MIN_COLUMNS:
             storage = SIGNED_8BIT if self.power % 2 else POSITIVE_8BIT
         return replace(self, storage=storage)
+
+    def widened(self) -> ResolvedSlot:
+        """The same slot for fp64 weights. Only fp32 gives way: a narrower container was chosen."""
+        return replace(self, storage=FP64) if self.storage == FP32 else self
 
 
 _NARROWABLE = (Role.AVERAGE, Role.SUM, Role.MAXIMUM, Role.RESIDUAL, Role.RATE)

@@ -105,7 +105,8 @@ def test_reductions(target, hows, monkeypatch):
         reduction.grad.abs_().neg_()  # so that padding with zeros would show in a maximum
         if shape == (131, 260):
             sprinkle(reduction.grad, NOT_FINITE)
-        expected = reference(reduction._replace(grad=reduction.grad.double()))
+        exact = reference(reduction._replace(grad=reduction.grad.double()))
+        expected = tuple(None if side is None else side.float() for side in exact)
         actual = dispatch.reduce(reduction, target.backend)
         torch.testing.assert_close(actual, expected, rtol=1e-6, atol=0, equal_nan=True)
 

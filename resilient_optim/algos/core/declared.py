@@ -59,7 +59,10 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         """Every slot that the parameter has under these options."""
         shape = tuple(param.shape if shape is None else shape)
         slots = {STEP: STEP_SLOT, KEY: KEY_SLOT, **self.slots_of(param, shape, group)}
-        return {name: slot.resolve(shape, group["state_format"]) for name, slot in slots.items()}
+        found = {name: slot.resolve(shape, group["state_format"]) for name, slot in slots.items()}
+        if param.dtype == torch.float64:
+            return {name: slot.widened() for name, slot in found.items()}
+        return found
 
     def state_of(self, param: Tensor, group: Group) -> State:
         """The typed view of a parameter's state, which is allocated on first use."""

@@ -14,7 +14,7 @@ from torch import Tensor
 from ...containers import Container, container_type
 from ...containers.coding import encode
 from ...kernels.noise import noise, step_seed
-from ...kernels.update import Outer, as_columns
+from ...kernels.update import Outer, as_columns, working_dtype
 from ...schema.errors import InvalidArgumentError
 from ...schema.slots import (
     KEY,
@@ -90,7 +90,8 @@ class State(Mapping[str, Container]):
     """The containers of one parameter, by slot name.
 
     `shape`, `size` and `slots` are those of the whole parameter. Where it is sharded, the
-    containers of the slots that `shard.cuts` hold this rank's rows alone.
+    containers of the slots that `shard.cuts` hold this rank's rows alone. `dtype` is what its
+    step computes in.
     """
 
     def __init__(
@@ -103,6 +104,7 @@ class State(Mapping[str, Container]):
     ) -> None:
         self.shard, self.offset, self.distributed = shard, shard.offset, is_distributed(param)
         self.shape, self.device, self.size = param.shape, param.device, param.numel()
+        self.dtype = working_dtype(param)
         self.slots = slots
         self._containers = containers
         self.flat, self._tensors = flat, list(flat.values())
@@ -122,7 +124,7 @@ class State(Mapping[str, Container]):
         return len(self._containers)
 
     def is_view_of(self, flat: dict[str, Any], param: Tensor) -> bool:
-        """False once anyone has replaced a tensor, or resized or moved the parameter."""
+        """False once anyone has replaced a tensor, or resized, moved or cast the parameter."""
         return (
             flat is self.flat
             and len(flat) == len(self._tensors)
@@ -130,6 +132,7 @@ class State(Mapping[str, Container]):
             and (flat[STEP].data_ptr(), flat[KEY].data_ptr()) == self._addresses
             and param.shape == self.shape
             and param.device == self.device
+            and working_dtype(param) == self.dtype
         )
 
     def tensor(self, name: str) -> Tensor:
@@ -165,7 +168,7 @@ class State(Mapping[str, Container]):
 
     def correction_since(self, births: Tensor, decay: float, power: float = 1.0) -> Tensor:
         """`bias_correction` for statistics that began at these steps."""
-        age = (self.step - births).clamp(min=1).float()
+        age = (self.step - births).clamp(min=1).to(self.dtype)
         if decay == 0:
             return torch.ones_like(age)
         return (-torch.expm1(age * math.log(decay))) ** -power

@@ -6,25 +6,24 @@ the statistics that it shares with other weights.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from ...kernels import dispatch
 from ...kernels.ops import Value, where
 from ...kernels.reduction import How, Reduction, Statistics
-from ...kernels.update import Operand, Outer, matrix_shape
+from ...kernels.update import Operand, Outer, matrix_shape, widened
 
-_LARGEST = torch.finfo(torch.float32).max
 Expression = Callable[..., Value]
 Operands = Sequence[Mapping[str, Operand]]
 """An expression's other arguments, for each gradient."""
 
 
 def finite(grad: Value) -> Value:
-    return where(abs(grad) <= _LARGEST, grad, 0.0)
+    return where(abs(grad) < math.inf, grad, 0.0)
 
 
 def square(grad: Value) -> Value:
@@ -44,7 +43,7 @@ def _reduce(
         return dispatch.reduce_alike([Reduction(expression, *p, *hows) for p in pairs], backend)
     # Empty shards. Zero changes no sum, and no maximum of squares.
     lengths = matrix_shape(grads[0].shape)
-    rows, columns = (grads[0].new_zeros(len(grads), n, dtype=torch.float32) for n in lengths)
+    rows, columns = (widened(grads[0]).new_zeros(len(grads), n) for n in lengths)
     return rows, columns
 
 

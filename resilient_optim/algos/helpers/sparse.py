@@ -6,11 +6,10 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...kernels import dispatch
-from ...kernels.update import Encoded, Operand, Rule, Update
+from ...kernels.update import Encoded, Operand, Rule, Update, widened
 
 
 class TouchedRows:
@@ -18,7 +17,7 @@ class TouchedRows:
 
     def __init__(self, grad: Tensor) -> None:
         # Duplicates are added up in at least fp32, and in a copy: the gradient stays as it is.
-        grad = grad.to(torch.promote_types(grad.dtype, torch.float32)).coalesce()
+        grad = widened(grad).coalesce()
         first, *others = grad.indices()
         self.rows, places = first.unique_consecutive(return_inverse=True)
         self.grad = grad.values().new_zeros(len(self.rows), *grad.shape[1:])

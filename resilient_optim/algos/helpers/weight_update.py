@@ -10,7 +10,8 @@ from torch import Tensor
 from ...containers import LowRank
 from ...kernels import dispatch
 from ...kernels.ops import Value
-from ...kernels.update import Encoded, Update, matrix_shape
+from ...kernels.update import Encoded, Update, matrix_shape, widened, working_dtype
+from ...tensors.refs import dtype_name
 from ..core.param_names import Group
 from ..core.state import State
 
@@ -49,7 +50,7 @@ def add_in_subspace(
 ) -> Tensor:
     """`beta * target + alpha * subspace.expand(coefficients)` in place, for this rank's rows."""
     rows, columns = matrix_shape(subspace.shape)
-    left, right = coefficients, subspace.vectors()
+    left, right = coefficients.to(target.dtype), subspace.vectors().to(target.dtype)
     if rows < columns:
         left, right = right.T, left.T
     target.view(len(target), columns).addmm_(state.shard.cut(left), right, beta=beta, alpha=alpha)
@@ -69,18 +70,20 @@ def descend_in_subspace(
     if tensor is not None and tensor.dtype == torch.float32 and tensor.is_contiguous():
         add_in_subspace(tensor, subspace, coefficients, state, alpha=-rate, beta=_shrink(group))
     else:
-        direction = coefficients.new_empty(weight.shape)
+        direction = coefficients.new_empty(weight.shape, dtype=state.dtype)
         add_in_subspace(direction, subspace, coefficients, state, alpha=1, beta=0)
         descend([(weight, direction, state)], rate, group)
 
 
 def accumulated(slot: Encoded, grad: Tensor) -> Tensor:
     """A slot's values plus the gradient, to be changed further and given to `write_back`."""
-    return slot.decode().contiguous().add_(grad) if grad.numel() else grad.float()
+    if not grad.numel():
+        return widened(grad)
+    return slot.decode().to(working_dtype(grad)).contiguous().add_(grad)
 
 
 def write_back(slot: Encoded, values: Tensor, group: Group, state: State) -> None:
-    """Encode values from `accumulated` into the slot. An fp32 slot was changed in place already."""
-    if slot.codec != "float32" and values.numel():
+    """Encode values from `accumulated` into the slot. One of their dtype has changed in place."""
+    if slot.codec != dtype_name(values.dtype) and values.numel():
         seed = ~state.seed & 0xFFFFFFFF  # not the bits that round the weights
         dispatch.run([Update(_replace, slot, values, {}, {}, seed, state.offset)], group["backend"])
