@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ._version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from .algos.adam import Adam8bit, AdamW
+    from .algos.adam import Adam8bit, AdamW, AdamW8bit
     from .algos.adam_mini import AdamMini
     from .algos.automagic import Automagic
     from .algos.base import ResilientOptimizer
@@ -55,7 +55,7 @@ if TYPE_CHECKING:
     from .schema.slots import Fill, Role, Slot
 
 _MODULES = {
-    "algos.adam": ("Adam8bit", "AdamW"),
+    "algos.adam": ("Adam8bit", "AdamW", "AdamW8bit"),
     "algos.adam_mini": ("AdamMini",),
     "algos.automagic": ("Automagic",),
     "algos.base": ("ResilientOptimizer",),

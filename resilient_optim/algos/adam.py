@@ -4,11 +4,15 @@
 
 Kingma and Ba, 2014, arXiv:1412.6980; Loshchilov and Hutter, 2017, arXiv:1711.05101; AMSGrad:
 Reddi et al., 2019, arXiv:1904.09237; block-wise 8-bit state: Dettmers et al., 2021,
-arXiv:2110.02861. `Adam8bit` takes the arguments of its namesake in Ostris' AI Toolkit.
+arXiv:2110.02861. `Adam8bit` takes the arguments of its namesake in Ostris' AI Toolkit, and
+`AdamW8bit` those of its namesake in bitsandbytes.
 """
 
 from __future__ import annotations
 
+import math
+import sys
+import warnings
 from dataclasses import replace
 from typing import ClassVar
 
@@ -17,10 +21,11 @@ from typing_extensions import Unpack
 
 from ..kernels.ops import Value, maximum, sqrt
 from ..kernels.update import Operand
-from ..schema.slots import Fill, Role, Shape, Slot
+from ..schema.errors import InvalidArgumentError, ResilientOptimWarning
+from ..schema.slots import Fill, ResolvedSlot, Role, Shape, Slot
 from .base import CommonOptions, Group, Params, ResilientOptimizer
 from .core.state import State
-from .limits import BETAS, BOOLEAN, NOT_NEGATIVE, Limits
+from .limits import BETAS, BOOLEAN, NOT_NEGATIVE, Limits, check_limits
 
 
 def adam_rule(
@@ -144,3 +149,87 @@ class AdamW(_Adam):
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         variants = {"decouple": decouple, "amsgrad": amsgrad, "maximize": maximize}
         super().__init__(params, defaults | variants, **common)
+
+
+class AdamW8bit(_Adam):
+    """`bitsandbytes.optim.AdamW8bit`, with its arguments and defaults.
+
+    A tensor of fewer than `min_8bit_size` elements keeps fp32 state. As in bitsandbytes,
+    `optim_bits` has no effect. `percentile_clipping` and `block_wise` are its earlier releases'.
+    """
+
+    limits: ClassVar[Limits] = {**_Adam.limits, "min_8bit_size": "[0, inf]"}
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        optim_bits: int = 32,
+        args: object = None,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        *,
+        percentile_clipping: int = 100,
+        block_wise: bool = True,
+        maximize: bool = False,
+        **common: Unpack[CommonOptions],
+    ) -> None:
+        check_limits("AdamW8bit", {"optim_bits": optim_bits}, {"optim_bits": (8, 32)})
+        if args is not None:
+            raise InvalidArgumentError(
+                "AdamW8bit: args is not supported. Pass min_8bit_size as an argument, and "
+                "state_format='fp32' for 32-bit state. There is no max_unorm or skip_zeros."
+            )
+        if is_paged not in BOOLEAN:
+            raise InvalidArgumentError(
+                f"AdamW8bit: is_paged must be True or False, not {is_paged!r}. Earlier releases of "
+                "bitsandbytes had percentile_clipping in its position: pass that by name."
+            )
+        if percentile_clipping != 100:
+            raise InvalidArgumentError(
+                f"AdamW8bit: percentile_clipping={percentile_clipping!r} is not supported, as no "
+                "history of gradient norms is kept. Leave it at 100, and clip with "
+                "torch.nn.utils.clip_grad_norm_."
+            )
+        if is_paged:
+            _warn("is_paged=True has no effect: the state stays on the weights' device.")
+        if not block_wise:
+            _warn("block_wise=False has no effect: 8-bit state always has a scale for each block.")
+        common.setdefault("state_format", "8bit")
+        defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        variants = {"decouple": True, "amsgrad": amsgrad, "maximize": maximize}
+        super().__init__(params, defaults | variants | {"min_8bit_size": min_8bit_size}, **common)
+
+    def declare(
+        self, param: Tensor, group: Group, shape: Shape | None = None
+    ) -> dict[str, ResolvedSlot]:
+        size = math.prod(param.shape if shape is None else shape)
+        if group["state_format"] == "8bit" and size < group["min_8bit_size"]:
+            group = group | {"state_format": "fp32"}
+        return super().declare(param, group, shape)
+
+    def init_optimizer_states(self) -> None:
+        overridden = _overridden_in_bitsandbytes()
+        params = (param for group in self.param_groups for param in group["params"])
+        if labels := [self.label(param) for param in params if id(param) in overridden]:
+            _warn(
+                f"what bitsandbytes' GlobalOptimManager sets for {', '.join(labels)} has no "
+                "effect. Set it in a group instead: state_format='fp32' for optim_bits=32."
+            )
+
+
+def _overridden_in_bitsandbytes() -> set[int]:
+    """The ids of parameters with settings of their own. Its embedding layers register theirs."""
+    if (library := sys.modules.get("bitsandbytes.optim")) is None:
+        return set()
+    manager = library.GlobalOptimManager.get_instance()
+    by_module = manager.module_weight_config_triple
+    return {*manager.pid2config, *(id(getattr(module, name)) for module, name, _ in by_module)}
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"AdamW8bit: {message}", ResilientOptimWarning, stacklevel=3)
