@@ -17,7 +17,7 @@ from .models.model_info import ModelInfo
 from .optimizers.parsed import is_optimizer
 from .parsing import archives, dcp
 from .parsing.files import ForeignFile, ForeignFolder, nothing_at
-from .parsing.pickles import Opaque, objects
+from .parsing.pickles import Opaque, calls, objects
 
 _OPTIMIZER = re.compile(r"optim(?:izer)?(?P<tail>[_-].*)?\.(?:pt|pth|bin)", re.IGNORECASE)
 _USUAL = ("optimizer.pt", "optimizer.bin", "optimizer.pth")
@@ -123,13 +123,16 @@ def _in_files(files: list[ForeignFile], source: str) -> Discovered:
             if not held:
                 raise _why_none(tree, file)
             for path, state_dict in held.items():
+                _check_readable(state_dict, file)
                 words = list(map(str, path))
                 if len(files) > 1:
                     words.insert(0, file.name.rpartition(".")[0])
                 alone = len(files) == len(held) == 1
                 found.optimizers[SOLE if alone else ".".join(words)] = state_dict, file.url
+            models = []
             if isinstance(tree, dict) and () not in held:
-                _add_contents(found, tree, file, {path[0] for path in held})
+                models = _add_contents(found, tree, file, {path[0] for path in held})
+            found.notes += _objects_beside(tree, (), [*held], models)
     folder, name = ForeignFolder(files[0].store), files[0].kind
     if name == dcp.METADATA:  # It saves tied weights as if they were two.
         found.info = found.info and weights.completed(found.info, folder)
@@ -155,6 +158,36 @@ def _optimizers(node: Any, path: tuple[Any, ...], depth: int) -> Iterator[tuple[
             yield from _optimizers(member, (*path, key), depth + 1)
 
 
+def _check_readable(state_dict: dict[Any, Any], file: ForeignFile) -> None:
+    state, groups = state_dict.get("state"), state_dict["param_groups"]
+    if function := next(calls([state, groups]), None):
+        raise file.unsupported(
+            f"is a pickle with code: it calls {function[:100]}, which was not run, to build the "
+            "optimizer's state. If you trust it, load it yourself and torch.save only plain data."
+        )
+    keys = (key for group in groups if isinstance(group, dict) for key in group.get("params", ()))
+    held = [state.get(key) for key in keys] if isinstance(state, dict) else []
+    for part in (state, *groups, *held):
+        if isinstance(part, Opaque):
+            raise file.unsupported(
+                f"keeps optimizer state in a pickled {part.kind}, which was not built. "
+                "Save it as plain dictionaries."
+            )
+
+
+def _objects_beside(
+    node: Any, path: tuple[Any, ...], held: list[Any], models: list[Any]
+) -> Iterator[str]:
+    """A note for each member of `node` that is no optimizer, no model and not plain data."""
+    if path in held or any(node is model for model in models):
+        return
+    if any(other[: len(path)] == path for other in held):
+        for key, member in node.items() if isinstance(node, dict) else enumerate(node):
+            yield from _objects_beside(member, (*path, key), held, models)
+    elif kind := next(objects(node), None):
+        yield f"{'.'.join(map(str, path))!r} is left behind: it holds a pickled {kind}."
+
+
 def _why_none(tree: Any, file: ForeignFile) -> ResilientOptimError:
     for kind in objects(tree):
         if "optim" in kind.lower() or isinstance(tree, Opaque):
@@ -171,8 +204,8 @@ def _why_none(tree: Any, file: ForeignFile) -> ResilientOptimError:
 
 def _add_contents(
     found: Discovered, tree: dict[Any, Any], file: ForeignFile, taken: set[Any]
-) -> None:
-    """Add the other members of a training dictionary: models, schedulers, the step and extras."""
+) -> list[Any]:
+    """Add a training dictionary's models, schedulers, step and extras. Returns the models."""
     rest = {key: value for key, value in tree.items() if key not in taken}
     if not (models := weights.model_keys(rest)) and len(taken) == 1:
         # A distributed checkpoint often has it all under one key, such as "app".
@@ -184,11 +217,9 @@ def _add_contents(
         found.info = weights.in_tree(rest, file.url)
     for key, value in rest.items():
         members = value if isinstance(value, list | tuple) and value else [value]
-        if key in models:
+        if key in models or any(objects(value)):
             continue
-        if kind := next(objects(value), None):
-            found.notes.append(f"{key!r} is left behind: it holds a pickled {kind}.")
-        elif all(isinstance(member, dict) and "last_epoch" in member for member in members):
+        if all(isinstance(member, dict) and "last_epoch" in member for member in members):
             found.schedulers += members
         else:
             found.others[str(key)] = value
@@ -197,6 +228,7 @@ def _add_contents(
         step = step.read().item() if isinstance(step, TensorRef) and not step.shape else step
         if found.step is None and type(step) is int and step >= 0:
             found.step = step
+    return [rest[key] for key in models]
 
 
 def _add_neighbours(found: Discovered, folder: ForeignFolder, *, owned: bool) -> None:
@@ -230,7 +262,10 @@ def _add_companions(found: Discovered, folder: ForeignFolder) -> None:
         file = folder.find(f"scheduler_{len(found.schedulers)}.bin")
     if file := folder.find("scaler.pt"):
         state = archives.load(file)
-        found.others |= {} if any(objects(state)) else {"scaler": state}
+        if any(objects(state)):
+            found.notes.append(f"{file.name} is left behind: it is not plain data.")
+        else:
+            found.others["scaler"] = state
     left = [n for n in folder.names() if re.match("rng_state|random_states|custom_checkpoint", n)]
     if left:
         found.notes.append(f"Left behind: {_some(left)}. Random generators are not restored.")

@@ -113,7 +113,7 @@ def test_code_is_refused_and_not_run(tmp_path, writer, function):
     marker, file = tmp_path / "ran", tmp_path / "a.pt"
     argument = {eval: f"open({str(marker)!r}, 'w')", os.mkdir: str(marker)}
     code = Calls(function, argument.get(function, ["touch", str(marker)]))
-    content = {"optimizer": {"state": {}, "param_groups": []}, "hook": code}
+    content = {"optimizer": {"state": {0: {"slot": code}}, "param_groups": [{"params": [0]}]}}
     if writer == "pickle":
         file.write_bytes(pickle.dumps(content))
     else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import re
 import zipfile
 from typing import Any
 
@@ -14,6 +15,8 @@ from .files import MAX_JSON_BYTES, ForeignFile
 from .pickles import unpickle
 
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+_PICKLE = re.compile(rb"\x80|c[\w.]+\n\w+\n|\([dl]p0\n|L%dL\n" % _LEGACY_MAGIC)
+"""Before protocol 2 a pickle has no header: it opens with a class, a container or the magic."""
 _SAFETENSORS_DTYPES = {code: name for name, (code, _) in DTYPES.items()}
 
 
@@ -30,7 +33,7 @@ def load(file: ForeignFile) -> Any:
         return _load_zip(file)
     if head[8:9] == b"{" and head[4:8] == bytes(4):
         return _load_safetensors(file)
-    if head[:1] == b"\x80" or (head[:1] in b"c(" and b"\n" in head):
+    if _PICKLE.match(head):
         return _load_pickle(file)
     if not any(head):
         raise file.corrupt("starts with zeros: its download did not finish. Get it again.")

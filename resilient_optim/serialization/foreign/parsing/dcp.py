@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 
 from ....schema.slots import Shape
-from ....schema.snapshot import TensorRef
+from ....schema.snapshot import DTYPES, TensorRef
 from ....tensors.refs import dtype_name, torch_dtype
 from . import archives
 from .files import ForeignFile, ForeignFolder
-from .pickles import Opaque, TensorSubclass, unpickle
+from .pickles import Opaque, TensorSubclass, odd_tensor, unpickle
 
 METADATA = ".metadata"
 
@@ -28,7 +28,7 @@ class _Chunk:
     @cached_property
     def tensor(self) -> TensorRef:
         tensor = archives.load(self.file)
-        if isinstance(tensor, TensorSubclass):
+        if isinstance(tensor, Opaque | TensorSubclass):
             raise self.file.unsupported(f"holds shards of {tensor.kind}, which are not supported.")
         if not isinstance(tensor, TensorRef) or tensor.shape != self.shape:
             raise self.file.corrupt(f"does not hold what {METADATA} says: they are of two saves.")
@@ -111,7 +111,8 @@ def _value(key: str, entry: Opaque, places: dict[tuple[str, Shape], ForeignFile]
     boxes = [(tuple(c.state["offsets"]), tuple(c.state["sizes"])) for c in entry.state["chunks"]]
     chunks = [_Chunk(places[key, corner], corner, shape) for corner, shape in boxes if all(shape)]
     dtype = dtype_name(entry.state["properties"].state[0])
-    return _Sharded(tuple(entry.state["size"]), dtype, chunks)
+    tensor = _Sharded(tuple(entry.state["size"]), dtype, chunks)
+    return tensor if dtype in DTYPES else odd_tensor(dtype)
 
 
 def _with_lists(node: Any) -> Any:

@@ -1,13 +1,14 @@
 """Read the data in a pickle without importing or calling anything that it names.
 
-A name in `_BUILDERS` stands for a function of ours that builds plain data. Any other class
-becomes an inert `Opaque`, since training dictionaries often carry settings as objects. A call of
-any other function is code, and the file is refused.
+A name in `_BUILDERS` stands for a function of ours that builds plain data. Any other name, and
+whatever the pickle would make of it, becomes an inert `Opaque`, since training dictionaries often
+carry objects that we do not need. `objects` finds them, and `calls` those that only code can build.
 """
 
 from __future__ import annotations
 
 import pickle
+import re
 import sys
 from _compat_pickle import IMPORT_MAPPING
 from collections import Counter, OrderedDict
@@ -17,8 +18,10 @@ from typing import IO, Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ....schema.slots import Shape
+from ....schema.snapshot import DTYPES, TensorRef
 from ....tensors.refs import dtype_name
 from .file_tensors import Blob, FileTensor
 from .files import ForeignFile
@@ -30,8 +33,10 @@ class Opaque:
     kind: ClassVar[str]
     args: tuple[Any, ...] = ()
     state: Any = None
+    is_code = False
+    """It is what a function would return, not an instance of a class."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Opaque:
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Opaque:
         self = super().__new__(cls)
         self.args, self.entries = args, {}
         return self
@@ -47,6 +52,34 @@ class Opaque:
     def extend(self, members: Any) -> None:
         """Ignore the members of a list of an unknown class."""
 
+    def __call__(self, *args: Any) -> Opaque:
+        return _placeholder(type(self).kind, code=True)(*args)
+
+
+def _placeholder(kind: str, *, code: bool = False) -> type[Opaque]:
+    def called(self: Opaque, /, *args: Any, **kwargs: Any) -> None:
+        self.is_code = code
+
+    return type("Opaque", (Opaque,), {"kind": kind, "__init__": called})
+
+
+def _named(kind: str) -> type[Opaque]:
+    package = kind.partition(".")[0]
+    standard = package != "__main__" and package in sys.stdlib_module_names
+    is_class = kind.rpartition(".")[2].lstrip("_")[:1].isupper()
+    return _placeholder(kind, code=(standard or not is_class) and not kind.startswith(_HARMLESS))
+
+
+def _attribute(owner: Any, name: str) -> type[Opaque] | Opaque:
+    """`getattr`, which is how pickles name methods, nested classes and the members of enums."""
+    kind = ".".join([getattr(owner, "kind", type(owner).__name__), name])[:200]
+    return _named(kind) if isinstance(owner, type) else _placeholder(kind, code=True)()
+
+
+def odd_tensor(dtype: str) -> Opaque:
+    """Stands for a tensor of a dtype that we cannot store."""
+    return _placeholder(f"{dtype} tensor")()
+
 
 @dataclass
 class TensorSubclass:
@@ -61,6 +94,22 @@ class TensorSubclass:
 class TorchStorage(NamedTuple):
     blob: Blob
     dtype: str
+    offset: int = 0
+
+
+class _SignedView(TensorRef):
+    """A tensor that torch had not yet conjugated or negated when it was saved."""
+
+    def __init__(self, base: FileTensor, flags: dict[str, bool]) -> None:
+        self.shape, self.dtype, self._base, self._flags = base.shape, base.dtype, base, flags
+
+    def __setstate__(self, state: Any) -> None:
+        raise ValueError("a tensor is altered after it was built")
+
+    def read(self, rows: range | None = None) -> Tensor:
+        values = self._base.read(rows)
+        values = values.conj_physical() if self._flags.get("conj") else values
+        return -values if self._flags.get("neg") else values
 
 
 class _Builder:
@@ -78,11 +127,15 @@ class _Builder:
         raise ValueError("a function is used as an object")
 
 
-def _tensor(storage: TorchStorage, offset: int, shape: Any, stride: Any, *rest: Any) -> FileTensor:
+def _tensor(storage: TorchStorage, offset: int, shape: Any, stride: Any, *rest: Any) -> Any:
+    if isinstance(storage, Opaque):
+        return storage
     dtype = next((dtype_name(x) for x in rest if isinstance(x, torch.dtype)), storage.dtype)
-    if any(isinstance(x, dict) and (x.get("conj") or x.get("neg")) for x in rest):
-        raise ValueError("a tensor is a conjugated or negated view")
-    return FileTensor(storage.blob, dtype, shape, stride, offset)
+    tensor = FileTensor(storage.blob, dtype, shape, stride, storage.offset + offset)
+    if dtype not in DTYPES:
+        return odd_tensor(dtype)
+    flags = [x for x in rest if isinstance(x, dict) and (x.get("conj") or x.get("neg"))]
+    return _SignedView(tensor, flags[0]) if flags else tensor
 
 
 def _wrapper(kind: type[Opaque], dtype: torch.dtype, shape: Any, *rest: Any) -> TensorSubclass:
@@ -92,7 +145,8 @@ def _wrapper(kind: type[Opaque], dtype: torch.dtype, shape: Any, *rest: Any) -> 
 def _from_type(build: Callable[..., Any], kind: Any, args: Any, state: Any) -> Any:
     tensor = build(*args)
     if isinstance(tensor, TensorSubclass):
-        tensor.attributes = dict(state[0] if isinstance(state, tuple) else state)
+        for part in state if isinstance(state, tuple) else [state]:
+            tensor.attributes |= part if isinstance(part, dict) else {}
     return tensor
 
 
@@ -108,18 +162,20 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "collections.Counter": Counter,
     "collections.defaultdict": lambda *factory: {},
     "collections.deque": lambda members=(), maxlen=None: list(members),
+    "builtins.getattr": _attribute,
     "builtins.set": set,
     "builtins.frozenset": frozenset,
     "builtins.complex": complex,
     "builtins.bytes": lambda: b"",
     "_codecs.encode": lambda text, encoding: str.encode(text, "latin-1"),
-    "copyreg._reconstructor": lambda kind, base, state: kind(),
+    "copyreg._reconstructor": lambda kind, base, state: Opaque.__new__(kind),
     "numpy.core.multiarray.scalar": _numpy_scalar,
     "torch.Size": tuple,
     "torch.device": lambda *parts: ":".join(map(str, parts)),
     "torch._utils._rebuild_tensor": _tensor,
     "torch._utils._rebuild_tensor_v2": _tensor,
     "torch._utils._rebuild_tensor_v3": _tensor,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": lambda tensor, *rest: tensor,
     "torch._utils._rebuild_parameter": lambda tensor, *rest: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *rest: tensor,
     "torch._utils._rebuild_wrapper_subclass": _wrapper,
@@ -141,6 +197,8 @@ _STORAGE_DTYPES = {
     "QInt8": "int8",
     "QUInt8": "uint8",
     "QInt32": "int32",
+    "QUInt4x2": "uint8",
+    "QUInt2x4": "uint8",
     "Untyped": "uint8",
 }
 _HARMLESS = (
@@ -150,7 +208,7 @@ _HARMLESS = (
     *("numpy.dtype", "numpy.core.multiarray._reconstruct", "numpy.core.numeric._frombuffer"),
     *("numpy.random.", "torch._utils._rebuild_", "torch.serialization._get_layout"),
 )
-"""Calls that only build data that we do not need. They are neither run nor refused."""
+"""Calls that only build data, and so do not count as code. They are not run either."""
 
 
 class _Unpickler(pickle.Unpickler):
@@ -168,27 +226,19 @@ class _Unpickler(pickle.Unpickler):
             return _Builder(_BUILDERS[kind])
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
-        members: dict[str, Any] = {"kind": kind}
-        is_class = name.rpartition(".")[2].lstrip("_")[:1].isupper()
-        standard = module != "__main__" and module.partition(".")[0] in sys.stdlib_module_names
-        if (standard or not is_class) and not kind.startswith(_HARMLESS):
-            members["__init__"] = lambda *args: self._refuse(kind)
-        return type("Opaque", (Opaque,), members)
-
-    def _refuse(self, kind: str) -> None:
-        raise self._file.unsupported(
-            f"is a pickle with code: it calls {kind[:100]}, which was not run. If you trust it, "
-            "load it yourself and torch.save only the state_dicts."
-        )
+        return _named(kind)
 
     def persistent_load(self, pid: Any) -> Any:
+        if isinstance(pid, str):
+            raise self._file.unsupported(
+                "refers to its data by text, as pickle protocol 0 does. Save it with the default."
+            )
         if pid[0] != "storage":
             return pid[1]  # The legacy format keeps the source of a module's class here.
         _, kind, key, _, count, *view = pid
-        if any(view):
-            raise ValueError("a storage is a view of another")
         dtype = _STORAGE_DTYPES[kind.kind.rpartition(".")[2].removesuffix("Storage")]
-        return TorchStorage(self._blob(key, count * getattr(torch, dtype).itemsize), dtype)
+        blob = self._blob(key, count * getattr(torch, dtype).itemsize)
+        return TorchStorage(blob, dtype, view[0][1] if any(view) else 0)
 
 
 def _no_blob(key: str, size: int) -> Blob:
@@ -205,24 +255,39 @@ def unpickle(
         except (EOFError, pickle.UnpicklingError) as error:
             if isinstance(error, EOFError) or "truncated" in str(error):
                 raise file.cut_short() from None
+            if re.match(r"NEWOBJ(_EX)? class argument must be a type, not Opaque", str(error)):
+                raise file.unsupported(
+                    "is a pickle with code: it makes a class, and cannot be read without running "
+                    "that. If you trust it, load it yourself and torch.save only the state_dicts."
+                ) from None
             raise
 
 
-def objects(value: Any) -> Iterator[str]:
-    """The classes of everything in `value` that is not plain data."""
+def _within(value: Any) -> Iterator[Any]:
     pending, seen = [value], set()
     while pending:
         item = pending.pop()
         if id(item) in seen:
             continue
         seen.add(id(item))
+        yield item
+        if isinstance(item, dict):
+            pending += [*item, *item.values()]
+        elif isinstance(item, list | tuple | set | frozenset):
+            pending += item
+
+
+def calls(value: Any) -> Iterator[str]:
+    """The functions that would have to run for the members of `value` to exist."""
+    return (item.kind for item in _within(value) if isinstance(item, Opaque) and item.is_code)
+
+
+def objects(value: Any) -> Iterator[str]:
+    """The classes of everything in `value` that is not plain data."""
+    for item in _within(value):
         if isinstance(item, Opaque | TensorSubclass) or (
             isinstance(item, type) and Opaque in item.mro()
         ):
             yield item.kind  # type: ignore[union-attr]
         elif isinstance(item, _Builder | TorchStorage):
             yield "function" if isinstance(item, _Builder) else "torch.Storage"
-        elif isinstance(item, dict):
-            pending += [*item, *item.values()]
-        elif isinstance(item, list | tuple | set | frozenset):
-            pending += item
