@@ -134,7 +134,8 @@ class Run:
         elif isinstance(value, int | float | str | None):
             yield path, value
         elif isinstance(value, dict):
-            members = ((self.names.get(id(key), key), item) for key, item in value.items())
+            keys = (self.names.get(key if type(key) is int else id(key), key) for key in value)
+            members = zip(keys, value.values(), strict=True)
         elif isinstance(value, list) and path[-1] == "param_groups":
             first = (
                 min((self.names.get(id(p), "?") for p in g["params"]), default="") for g in value
