@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from torch import nn
-
+from ..live.model import Model, as_module
 from ..live.rebind import follow_edit
 from ..live.training_state import Optimizers, TrainingState
 from ..migration.groups import Policy
@@ -32,7 +31,7 @@ from .ranks.loading import JointLoad
 def load(
     url: Location,
     optimizer: Optimizers,
-    model: nn.Module | None = None,
+    model: Model | None = None,
     *,
     extras: Mapping[str, Any] | None = None,
     weights: WeightPolicy = True,
@@ -47,7 +46,7 @@ def load(
     Args:
         url: a checkpoint, a run (its newest sound one), or another tool's, at any fsspec URL.
         optimizer: any torch optimizer, or a dict of several.
-        model: supplies the names, and takes the weights and buffers.
+        model: a module, or a dict of several. It supplies the names, and takes the weights and buffers.
         extras: the objects to restore, by name. Plain data comes back in `report.extras`, and
             replaces what this dict holds under its name.
         weights: False leaves the model's tensors alone. `"keep_changed"` does that only for those
@@ -85,10 +84,10 @@ def load(
     return restoration.report
 
 
-def rebind(optimizer: Optimizers, model: nn.Module, migrate: Migrate = True) -> Report:
+def rebind(optimizer: Optimizers, model: Model, migrate: Migrate = True) -> Report:
     """Make the optimizer follow an edit to the live model. If this raises, nothing was changed.
 
     Afterwards it trains every parameter of `model` that needs a gradient, so pass all of a model's
     optimizers together. A new parameter joins the group of the ones most like it.
     """
-    return follow_edit(optimizer, model, as_policy(migrate))
+    return follow_edit(optimizer, as_module(model), as_policy(migrate))

@@ -9,9 +9,10 @@ from functools import partial
 from types import TracebackType
 from typing import Any
 
-from torch import distributed, nn
+from torch import distributed
 
 from ..live.interrupts import whole_load
+from ..live.model import Model
 from ..live.training_state import Optimizers, TrainingState, by_key
 from ..migration.groups import Policy
 from ..migration.report import Report
@@ -72,7 +73,7 @@ class CheckpointManager:
         self,
         url: Location,
         optimizer: Optimizers,
-        model: nn.Module | None = None,
+        model: Model | None = None,
         *,
         extras: Mapping[str, Any] | None = None,
         keep_last: int | None = None,

@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..containers.coding import check_layout, decoded
+from ..live.model import Model
 from ..live.training_state import Optimizers, TrainingState
 from ..schema.errors import NamingError
 from ..schema.plain import Tagged
@@ -94,7 +95,7 @@ def _verify_state(snapshot: Snapshot) -> None:
 
 
 def named_state(
-    optimizer: Optimizers, model: nn.Module | None = None
+    optimizer: Optimizers, model: Model | None = None
 ) -> Mapping[str, Mapping[str, Tensor]]:
     """`{parameter name: {slot: fp32 tensor}}`, decoded on look-up. `step` is among the slots.
 

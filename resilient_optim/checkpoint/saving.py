@@ -8,8 +8,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch.distributed as dist
-from torch import nn
 
+from ..live.model import Model
 from ..live.training_state import Optimizers, TrainingState
 from ..migration.precision import in_format
 from ..schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
@@ -26,7 +26,7 @@ from .ranks.write_plan import refuse_partial
 def save(
     url: Location,
     optimizer: Optimizers,
-    model: nn.Module | None = None,
+    model: Model | None = None,
     *,
     step: int | None = None,
     extras: Mapping[str, Any] | None = None,
@@ -42,7 +42,7 @@ def save(
     Args:
         url: a directory, on disk or at any fsspec URL.
         optimizer: any torch optimizer, or a dict of several.
-        model: supplies the names, and the weights and buffers.
+        model: a module, or a dict of several. It supplies the names, and the weights and buffers.
         step: comes back as `report.step`. By default, the optimizer's own count.
         extras: by name, objects with `state_dict` and `load_state_dict`, generators, or plain data.
         weights: False leaves the model's values out, and a set of names keeps only those.

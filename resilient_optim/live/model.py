@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from ..schema.snapshot import TensorRef, Weight
 from ..tensors.portable import storable_ref
 from ..tensors.refs import MemoryRef, dtype_name
 from ..tensors.regions import is_distributed
+
+Model = nn.Module | Mapping[str, nn.Module]
 
 _REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 
@@ -62,6 +64,32 @@ def describe_weight(name: str, tensor: Tensor, *, values: bool, **more: Any) -> 
     return Weight(shape, dtype_name(tensor.dtype), parts, live=live, **more)
 
 
+def as_module(model: Model) -> nn.Module:
+    """The module itself, or a dict of modules as an `nn.ModuleDict`."""
+    if isinstance(model, nn.Module):
+        return model
+    if not isinstance(model, Mapping):
+        raise InvalidArgumentError(
+            f"model must be a torch.nn.Module or a dict of them, not {type(model).__name__}. The "
+            "order of the arguments is: location, optimizer, model."
+        )
+    if not model:
+        raise InvalidArgumentError("A dict of modules needs at least one.")
+    for key, module in model.items():
+        if not isinstance(module, nn.Module):
+            raise InvalidArgumentError(
+                f"model[{key!r}] must be a torch.nn.Module, not {type(module).__name__}. Pass the "
+                "modules themselves, and anything else in extras."
+            )
+        if not isinstance(key, str) or not key or "." in key:
+            raise InvalidArgumentError(
+                f"A dict of modules needs names without dots as its keys, not {key!r}."
+            )
+    whole = nn.ModuleDict()
+    whole._modules.update(model)  # its own `update` refuses a key such as "train"
+    return whole
+
+
 def unreplicated(module: nn.Module) -> nn.Module:
     while isinstance(module, _REPLICATORS):
         module = module.module
@@ -88,19 +116,14 @@ def _reshard(modules: Iterable[nn.Module]) -> None:
 class LiveModel:
     """An index of a module's tensors. A tied tensor is listed once, under its first name."""
 
-    def __init__(self, model: nn.Module) -> None:
-        if not isinstance(model, nn.Module):
-            raise InvalidArgumentError(
-                f"model must be a torch.nn.Module, not {type(model).__name__}. The order of the "
-                "arguments is: location, optimizer, model."
-            )
+    def __init__(self, model: Model) -> None:
         self.tensors: dict[str, Tensor] = {}
         self.names: dict[int, list[str]] = {}
         """Every name of a tensor, by its `id`."""
         self.buffers: set[str] = set()
         self.stateful: dict[str, nn.Module] = {}
         """The modules that save more than their parameters and buffers."""
-        modules = list(_modules(model))
+        modules = list(_modules(as_module(model)))
         _reshard(module for _, module in modules)
         for prefix, module in modules:
             persistent = {

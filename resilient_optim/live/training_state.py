@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from ..migration.plan import Target
@@ -15,7 +15,7 @@ from ..schema.errors import InvalidArgumentError
 from ..schema.snapshot import SOLE, Extra, OptimizerState, Snapshot, Weight
 from ..tensors.portable import to_portable
 from .extras import Generators, accessor, optimizer_of
-from .model import LiveModel, describe_weight
+from .model import LiveModel, Model, as_module, describe_weight
 from .optimizer import LiveOptimizer, unwrap
 from .renames import load_renames
 
@@ -38,11 +38,11 @@ class TrainingState:
     def __init__(
         self,
         optimizer: Optimizers,
-        model: nn.Module | None = None,
+        model: Model | None = None,
         extras: Mapping[str, Any] | None = None,
     ) -> None:
-        self.module = model
-        self.model = None if model is None else LiveModel(model)
+        self.module = None if model is None else as_module(model)
+        self.model = None if self.module is None else LiveModel(self.module)
         self.optimizers = {k: LiveOptimizer(k, o, self.model) for k, o in by_key(optimizer).items()}
         self.extras = {} if extras is None else extras
         if not isinstance(self.extras, Mapping) or not all(isinstance(k, str) for k in self.extras):

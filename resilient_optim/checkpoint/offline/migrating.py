@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from torch import nn
 
-from ...live.model import LiveModel
+from ...live.model import LiveModel, Model, as_module
 from ...migration.matching.fingerprint import fingerprint_of
 from ...migration.matching.links import Matching
 from ...migration.matching.match import match
@@ -29,9 +30,9 @@ def migrate(
     source: Location,
     destination: Location,
     *,
-    model: Location | nn.Module,
+    model: Location | Model,
     rules: Rules | Location | None = None,
-    source_model: Location | nn.Module | None = None,
+    source_model: Location | Model | None = None,
     dry_run: bool = False,
     overwrite: bool = False,
     storage_options: StorageOptions = None,
@@ -39,11 +40,13 @@ def migrate(
     """Write a checkpoint that the edited model loads with no further migration.
 
     Args:
-        model: the edited model: a weights file, a Transformers or PEFT folder, or a module.
+        model: the edited model: a weights file, a Transformers or PEFT folder, a module, or a
+            dict of modules.
         rules: `Rules`, or the path of a rules file.
         source_model: the model before the edit, to name another tool's positional state.
         dry_run: only plan, and return the report.
     """
+    model = as_module(model) if isinstance(model, Mapping) else model
     policy = Rules() if rules is None else as_policy(rules)
     assert isinstance(policy, Rules)
     saved = open_snapshot(source, storage_options, model=source_model, repair=True)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
+from ...live.model import as_module
 from ...schema.errors import NamingError
 from ...schema.snapshot import Snapshot, Weight
 from ...schema.text import printable
@@ -29,8 +31,8 @@ def given_model_info(
     model: Any, live: Snapshot | None, storage_options: dict[str, Any] | None
 ) -> ModelInfo | None:
     """What the `model` argument tells, or else the live model."""
-    if isinstance(model, nn.Module):
-        return of_module(model, "the live model")
+    if isinstance(model, nn.Module | Mapping):
+        return of_module(as_module(model), "the live model")
     if model is not None:
         return weights.of_location(model, storage_options)
     if live is None or not live.weights:
