@@ -46,9 +46,9 @@ def load(
     Args:
         url: a checkpoint, a run (its newest sound one), or another tool's, at any fsspec URL.
         optimizer: any torch optimizer, or a dict of several.
-        model: a module, or a dict of several. It supplies the names, and takes the weights and buffers.
+        model: a module or a dict of them. It supplies the names, and takes weights and buffers.
         extras: the objects to restore, by name. Plain data comes back in `report.extras`, and
-            replaces what this dict holds under its name.
+            replaces what this dict holds under its name. Averages of the weights follow them.
         weights: False leaves the model's tensors alone. `"keep_changed"` does that only for those
             that were changed on purpose, such as a new head, and loads the rest.
         migrate: False accepts another order, other groups, wrappers and newly frozen parameters,

@@ -44,6 +44,13 @@ def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
     }
 
 
+def memory_of(value: Any) -> tuple[Any, ...] | None:
+    """What is equal for two tensors that are the same values in the same memory."""
+    if not isinstance(value, Tensor) or value.layout != torch.strided or not value.data_ptr():
+        return None
+    return value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
+
+
 def shape_of(name: str, tensor: Tensor) -> Shape:
     if nn.parameter.is_lazy(tensor):
         raise InvalidArgumentError(

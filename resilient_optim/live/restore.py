@@ -19,6 +19,7 @@ from ..schema.errors import InvalidArgumentError, warn
 from ..schema.snapshot import SlotState, Snapshot
 from ..tensors.portable import from_portable, to_portable
 from ..tensors.regions import Region, local_of, region_of
+from .averages import Averages, Followed
 from .extras import Accessor, accessor, all_or_none, fill_in_place, preserved
 from .interrupts import whole_load
 from .model import inner_tensors
@@ -116,7 +117,16 @@ def prepare(
     report.warnings += map(not_asked_for, unasked)
     report.lost += [f"extras[{name!r}]" for name in saved.extras if name in {*unasked, *problems}]
     report.lost += [f"extras[{name!r}]" for name in sorted(left)]
-    return Restoration(training, saved, plan, hyperparameters, skip=set(problems), modules=wanted)
+    averages = Averages(saved, target.snapshot, plan, keeps=wanted and weights == KEEP_CHANGED)
+    return Restoration(
+        training,
+        saved,
+        plan,
+        hyperparameters,
+        skip=set(problems),
+        modules=wanted,
+        averages=averages,
+    )
 
 
 def not_asked_for(name: str) -> str:
@@ -194,6 +204,7 @@ class Restoration:
         *,
         skip: set[str],
         modules: bool,
+        averages: Averages | None = None,
     ) -> None:
         self.training, self.saved, self.plan, self.policy = training, saved, plan, policy
         self.report = plan.report
@@ -202,18 +213,23 @@ class Restoration:
                 group.updates = from_portable(group.updates)
         self.shared = {k: from_portable(o.shared) for k, o in plan.snapshot.optimizers.items()}
         self.loads: list[tuple[str, Accessor, Any]] = []
-        self.plain: list[str] = []
+        self.plain: dict[str, Followed] = {}
         self.schedulers: dict[str, dict[str, Any]] = {}
         """By optimizer and name, the saved states of its schedulers."""
         for name, extra in saved.extras.items():
             state, wanted = from_portable(extra.load()), name in training.extras.keys() - skip
-            if not (wanted and extra.stateful):
+            title, item = f"extras[{name!r}]", training.extras[name] if wanted else None
+            if extra.stateful and not wanted:
                 self.report.extras[name] = state
-                self.plain += [name] if wanted else []
-            elif (key := training.scheduled(training.extras[name])) in plan.paired:
+            elif extra.stateful and (key := training.scheduled(item)) in plan.paired:
                 self.schedulers.setdefault(str(key), {})[name] = state
             else:
-                self._stage(f"extras[{name!r}]", training.extras[name], state)
+                followed = averages.follow(title, state, item) if averages else Followed(state)
+                if access := accessor(item):
+                    self.loads.append((title, followed.through(access), followed.state))
+                else:
+                    self.report.extras[name] = followed.state
+                    self.plain |= {name: followed} if wanted else {}
         for key, states in self.schedulers.items():
             resumed = plan_schedule(training, saved, plan, key, states, self._policy(key))
             for name, state in resumed.items():
@@ -308,8 +324,8 @@ class Restoration:
                 live.install(
                     self.plan.snapshot.optimizers[key], self.plan.groups[key], self.shared[key]
                 )
-        for name in self.plain:
+        for name, followed in self.plain.items():
             extras = self.training.extras
-            value = self.report.extras[name]
+            value = self.report.extras[name] = followed.in_place(followed.state, extras[name])
             if not fill_in_place(extras[name], value) and isinstance(extras, MutableMapping):
                 extras[name] = value

@@ -8,6 +8,7 @@ from dataclasses import replace
 from torch import nn
 
 from ...live.model import LiveModel, Model, as_module
+from ...migration.copies import Edit, held_in
 from ...migration.matching.fingerprint import fingerprint_of
 from ...migration.matching.links import Matching
 from ...migration.matching.match import match
@@ -68,6 +69,14 @@ def migrate(
     which = with_values and (KEEP_CHANGED if matching.holds_weights else True)
     plan = planner.run({key: key for key in saved.optimizers}, weights=which, strict=False)
     plan.report.notes += notes
+    edit = Edit(saved, target.snapshot, plan.routes)
+    # Without the live object, an average cannot be told from a teacher, which must stay as it is.
+    plan.report.warnings += [
+        f"extras[{name!r}] seems to hold a copy of the weights, and is written as it was saved. "
+        "For an average to follow the edit, load the source with migrate=True, and save that."
+        for name, extra in saved.extras.items()
+        if any(edit.outdates(*at) for at in held_in(extra.load()))
+    ]
     if not dry_run:
         for name, weight in weights.items():
             bare = replace(weight, fingerprint=fingerprint_of(weight), parts={}, live=None)
