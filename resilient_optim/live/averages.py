@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..migration.copies import Copy, Edit, Path, Reading, distance, held_in
+from ..migration.copies import Copy, Edit, Path, Reading, held_in
 from ..migration.gather import gather
 from ..migration.losses import listed
 from ..migration.matching.routes import transposed
@@ -152,9 +152,13 @@ class Averages:
         if not pairs:
             return None
 
-        def rank(pair: tuple[Reading, Reading]) -> tuple[float, bool, float]:
-            frozen = all(self.live.weights[name].frozen for name in pair[1].names.values())
-            return pair[1].distance, frozen, pair[0].distance
+        def rank(pair: tuple[Reading, Reading]) -> tuple[float, ...]:
+            """An average may be nearer to a frozen twin of its module than to the module."""
+            was, now = pair
+            frozen = all(self.live.weights[name].frozen for name in now.names.values())
+            unused = set(was.names.values()).difference(*map(self._sources, now.names.values()))
+            moves = not self.edit.shifts and was.names != now.names
+            return now.distance, frozen, moves, len(unused), was.distance
 
         was, now = best = min(pairs, key=rank)
         for side, chosen in enumerate(best):
@@ -175,12 +179,9 @@ class Averages:
         moved = self._moved(was, now)
         if not moved or old.layout != new.layout:
             return True
-        from_model = from_saved = 0.0
-        for key in moved:
-            values, weight = new.held[key], self.edit.live.values[now.names[key]]
-            rounded = torch.from_numpy(weight.sample).to(values.held.dtype).real.double().numpy()
-            from_model += distance(values.sample, rounded)
-            from_saved += distance(values.sample, old.held[key].sample)
+        weights = self.edit.live.values
+        from_model = sum(new.held[k].distance_from(weights[now.names[k]]) for k in moved)
+        from_saved = sum(new.held[k].distance_from(old.held[k]) for k in moved)
         unchanged = (torch.equal(new.held[k].held.cpu(), old.held[k].held) for k in moved)
         return 4 * from_model <= from_saved and (new.positional or not all(unchanged))
 

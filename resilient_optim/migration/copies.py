@@ -10,7 +10,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ from torch import Tensor
 
 from ..schema.slots import Shape
 from ..schema.snapshot import Snapshot, TensorRef, Weight
-from ..tensors.refs import MemoryRef
+from ..tensors.refs import MemoryRef, torch_dtype
 from .matching.fingerprint import recorded
 from .matching.routes import Route
 from .matching.similarity import Array
@@ -32,6 +32,8 @@ _BITS = 24
 """The evidence that a likeness needs, as in `matching.similarity`."""
 _DEPTH = 3
 """The most words that may stand before a weight's name in a key, as `ema_model.` does."""
+_RIVALS = 16
+"""Of more modules than this that have the same names, only those with near values are compared."""
 
 
 class Values:
@@ -52,6 +54,11 @@ class Values:
             return None
         centred = self.sample - self.sample.mean()
         return centred / np.linalg.norm(centred)
+
+    def distance_from(self, other: Values) -> float:
+        """0 if this tensor is the other one, cast to its own dtype."""
+        rounded = torch.from_numpy(other.sample).to(torch_dtype(self.weight.dtype))
+        return float(_distance(self.sample, rounded.real.double().numpy()))
 
 
 Held = dict[Any, Values]
@@ -87,7 +94,7 @@ def _correlated(pairs: Iterable[tuple[Values, Values]], least: float = 0.5) -> b
     return r > least and -count / 2 * math.log2(max(1 - r * r, 1e-15)) > _BITS
 
 
-def distance(a: Array, b: Array) -> Any:
+def _distance(a: Array, b: Array) -> Any:
     """Squared and relative to their size, between a sample and one or several others."""
     if a.shape != b.shape[-1:]:
         return 1.0
@@ -128,6 +135,7 @@ class Originals:
         self.snapshot = snapshot
         self.values = {name: Values(weight) for name, weight in snapshot.weights.items()}
         self._tables: dict[Shape, tuple[list[str], Array]] = {}
+        self._nearest = cache(self._find_nearest)
         self._by_shape = defaultdict(list)
         self._by_ending = defaultdict(list)
         self._by_module: dict[str, dict[str, Weight]] = defaultdict(dict)
@@ -171,6 +179,9 @@ class Originals:
             for module, name in self._by_ending.get(ending, ()):
                 modules[module][key] = name
         fitting = [names for names in modules.values() if self._fits(held, names)]
+        if len(fitting) > _RIVALS:
+            near = {self._nearest(held[key])[0] for key in endings}
+            fitting = [names for names in fitting if not near.isdisjoint(names.values())]
         most = max(map(len, fitting), default=0)
         enough = 2 * most > sum(held[key].shape != () for key in endings)
         return [names for names in fitting if enough and len(names) == most]
@@ -197,7 +208,7 @@ class Originals:
         pairs = [(held[index], self.values[name]) for index, name in enumerate(names)]
         return names if len(set(names)) == len(names) and _correlated(pairs) else []
 
-    def _nearest(self, values: Values) -> tuple[str, bool]:
+    def _find_nearest(self, values: Values) -> tuple[str, bool]:
         """The closest weight of the same shape, if any, and whether the next is much further."""
         if values.shape not in self._by_shape:
             return "", False
@@ -208,7 +219,7 @@ class Originals:
         names, table = self._tables[values.shape]
         if not names or table.shape[1:] != values.sample.shape:
             return "", False
-        distances = distance(values.sample, table)
+        distances = _distance(values.sample, table)
         first, *rest = np.argsort(distances)[:2]
         return names[first], not rest or 4 * distances[first] < distances[rest[0]]
 
@@ -229,7 +240,7 @@ class Originals:
                 continue
             pairs = [(held[key], self.values[name]) for key, name in names.items()]
             if not any(not _correlated([p]) and self._is_of_another(*p) for p in pairs):
-                apart = sum(float(distance(a.sample, b.sample)) for a, b in pairs)
+                apart = sum(a.distance_from(b) for a, b in pairs)
                 readings.append(Reading(names, _correlated(pairs), apart))
         return readings
 
