@@ -17,9 +17,10 @@ from ..checkpoint.loading import load
 from ..checkpoint.ranks.coordinator import ProcessGroup
 from ..checkpoint.saving import save
 from ..live.interrupts import whole_load
+from ..migration.copies import held_in
 from ..migration.groups import Policy
 from ..migration.report import Report
-from ..schema.errors import CheckpointNotFoundError, InvalidArgumentError
+from ..schema.errors import CheckpointNotFoundError, InvalidArgumentError, warn
 from ..serialization.opening import open_checkpoint
 from ..serialization.rules_file import Migrate
 from ..serialization.store import Location, StorageOptions
@@ -101,6 +102,14 @@ class ResilientAccelerator(Accelerator):
         )
         objects = named.schedulers | self._stateful(loaders=ours)
         registered = {} if ours else self._read_registered(source)
+        positional = [
+            f"{name}.pkl holds a list of tensors, which is loaded by position. If they are "
+            "averages of the weights, they are right only for the saved model, with its "
+            "parameters in the saved order."
+            for name, state in registered.items()
+            if any(0 in held for _, held in held_in(state))
+        ]
+        warn(*positional)  # first, in case warnings are errors
         with whole_load():
             report = load(
                 source.url,
@@ -114,6 +123,7 @@ class ResilientAccelerator(Accelerator):
             self.step, config.iteration = report.extras.pop(_STEP, self.step), iteration
             if extras is not None:
                 extras.update({key: report.extras[key] for key in extras if key in report.extras})
+            report.warnings += positional
             if not ours:
                 self._load_the_rest(source, registered, report)
             for hook in self._load_model_state_pre_hook.values():

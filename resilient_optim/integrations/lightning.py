@@ -11,7 +11,7 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from lightning.fabric.utilities.cloud_io import get_filesystem
@@ -22,10 +22,14 @@ from torch import Tensor
 
 from ..checkpoint.loading import load
 from ..checkpoint.saving import save
-from ..live.model import LiveModel
+from ..live.model import LiveModel, describe_weight, memory_of
 from ..live.restore import not_asked_for
 from ..migration.groups import Policy
+from ..migration.matching.links import Matching
+from ..migration.matching.match import match
+from ..migration.matching.router import Router
 from ..migration.report import Report
+from ..migration.rules import Rules
 from ..schema.errors import InvalidArgumentError, UnsupportedFormatError
 from ..schema.snapshot import Snapshot
 from ..serialization.opening import locate, open_checkpoint, passing_over_damage
@@ -39,6 +43,8 @@ from .folders import TrainerFolder
 Module = TypeVar("Module", bound=LightningModule)
 _EXTRA = "lightning"
 _BY_NAME = ("state_dict", "optimizer_states", "lr_schedulers")
+_CURRENT = "current_model_state"
+"""Where weight averaging keeps the module's state, having put the average in `state_dict`."""
 
 if TYPE_CHECKING:
     _Base = Strategy
@@ -69,6 +75,9 @@ class ResilientStrategyMixin(_Base):
         self._storage_options = storage_options
         self._source: Location = ""
         self._weights_pending = False
+        self._callbacks: dict[str, Any] | None = None
+        """The callbacks' saved states, while an average waits for the plan."""
+        self._is_ours = False
 
     @property
     def _module(self) -> LightningModule:
@@ -87,6 +96,7 @@ class ResilientStrategyMixin(_Base):
         target = TrainerFolder(os.fspath(filepath), storage_options or self._storage_options)
         named = multi_optimizer.for_saving(self.optimizers, self._schedulers())
         links, others = _divided(checkpoint["state_dict"], self._module)
+        current, _ = _divided(checkpoint.get(_CURRENT, {}), self._module)
         rest = {key: value for key, value in checkpoint.items() if key not in _BY_NAME}
         if isinstance(rest.get("hparams_type"), type):  # OmegaConf's, which comes back as a dict
             del rest["hparams_type"]
@@ -98,7 +108,7 @@ class ResilientStrategyMixin(_Base):
             self._module,
             step=checkpoint["global_step"],
             extras=named.schedulers | {_EXTRA: {"rest": rest, "links": links, "others": others}},
-            weights=trained | set(links.values()),
+            weights=trained | {*links.values(), *current.values()},
             overwrite=True,
             storage_options=target.options,
         )
@@ -133,7 +143,9 @@ class ResilientStrategyMixin(_Base):
         self, checkpoint_path: Location, *args: Any, **kwargs: Any
     ) -> dict[str, Any]:
         self._source, self.resume_report = checkpoint_path, None
-        if found := open_checkpoint(checkpoint_path, self._storage_options):
+        found = open_checkpoint(checkpoint_path, self._storage_options)
+        self._is_ours = found is not None
+        if found:
             if found.store.url != locate(checkpoint_path, self._storage_options).url:
                 # Of a run, the optimizers must come from this very step, and not an older one.
                 self._source = f"{os.fspath(checkpoint_path).rstrip('/')}/{found.store.name}"
@@ -145,15 +157,21 @@ class ResilientStrategyMixin(_Base):
         resuming = self._module.trainer.state.fn == TrainerFn.FITTING
         steered = not isinstance(self._migrate, bool)
         self._weights_pending = resuming and (
-            steered or not _fits(checkpoint["state_dict"], self._module.state_dict(), strict)
+            steered
+            or not _fits(checkpoint["state_dict"], self._module.state_dict(), strict)
+            or (self._migrate is True and _has_moved(checkpoint, self._module))
         )
         if not self._weights_pending:
             super().load_model_state_dict(checkpoint, strict)
+        waits = self._weights_pending and _CURRENT in checkpoint
+        # Lightning calls no callback for a dictionary without this key.
+        self._callbacks = cast(dict[str, Any], checkpoint).pop("callbacks", None) if waits else None
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         named = multi_optimizer.for_loading(
             self._source, self.optimizers, self._schedulers(), self._module, self._storage_options
         )
+        extras = named.schedulers | ({} if self._callbacks is None else self._averaging_extras())
         # Lightning has loaded the rest of its dictionary, such as a callback's copy of the model.
         taken = {not_asked_for(name): name for name in [_EXTRA, *checkpoint]}
         with warnings.catch_warnings():
@@ -163,17 +181,52 @@ class ResilientStrategyMixin(_Base):
                 self._source,
                 named.optimizers,
                 self._module,
-                extras=named.schedulers,
+                extras=extras,
                 weights=self._weights_pending,
                 migrate=self._migrate,
                 hyperparameters=self._hyperparameters,
                 storage_options=self._storage_options,
             )
+        if self._callbacks is not None:
+            self._resume_callbacks(cast(dict[str, Any], checkpoint), extras)
         report.warnings = [text for text in report.warnings if text not in taken]
         report.extras = {k: v for k, v in report.extras.items() if k not in taken.values()}
         checkpoint["lr_schedulers"].clear()  # or it would load them again, by position
         if self.is_global_zero and set(report.counts()) - {"kept"}:
             print(report)
+
+    def _module_state(self) -> dict[str, Any]:
+        state = self._module.state_dict().items()
+        return {k: v.to("cpu", copy=True) if isinstance(v, Tensor) else v for k, v in state}
+
+    def _averaging_extras(self) -> dict[str, Any]:
+        """Copies of the edited module, in the places of the saved ones that are to follow it."""
+        if self._is_ours:
+            return {
+                _EXTRA: {"others": self._module_state(), "rest": {_CURRENT: self._module_state()}}
+            }
+        return {_CURRENT: _StateHolder(self._module_state())}
+
+    def _resume_callbacks(self, checkpoint: dict[str, Any], loaded: dict[str, Any]) -> None:
+        if self._is_ours:
+            average, current = loaded[_EXTRA]["others"], loaded[_EXTRA]["rest"][_CURRENT]
+        else:  # the weights of a plain file are the average
+            average, current = {}, loaded[_CURRENT].state
+        checkpoint["state_dict"] = self._module_state() | average
+        checkpoint[_CURRENT], checkpoint["callbacks"] = current, self._callbacks
+        self._callbacks = None
+        self._module.trainer._checkpoint_connector.restore_callbacks()
+
+
+class _StateHolder:
+    def __init__(self, state: dict[str, Any]) -> None:
+        self.state = state
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.state
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.state = state
 
 
 class ResilientStrategy(ResilientStrategyMixin, SingleDeviceStrategy):
@@ -217,16 +270,12 @@ def _divided(state_dict: Mapping[str, Any], module: LightningModule) -> tuple[An
 
     Hooks may have changed the dictionary: weight averaging puts its own tensors there.
     """
-    names = {_memory(tensor): name for name, tensor in LiveModel(module).tensors.items()}
+    names = {memory_of(tensor): name for name, tensor in LiveModel(module).tensors.items()}
     names.pop(None, None)
-    links = {key: names[at] for key, value in state_dict.items() if (at := _memory(value)) in names}
+    links = {
+        key: names[at] for key, value in state_dict.items() if (at := memory_of(value)) in names
+    }
     return links, {key: value for key, value in state_dict.items() if key not in links}
-
-
-def _memory(value: Any) -> tuple[Any, ...] | None:
-    if not isinstance(value, Tensor) or value.layout != torch.strided or not value.data_ptr():
-        return None
-    return value.device, value.data_ptr(), value.dtype, value.shape, value.stride()
 
 
 def _as_dictionary(snapshot: Snapshot) -> dict[str, Any]:
@@ -240,6 +289,18 @@ def _as_dictionary(snapshot: Snapshot) -> dict[str, Any]:
     weights = {n: read_owned(w.parts[""]) for n, w in snapshot.weights.items() if "" in w.parts}
     linked = {key: weights[name] for key, name in saved["links"].items() if name in weights}
     return saved["rest"] | {"state_dict": linked | saved["others"]}
+
+
+def _has_moved(checkpoint: Mapping[str, Any], module: LightningModule) -> bool:
+    """Whether values show an edit that kept every name and shape, such as a swap of layers."""
+    state = checkpoint.get(_CURRENT, checkpoint["state_dict"])
+    weights = LiveModel(module).weights(values=False)
+    live = {n: w for n, w in weights.items() if not w.buffer and isinstance(state.get(n), Tensor)}
+    saved = {name: describe_weight(name, state[name], values=False) for name in live}
+    matching = Matching(saved, live, frozenset(n for n in live if not live[n].frozen))
+    match(matching, Rules())
+    routes = Router(matching, Rules()).routes().items()
+    return any(route.link.source != name or not route.is_identity for name, route in routes)
 
 
 def _fits(saved: Mapping[str, Any], live: Mapping[str, Any], strict: bool) -> bool:

@@ -131,6 +131,31 @@ def test_a_plain_checkpoint(tmp_path):
     torch.testing.assert_close(ours.model.state_dict(), plain.model.state_dict(), atol=1e-5, rtol=0)
 
 
+@pytest.mark.parametrize("saved_by", [Accelerator, ResilientAccelerator])
+def test_a_registered_average_follows_or_warns(tmp_path, saved_by):
+    from diffusers.training_utils import EMAModel
+
+    def build(kind, order):
+        accelerator, model = kind(cpu=True), Net(order)
+        average = EMAModel(model.parameters())
+        accelerator.register_for_checkpointing(average)
+        train(*accelerator.prepare(model, ro.AdamW(model)))
+        return accelerator, average, [name for name, _ in model.named_parameters()]
+
+    accelerator, first, old = build(saved_by, "abc")
+    accelerator.save_state(tmp_path)
+    accelerator, second, new = build(ResilientAccelerator, "cba")
+    if saved_by is Accelerator:
+        with pytest.warns(ro.ResilientOptimWarning, match="loaded by position"):
+            accelerator.load_state(tmp_path)
+    else:
+        accelerator.load_state(tmp_path)
+        assert_same(
+            dict(zip(new, second.shadow_params, strict=True)),
+            dict(zip(old, first.shadow_params, strict=True)),
+        )
+
+
 def test_two_models_with_their_optimizers_in_another_order(tmp_path):
     def build(order):
         accelerator = ResilientAccelerator(cpu=True)

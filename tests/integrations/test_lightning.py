@@ -1,5 +1,7 @@
 """Lightning, with two optimizers and their schedulers."""
 
+import copy
+
 import lightning as L
 import pytest
 import torch
@@ -117,6 +119,64 @@ def test_what_lightning_loads_itself_is_not_called_unused(tmp_path):
     run(1, strategy="auto")
     report = run(2, tmp_path / "epoch=0.ckpt").strategy.resume_report
     assert "not asked for" not in " ".join(report.warnings)
+
+
+@pytest.mark.filterwarnings("error::resilient_optim.ResilientOptimWarning")
+@pytest.mark.parametrize("saved_by", ["auto", None])
+def test_an_average_follows_an_edit(tmp_path, saved_by):
+    class Unswapped(EMAWeightAveraging):
+        def on_train_end(self, trainer, module):
+            """The module keeps the trained weights."""
+
+    def run(module, *arguments, **options):
+        callback = Unswapped(decay=0.5)
+        fit(module, tmp_path, *arguments, callbacks=[callback], **options)
+        return callback
+
+    torch.manual_seed(0)
+    first, edited = Single(), Single()
+    before = run(first, 1, strategy=saved_by)
+    edited.load_state_dict(first.state_dict())
+    edited.net.d, edited.net.b, edited.net.order = edited.net.b, nn.Linear(32, 32), "adbc"
+    grown = torch.cat([edited.net.embed.weight.data, torch.randn(4, 32)])
+    edited.net.embed.weight = edited.net.head.weight = nn.Parameter(grown)
+    weights = copy.deepcopy(edited.state_dict())
+    edited.net.norm.running_mean.add_(1e-3)
+    path = tmp_path / "epoch=0.ckpt"
+    with pytest.raises(ro.MismatchError):
+        run(copy.deepcopy(edited), 1, path)
+    after = run(edited, 1, path, strategy=ResilientStrategy(migrate=True))
+
+    old = before._average_model.module.state_dict()
+    expected = old | {k: v for k, v in weights.items() if k.startswith("net.b.")}
+    expected |= {f"net.d.{leaf}": old[f"net.b.{leaf}"] for leaf in ("weight", "bias")}
+    embed = torch.cat([old["net.embed.weight"], grown[20:]])
+    expected |= {"net.embed.weight": embed, "net.head.weight": embed}
+    assert_same(after._average_model.module.state_dict(), expected)
+    assert_same(edited.state_dict(), weights)
+    assert after._average_model.n_averaged == 3 and after.state_dict() == before.state_dict()
+    assert (
+        run(edited, 2, path, strategy=ResilientStrategy(migrate=True))._average_model.n_averaged
+        == 6
+    )
+
+
+def test_an_edit_that_keeps_every_name_and_shape(tmp_path):
+    def run(module, *arguments, **options):
+        callback = EMAWeightAveraging(decay=0.5)
+        trainer = fit(module, tmp_path, *arguments, callbacks=[callback], **options)
+        return callback._average_model.module.net, state_of(trainer.optimizers[0], module)
+
+    torch.manual_seed(0)
+    first, edited = Single(), Single()
+    before, state = run(first, 1)
+    edited.load_state_dict(first.state_dict())
+    edited.net.a, edited.net.b = edited.net.b, edited.net.a
+    path = tmp_path / "epoch=0.ckpt"
+    after, loaded = run(edited, 1, path, strategy=ResilientStrategy(migrate=True))
+    assert_same(after.a.state_dict(), before.b.state_dict())
+    assert_same(after.b.state_dict(), before.a.state_dict())
+    assert_same(loaded["net.a.weight"], state["net.b.weight"])
 
 
 def test_an_edited_model(tmp_path):
