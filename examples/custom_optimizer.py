@@ -16,6 +16,7 @@ def rmsprop_rule(
 
 class RMSprop(ro.ResilientOptimizer):
     rule = staticmethod(rmsprop_rule)
+    moments = (2,)
     limits: ClassVar[Limits] = {"lr": "[0, inf)", "alpha": "[0, 1)", "eps": "(0, inf)"}
 
     def __init__(

@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from .checkpoint.saving import save
     from .checkpoint.weights import read_weights
     from .containers import Auto8bit, Dense, Factored, LowRank
+    from .declarations.registry import declare
     from .migration.report import Report
     from .migration.rules import Rules
     from .schema.errors import (
@@ -78,6 +79,7 @@ _MODULES = {
     "checkpoint.saving": ("save",),
     "checkpoint.weights": ("read_weights",),
     "containers": ("Auto8bit", "Dense", "Factored", "LowRank"),
+    "declarations.registry": ("declare",),
     "migration.report": ("Report",),
     "migration.rules": ("Rules",),
     "schema.errors": (

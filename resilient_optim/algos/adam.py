@@ -94,7 +94,7 @@ ADAM_LIMITS: Limits = {
 
 
 class _Adam(ResilientOptimizer):
-    family = "adam"
+    family, moments = "adam", (1, 2)
     rule = staticmethod(adam_rule)
     limits: ClassVar[Limits] = {
         **ADAM_LIMITS,

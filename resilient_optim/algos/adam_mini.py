@@ -85,6 +85,7 @@ class AdamMini(CohortOptimizer):
     `partition_table()` shows the result, and `verbose` logs it. `model_sharding` is ignored.
     """
 
+    moments = (1, 2)
     limits: ClassVar[Limits] = {
         **ADAM_LIMITS,
         "dim": COUNT,

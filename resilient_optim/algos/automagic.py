@@ -61,6 +61,7 @@ def _direction_squared(grad: Value, *, scale: Value) -> Value:
 class Automagic(SwappingOptimizer, CohortOptimizer):
     """Tunes its own rates. The first entry of `eps` is added to the squared gradient."""
 
+    moments = (2,)
     limits: ClassVar[Limits] = {
         **dict.fromkeys(("lr", "min_lr", "max_lr", "lr_bump", "weight_decay"), NOT_NEGATIVE),
         **SWAPPING_LIMITS,

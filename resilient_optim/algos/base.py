@@ -81,9 +81,13 @@ class ResilientOptimizer(DeclaredOptimizer):
     rule: ClassVar[Rule | None] = None
     limits: ClassVar[Limits] = {}
     family: ClassVar[str] = ""
-    """Classes of one family keep the same slots and resume from one another. Default: its name."""
+    """Classes of one family keep the same slots and resume from one another."""
     progress: ClassVar[tuple[str, ...]] = ("optim_steps",)
     """Group keys that record how far the run is. Unlike hyperparameters, they are always loaded."""
+    moments: ClassVar[tuple[int, ...]] = ()
+    """The powers of the gradient itself that its slots average. State converts through these."""
+    scaling: ClassVar[str] = "sqrt"
+    """What a step is divided by, as for `resilient_optim.declare`."""
     sparse_gradients: ClassVar[bool] = False
     steps_shards = True
     _model: weakref.ref[nn.Module] | None

@@ -38,6 +38,7 @@ def lion_rule(
 class Lion(ResilientOptimizer):
     """Sign descent with momentum and decoupled weight decay."""
 
+    moments, scaling = (1,), "sign"
     rule = staticmethod(lion_rule)
     limits: ClassVar[Limits] = {"lr": POSITIVE, "betas": BETAS, "weight_decay": NOT_NEGATIVE}
 

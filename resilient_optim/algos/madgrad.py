@@ -56,6 +56,7 @@ def madgrad_rule(
 class MADGRAD(ResilientOptimizer):
     """Momentumized, adaptive, dual-averaged gradient descent."""
 
+    scaling = "cbrt"
     rule = staticmethod(madgrad_rule)
     sparse_gradients = True
     steps_shards = True

@@ -193,7 +193,7 @@ def _has_weights(snapshot: Snapshot) -> bool:
 
 def _options(optimizer: OptimizerState) -> Iterator[tuple[str, dict[str, Any]]]:
     for group in optimizer.groups:
-        own = settings(group)
+        own = settings(group, optimizer)
         yield from ((name, own) for name in group.params)
 
 

@@ -14,7 +14,7 @@ def outcome(inputs: Sequence[Snapshot], result: Snapshot, url: str) -> dict[str,
     return {
         "inputs": [_side(snapshot, snapshot.source) for snapshot in inputs],
         "output": _side(result, url),
-        "notes": list(dict.fromkeys(result.notes)),
+        "notes": list(dict.fromkeys(result.notes + result.warnings)),
     }
 
 

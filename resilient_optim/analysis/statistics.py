@@ -105,7 +105,7 @@ def statistics(snapshot: Snapshot, param: str | None = None) -> dict[str, Any]:
     with progress("Reading", total) as advance:
         for key, name, state in chosen:
             state = replace(state, slots={n: _read_once(s) for n, s in state.slots.items()})
-            step = ImpliedUpdate(state, snapshot.optimizers[key].family, options[key].get(name, {}))
+            step = ImpliedUpdate(state, snapshot.optimizers[key].facts, options[key].get(name, {}))
             found = _param(state, step, snapshot.weights.get(name), advance)
             params[f"{name} ({key})" if name in params else name] = found
     return {"params": params, "findings": diagnose(params)}

@@ -18,11 +18,7 @@ _UNSHOWN_OPTIONS = ("backend", "migrate", "optim_steps", "foreach", "fused")
 
 def summarise(snapshot: Snapshot, param: str | None = None) -> dict[str, Any]:
     """The summary as JSON data. `param` is a glob that narrows the parameters and the totals."""
-    sizes = snapshot.metadata.get("stored", {})
-    optimizers = {
-        key: _optimizer(state, param, sizes.get(key, {}))
-        for key, state in snapshot.optimizers.items()
-    }
+    optimizers = {key: _optimizer(state, param) for key, state in snapshot.optimizers.items()}
     unnamed = snapshot.metadata.get("unnamed")
     params = [p for state in optimizers.values() for p in state["params"].values() if p["slots"]]
     elements = sum(math.prod(p["shape"] or ()) for p in params)
@@ -52,22 +48,21 @@ def selects(glob: str | None, name: str) -> bool:
     return glob is None or name == glob or fnmatchcase(name, glob)
 
 
-def _optimizer(state: OptimizerState, glob: str | None, stored: dict[str, Any]) -> dict[str, Any]:
+def _optimizer(state: OptimizerState, glob: str | None) -> dict[str, Any]:
     group_of = {name: index for index, group in enumerate(state.groups) for name in group.params}
     return {
         "name": state.name,
         "named": state.named,
         "groups": [{"params": g.params, "options": simplify(g.options)} for g in state.groups],
         "params": {
-            name: _param(param, group_of.get(name), stored.get(name, {}))
+            name: _param(param, group_of.get(name))
             for name, param in state.params.items()
             if selects(glob, name)
         },
     }
 
 
-def _param(state: ParamState, group: int | None, stored: dict[str, Any]) -> dict[str, Any]:
-    """`stored` has the label and size of the slots that another tool keeps in codes of its own."""
+def _param(state: ParamState, group: int | None) -> dict[str, Any]:
     slots: dict[str, Any] = {
         name: {
             "role": held.slot.role.value,
@@ -77,8 +72,6 @@ def _param(state: ParamState, group: int | None, stored: dict[str, Any]) -> dict
         }
         for name, held in state.slots.items()
     }
-    for name in slots.keys() & stored.keys():
-        slots[name]["container"], slots[name]["bytes"] = stored[name]
     return {
         "shape": None if state.shape is None else list(state.shape),
         "dtype": state.dtype,

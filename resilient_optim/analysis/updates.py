@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ..containers.coding import decoded
-from ..migration.moments import POWERS, bias_factor, floats, moment, scaled, with_clamped_momentum
+from ..migration.moments import bias_factor, floats, moment, scaled, with_clamped_momentum
 from ..migration.remap import step_of, without_births
+from ..schema.facts import Facts
 from ..schema.plain import simplify
 from ..schema.slots import Role
 from ..schema.snapshot import OptimizerState, ParamState, Snapshot, TensorRef
@@ -21,10 +22,6 @@ from ..tensors.refs import row_chunks
 EXACT_ELEMENTS = 1 << 22
 """Up to this many parameters, errors are measured on all of them; above, on a sample."""
 _WINDOWS, _WINDOW_ELEMENTS = 16, 1 << 15
-_ROOTS = {"MADGRAD": 1 / 3}
-_SIGN_DESCENT = ("Lion",)
-_SIZE_UNKNOWN = ("muon", "adafactor", "transformers_adafactor")
-"""Families that scale a step by norms of whole tensors, which the state does not hold."""
 
 
 def options_by_name(optimizer: OptimizerState) -> dict[str, dict[str, Any]]:
@@ -37,9 +34,9 @@ class ImpliedUpdate:
     Weight decay and clipping are left out.
     """
 
-    def __init__(self, state: ParamState, family: str, options: Mapping[str, Any]) -> None:
-        state, self.family = without_births(with_clamped_momentum(state)), family
-        powers = POWERS.get(family, (1, 2))
+    def __init__(self, state: ParamState, facts: Facts, options: Mapping[str, Any]) -> None:
+        state, self._scaling = without_births(with_clamped_momentum(state)), facts.scaling
+        powers = facts.moments or (1, 2)
         self.first, self.second = (moment(state, p) if p in powers else None for p in (1, 2))
         self.rates: TensorRef | None = None
         self._gain = 1.0
@@ -59,7 +56,7 @@ class ImpliedUpdate:
         """A momentum below this does no harm where its square has underflowed to zero."""
         self.lr = None
         """What `direction` is multiplied by, or None if the update's size does not follow."""
-        if family in POWERS and family not in _SIZE_UNKNOWN and isinstance(lr, int | float):
+        if facts.moments and facts.scaling != "norm" and isinstance(lr, int | float):
             self.lr = 1.0 if self.rates else lr * self._gain
 
     @property
@@ -73,9 +70,9 @@ class ImpliedUpdate:
     def direction(self, rows: range | None, gradient: Tensor, second: Tensor | None) -> Tensor:
         """`gradient` is the first moment or, if there is none, a gradient of the usual size."""
         if second is not None:
-            scale = second.pow(_ROOTS.get(self.family, 0.5)) + self._eps
+            scale = second.pow(1 / 3 if self._scaling == "cbrt" else 0.5) + self._eps
             gradient = torch.where(gradient == 0, 0.0, gradient / scale)
-        elif self.family in _SIGN_DESCENT:
+        elif self._scaling == "sign":
             gradient = gradient.sign()
         return gradient * floats(self.rates, rows) if self.rates else gradient
 
@@ -135,8 +132,8 @@ def conversion_error(before: Snapshot, after: Snapshot) -> dict[str, Any]:
         if families[0] == families[1]:
             _add_slots(slots, old, new, windows)
         steps = [
-            ImpliedUpdate(state, family, known[key].get(name, {}))
-            for state, family, known in zip((old, new), families, options, strict=True)
+            ImpliedUpdate(state, side.optimizers[key].facts, known[key].get(name, {}))
+            for state, side, known in zip((old, new), (before, after), options, strict=True)
         ]
         alike = families[0] == families[1] or all(s.first and s.second for s in steps)
         if alike and all(step.known for step in steps):

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from ..live.model import Model
 from ..live.training_state import Optimizers, TrainingState
 from ..migration.precision import in_format
+from ..migration.schedule_free import IN_TRAIN_MODE, in_train_mode
 from ..schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
 from ..schema.snapshot import Snapshot
 from ..serialization.format.document import flatten
@@ -90,6 +91,8 @@ def capture(training: TrainingState, step: int | None, weights: bool | Collectio
     snapshot = training.capture(
         step=None if step is None else checked_step(step), weights=bool(weights)
     )
+    if in_train_mode(snapshot):
+        snapshot.metadata[IN_TRAIN_MODE] = True
     if isinstance(weights, Collection):
         _keep_values(snapshot, set(weights))
     for optimizer in snapshot.optimizers.values():

@@ -3,6 +3,7 @@
 from .auto8bit import Auto8bit
 from .base import Container, container_type
 from .bits import BITS, Bits
+from .blockwise import Blockwise
 from .dense import Dense
 from .factored import FACTORED, FACTORED_MAXIMA, Factored
 from .lowrank import LowRank, low_rank
@@ -15,6 +16,7 @@ __all__ = [
     "FACTORED_MAXIMA",
     "Auto8bit",
     "Bits",
+    "Blockwise",
     "Container",
     "Dense",
     "Factored",

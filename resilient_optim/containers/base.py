@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import ClassVar, TypeVar
 
 import torch
@@ -54,6 +54,13 @@ class Container(ABC):
 
         Only a container that is not `rowwise` needs this. None means that it has no such way.
         """
+        return None
+
+    @classmethod
+    def decode_lazily(
+        cls, storage: Storage, shape: Shape, parts: Mapping[str, TensorRef]
+    ) -> TensorRef | None:
+        """The reverse of `encode_lazily`: values whose rows are read from a part of the parts."""
         return None
 
     def row_decoder(self) -> Callable[[slice], Tensor]:

@@ -88,6 +88,8 @@ def decoded(state: SlotState) -> TensorRef:
             slot.shape, "float32", lambda rows: open_container(state, rows).decode()
         )
         return streamed(by_rows)
+    if lazy := container_type(slot.storage).decode_lazily(slot.storage, slot.shape, state.parts):
+        return streamed(lazy)
     kept: list[Callable[[slice], Tensor]] = []  # the decoder, until the last rows are read
 
     def compute(rows: range | None) -> Tensor:

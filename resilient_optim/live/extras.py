@@ -155,11 +155,12 @@ class Generators:
 
 
 @contextmanager
-def preserved(dicts: Iterable[dict[str, Any]]) -> Iterator[None]:
-    """After the block, each dict holds the very objects that it held before."""
+def preserved(dicts: Iterable[dict[str, Any]], *, unless_done: bool = False) -> Iterator[None]:
+    """After the block, or only after it fails, each dict holds the very objects that it held."""
     before = [(live, dict(live)) for live in dicts]
     try:
         yield
+        before = [] if unless_done else before
     finally:
         for live, held in before:
             for key in live.keys() - held.keys():

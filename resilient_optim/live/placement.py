@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -12,27 +10,20 @@ from ..schema.slots import PLAIN, ResolvedSlot, Shape
 from ..schema.snapshot import SlotState, TensorRef
 from ..tensors.refs import MemoryRef, is_whole, read_owned, rows_of, torch_dtype
 from ..tensors.regions import Region, is_distributed, owned_by, region_of
+from .adapters.base import Adapter
 
 
-def owner_of(optimizer: Any, param: Tensor) -> int | None:
-    """The one rank that keeps a parameter's state, scalars aside; None if all do."""
-    return optimizer.owner_of(param) if hasattr(optimizer, "owner_of") else None
-
-
-def follows_rows(optimizer: Any, param: Tensor, slot: ResolvedSlot) -> bool:
+def follows_rows(adapter: Adapter, param: Tensor, slot: ResolvedSlot) -> bool:
     """Whether a slot is sharded as its parameter's rows are."""
-    if not is_distributed(param) or slot.storage == PLAIN or not slot.shape:
-        return False
-    if hasattr(optimizer, "follows_rows"):
-        return bool(optimizer.follows_rows(param, slot))
-    return slot.axes[0] == 0 and slot.shape[0] == param.shape[0]
+    dense = is_distributed(param) and slot.storage != PLAIN and bool(slot.shape)
+    return dense and adapter.follows_rows(param, slot)
 
 
-def slot_region(optimizer: Any, param: Tensor, slot: ResolvedSlot, shape: Shape) -> Region | None:
+def slot_region(adapter: Adapter, param: Tensor, slot: ResolvedSlot, shape: Shape) -> Region | None:
     """Where a slot's part of the given shape belongs; None if on every rank."""
-    if slot.shape and shape and (owner := owner_of(optimizer, param)) is not None:
+    if slot.shape and shape and (owner := adapter.owner_of(param)) is not None:
         return owned_by(owner, shape)
-    return region_of(param) if follows_rows(optimizer, param, slot) else None
+    return region_of(param) if follows_rows(adapter, param, slot) else None
 
 
 def with_owner(held: SlotState, owner: int) -> SlotState:

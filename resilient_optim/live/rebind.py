@@ -20,7 +20,7 @@ from ..migration.regroup import GroupRef, assign_groups
 from ..migration.remap import step_of
 from ..migration.report import Report
 from ..migration.rules import Rules
-from ..schema.errors import MismatchError
+from ..schema.errors import InvalidArgumentError, MismatchError
 from ..schema.snapshot import Snapshot, Weight
 from .interrupts import uninterrupted
 from .model import LiveModel
@@ -31,6 +31,12 @@ from .training_state import Optimizers, TrainingState
 
 def follow_edit(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) -> Report:
     before, now = TrainingState(optimizer), LiveModel(model)
+    for live in before.optimizers.values():
+        if not live.adapter.can_regroup():
+            raise InvalidArgumentError(
+                f"The optimizers inside {type(live.optimizer).__name__} have groups of their own, "
+                "which rebind cannot change. Save, build it anew, and load with migrate=True."
+            )
     weights = now.weights(values=False)
     saved, params = _capture_before(before, now, weights)
     # A frozen tensor that the optimizer never held, such as a teacher's, continues nothing in it.
@@ -124,17 +130,16 @@ def _regrouped(
                 undo.append((group, dict(group)))
                 names = members.get((key, index), [])
                 group["params"] = [model.tensors[name] for name in names]
-                if live.ours or "param_names" in group:
+                if live.adapter.keeps_names or "param_names" in group:
                     group["param_names"] = names
-                if live.family == "muon" and (
-                    others := [n for n in names if model.tensors[n].ndim != 2]
-                ):
+                ndim = live.adapter.ndim
+                if ndim and (others := [n for n in names if model.tensors[n].ndim != ndim]):
                     raise MismatchError(
-                        f"Muon takes only matrices, and {others[0]} has no other optimizer.",
+                        f"{live.name} takes only {'matrices' if ndim == 2 else f'{ndim} axes'}, "
+                        f"and {others[0]} has no other optimizer.",
                         advice="Nothing was changed. Pass all the model's optimizers, in a dict.",
                     )
-            if live.ours:
-                live.optimizer.forget_names()
+            live.adapter.regrouped()
         with torch.no_grad():
             yield
     except BaseException:
@@ -142,6 +147,5 @@ def _regrouped(
             group.clear()
             group.update(options)
         for live in training.optimizers.values():
-            if live.ours:
-                live.optimizer.forget_names()
+            live.adapter.regrouped()
         raise

@@ -19,9 +19,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ChainedScheduler, LRScheduler, SequentialLR
 
+from .adapters.base import STRUCTURE
+from .adapters.choosing import unwrap
 from .extras import copied, preserved, scheduler_accessor
 from .interrupts import uninterrupted
-from .optimizer import STRUCTURE, unwrap
 
 Path = tuple[Any, ...]
 """Where a value is in a point's states: the scheduler's index, and then keys."""

@@ -14,15 +14,17 @@ from ..migration.names import module_of
 from ..migration.plan import Plan, make_plan
 from ..migration.report import Report
 from ..migration.rules import Rules
+from ..migration.schedule_free import in_train_mode
 from ..migration.weights import KEEP_CHANGED, WeightPolicy, find_suspects
 from ..schema.errors import InvalidArgumentError, warn
 from ..schema.snapshot import SlotState, Snapshot
-from ..tensors.portable import from_portable, to_portable
+from ..tensors.portable import from_portable, in_memory
 from ..tensors.regions import Region, local_of, region_of
 from .averages import Averages, Followed
 from .extras import Accessor, accessor, all_or_none, fill_in_place, preserved
 from .interrupts import whole_load
 from .model import inner_tensors
+from .optimizer import Installation
 from .per_rank import SINGLE_PROCESS, RankInfo, for_rank
 from .placement import local_rows, read_region
 from .schedulers import plan_schedule
@@ -110,6 +112,12 @@ def prepare(
                 "parameters hold other values. Pass the model, or weights=False if they come from "
                 "elsewhere."
             )
+    if plan.differing and not (wanted and has_weights) and in_train_mode(saved):
+        report.warnings.append(
+            "The schedule-free optimizer was saved in train mode, and needs the weights of that "
+            "mode, which the model does not hold. Load them too, or take them with "
+            "read_weights(averaged=False)."
+        )
     report.warnings += [f"{problem}, so it stays as it is." for problem in problems.values()]
     unasked = [
         n for n, extra in saved.extras.items() if extra.stateful and n not in training.extras
@@ -170,10 +178,10 @@ def read_all(snapshot: Snapshot, training: TrainingState) -> None:
         (weight, {"": region_of(tensors[name], name)}) for name, weight in snapshot.weights.items()
     ]
     for key, optimizer in snapshot.optimizers.items():
+        optimizer.shared = in_memory(optimizer.shared)
         for name, state in optimizer.params.items():
             for slot, held in state.slots.items():
-                value = to_portable(from_portable(held.value), slot)
-                state.slots[slot] = SlotState(held.slot, held.parts, value)
+                state.slots[slot] = SlotState(held.slot, held.parts, in_memory(held.value))
                 holders.append((state.slots[slot], training.optimizers[key].regions(name, held)))
 
     def read(holder: Any, regions: dict[str, Region | None]) -> None:
@@ -211,7 +219,6 @@ class Restoration:
         for plans in plan.groups.values():
             for group in plans:
                 group.updates = from_portable(group.updates)
-        self.shared = {k: from_portable(o.shared) for k, o in plan.snapshot.optimizers.items()}
         self.loads: list[tuple[str, Accessor, Any]] = []
         self.plain: dict[str, Followed] = {}
         self.schedulers: dict[str, dict[str, Any]] = {}
@@ -299,18 +306,27 @@ class Restoration:
         groups = [group for live in optimizers for group in live.optimizer.param_groups]
         with whole_load() as hold_signals:
             hold_signals()
-            with preserved(groups if self.schedulers else ()), all_or_none() as load:
+            with preserved(groups, unless_done=True), all_or_none() as load:
 
                 def begin() -> None:
                     warn(*self.report.warnings)  # first, in case warnings are errors
-                    for title, access, state in self.loads:
-                        load(title, access, state)
+                    with preserved(groups if self.schedulers else ()):
+                        for title, access, state in self.loads:
+                            load(title, access, state)
+                    for key, live in self.training.optimizers.items():
+                        if live.adapter.may_refuse():
+                            access = Accessor(live.backup, live.install)
+                            load(live.name, access, self._planned(key))
 
                 if together:
                     together(begin)
                 else:
                     begin()
             self._install()
+
+    def _planned(self, key: str) -> Installation:
+        updates = [group.updates for group in self.plan.groups[key]]
+        return Installation(self.plan.snapshot.optimizers[key], updates)
 
     def _install(self) -> None:
         with torch.no_grad():
@@ -321,9 +337,9 @@ class Restoration:
                     part, ref = weight.parts.popitem()
                     local_of(inner[part]).copy_(local_rows(ref, region_of(inner[part])))
             for key, live in self.training.optimizers.items():
-                live.install(
-                    self.plan.snapshot.optimizers[key], self.plan.groups[key], self.shared[key]
-                )
+                if not live.adapter.may_refuse():
+                    live.install(self._planned(key))
+                live.adapter.follow_weights()
         for name, followed in self.plain.items():
             extras = self.training.extras
             value = self.report.extras[name] = followed.in_place(followed.state, extras[name])

@@ -14,12 +14,15 @@ from ..migration.remap import step_of
 from ..schema.errors import InvalidArgumentError
 from ..schema.snapshot import SOLE, Extra, OptimizerState, Snapshot, Weight
 from ..tensors.portable import to_portable
+from .adapters.choosing import unwrap
 from .extras import Generators, accessor, optimizer_of
 from .model import LiveModel, Model, as_module, describe_weight
-from .optimizer import LiveOptimizer, unwrap
+from .optimizer import LiveOptimizer
 from .renames import load_renames
 
 Optimizers = Optimizer | Mapping[str, Optimizer]
+PARTITIONED = "partitioned"
+"""In a captured snapshot's metadata: the optimizers of which it has only this rank's state."""
 
 
 def by_key(optimizer: Optimizers) -> dict[str, Optimizer]:
@@ -82,8 +85,7 @@ class TrainingState:
         outlines = {key: live.outline() for key, live in self.optimizers.items()}
         return Target(
             Snapshot(outlines, weights=self._weights(values=weights)),
-            declare={key: live.declare for key, live in self.optimizers.items()},
-            progress={key: live.progress for key, live in self.optimizers.items()},
+            receivers=self.optimizers,
             has_model=self.model is not None,
             renames=None if self.module is None else partial(load_renames, self.module),
         )
@@ -104,6 +106,8 @@ class TrainingState:
         elif snapshot.step is None:
             params = (p for state in snapshot.optimizers.values() for p in state.params.values())
             snapshot.step = max(map(step_of, params), default=0)
+        if keys := [key for key, live in self.optimizers.items() if live.adapter.is_partial]:
+            snapshot.metadata[PARTITIONED] = keys
         generators = self.generators.state_dict()
         try:
             for name, item in self.extras.items():

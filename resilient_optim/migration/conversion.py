@@ -12,32 +12,29 @@ from dataclasses import replace
 
 from ..containers.coding import decoded, encoded, recoded
 from ..schema.slots import STEP, Fill, ResolvedSlot, Role
-from ..schema.snapshot import ParamState, SlotState, TensorRef
-from .moments import POWERS, bias_factor, covers, mapped, moment, moment_slots, pooled, scaled
+from ..schema.snapshot import OptimizerState, ParamState, SlotState, TensorRef
+from .moments import bias_factor, covers, mapped, moment, moment_slots, pooled, scaled
 from .remap import initial_state, step_of, without_births
 
-_SOURCE_ONLY = ("nadam",)
-"""Families that cannot be a target. NAdam's `mu_product` is a history that no other keeps."""
 
-
-def why_not(source_family: str, target_family: str) -> str | None:
-    """Why one family's state cannot be converted for another, or None if it can."""
-    if source_family == target_family:
+def why_not(source: OptimizerState, target: OptimizerState) -> str | None:
+    """Why one optimizer's state cannot be converted for another, or None if it can."""
+    if source.family == target.family:
         return None
-    if source_family not in POWERS:
+    if not source.facts.moments:
         return "its state is not known to be a plain average of gradients"
-    if target_family not in POWERS or target_family in _SOURCE_ONLY:
+    if not (target.facts.moments and target.facts.derivable):
         return "the target keeps state that does not follow from averages of gradients"
-    needed = max(POWERS[target_family])
-    if needed not in POWERS[source_family]:
+    needed = max(target.facts.moments)
+    if needed not in source.facts.moments:
         return f"it keeps no {'first' if needed == 1 else 'second'} moment of the gradient"
     return None
 
 
 def convert_param(
     state: ParamState,
-    source_family: str,
-    target_family: str,
+    source: OptimizerState,
+    target: OptimizerState,
     declared: Mapping[str, ResolvedSlot],
     weight: TensorRef | None,
 ) -> tuple[ParamState, list[str]]:
@@ -48,11 +45,11 @@ def convert_param(
     """
     if not state.slots:
         return state, []
-    if source_family == target_family and _same_meaning(state, declared):
+    same_family = source.family == target.family
+    if same_family and _same_meaning(state, declared):
         return _relabelled(state, declared)
     state = without_births(state)
-    powers = set(POWERS.get(source_family, ())) & set(POWERS.get(target_family, ()))
-    same_family = source_family == target_family
+    powers = set(source.facts.moments) & set(target.facts.moments)
     slots: dict[str, SlotState] = {}
     remarks, used = [], {STEP}
     for name, slot in declared.items():

@@ -16,15 +16,6 @@ from ..schema.snapshot import ParamState, SlotState, TensorRef
 from ..tensors.refs import ComputedRef, cached, row_ranges
 from .remap import step_of
 
-POWERS: dict[str, tuple[int, ...]] = {
-    **dict.fromkeys(("adam", "radam", "nadam", "sparse_adam", "AdamMini"), (1, 2)),
-    **dict.fromkeys(("Automagic", "adafactor", "transformers_adafactor", "rmsprop"), (2,)),
-    **dict.fromkeys(("Lion", "sgd", "muon"), (1,)),
-}
-"""By family, the powers of the gradient itself that it averages.
-
-A declaration cannot tell this: RMSprop's momentum, say, is of gradients that were already scaled.
-"""
 LARGEST_UPDATE = 10.0
 """In units of the learning rate. With Adam's usual betas, no gradients can give more than 7.3."""
 
@@ -34,9 +25,10 @@ def bias_factor(slot: ResolvedSlot, step: int) -> float:
 
     A step of 0 means that the count is unknown, and gives the limit.
     """
+    share: float = slot.scale**slot.power
     if slot.decay is None or slot.decay >= 1:
-        return 1.0
-    share = 1 - slot.decay**step if step > 0 else 1.0
+        return share
+    share *= 1 - slot.decay**step if step > 0 else 1.0
     return share / (1 - slot.decay) if slot.role is Role.SUM else share
 
 

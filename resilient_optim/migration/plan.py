@@ -7,20 +7,31 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from ..containers.coding import check_layout
 from ..schema.errors import InvalidArgumentError, MismatchError
+from ..schema.facts import Facts
+from ..schema.plain import simplify
 from ..schema.slots import ResolvedSlot, Shape
 from ..schema.snapshot import Group, OptimizerState, ParamState, Snapshot, Weight
 from ..schema.text import first_few, plural
 from .changes import find_changes
 from .conversion import convert_param, why_not
-from .groups import PROGRESS, GroupPlan, Policy, plan_group
+from .groups import (
+    PROGRESS,
+    GroupPlan,
+    OptionKinds,
+    Policy,
+    own_kinds,
+    plan_group,
+    start_new_groups,
+)
 from .losses import listed
 from .matching.assumptions import mark_assumptions
 from .matching.links import Matching
 from .matching.match import match
-from .matching.pairing import align_positions, pair_optimizers, tensors_of
+from .matching.pairing import align_positions, pair_optimizers, redistributed, tensors_of
 from .matching.router import Router
 from .matching.routes import Route
 from .moments import with_clamped_momentum
@@ -31,8 +42,31 @@ from .report_builder import ReportBuilder, amended
 from .rules import Rules
 from .weights import KEEP_CHANGED, WeightPolicy, plan_weights, report_overwritten
 
-Declare = Callable[[str, dict[str, object], ParamState, Shape], dict[str, ResolvedSlot]]
-"""(parameter name, its group's options, its saved state, a shape) -> the slots to hold."""
+
+@dataclass
+class Arrival:
+    """Saved state, as it is offered to a live optimizer."""
+
+    saved: OptimizerState
+    policy: Policy
+    in_order: bool
+    """Every parameter has its saved position and shape."""
+    edited: Mapping[str, tuple[str, ...]]
+    """The saved names behind each parameter that is new, or whose entries are not the same."""
+    warnings: list[str]
+
+
+class Receiver(Protocol):
+    """What a plan asks of a live optimizer."""
+
+    @property
+    def kinds(self) -> OptionKinds: ...
+
+    def accept(self, arrival: Arrival) -> OptimizerState: ...
+
+    def declare(
+        self, name: str, options: dict[str, object], saved: ParamState, shape: Shape
+    ) -> dict[str, ResolvedSlot]: ...
 
 
 @dataclass
@@ -40,9 +74,8 @@ class Target:
     """What to load into. Its optimizers list their groups and parameters, without state."""
 
     snapshot: Snapshot
-    declare: Mapping[str, Declare] = field(default_factory=dict)
+    receivers: Mapping[str, Receiver] = field(default_factory=dict)
     """By optimizer. One that is not here keeps the saved declarations."""
-    progress: Mapping[str, Collection[str]] = field(default_factory=dict)
     has_model: bool = True
     """False if only the optimizers' own parameters are known."""
     renames: Callable[[Mapping[str, Weight]], dict[str, str]] | None = None
@@ -111,6 +144,7 @@ class Planner:
         self.replaced: set[str] = set()
         """The tensors that keep values of their own, to which the saved state does not belong."""
         self.report = Report(saved.step or 0, saved.source, notes=list(saved.notes))
+        self.report.warnings += saved.warnings
         self._assumptions = mark_assumptions(matching, self.routes)
         self.builder = ReportBuilder(matching, self.routes)
         self.conflicts: list[str] = []
@@ -130,13 +164,15 @@ class Planner:
         self.builder.weights = bool(weights)
         kept = self._keep_changes(weights)
         optimizers, groups = {}, {}
+        joined, origins = redistributed(self.saved, self.target.snapshot, paired, self.sources)
+        paired = {key: keys[0] for key, keys in origins.items()}
         for key, live in self.target.snapshot.optimizers.items():
-            saved = self.saved.optimizers.get(paired.get(key, ""))
-            if saved is None:
+            if key not in joined:
                 self.builder.differences.append(f"the optimizer {key!r} was not saved")
-                saved = replace(live, groups=[], params={})
+            saved = joined.get(key) or replace(live, groups=[], params={})
             groups[key], optimizers[key] = _OptimizerPlanner(self, key, saved, live).run()
-        for key in self.saved.optimizers.keys() - paired.values():
+            self._check_joined(origins.get(key, []), groups[key])
+        for key in self.saved.optimizers.keys() - {k for keys in origins.values() for k in keys}:
             names = [
                 name for name, state in self.saved.optimizers[key].params.items() if state.slots
             ]
@@ -158,6 +194,21 @@ class Planner:
         sources = (self.routes[name].link.source for names in self.changes for name in names)
         differing = [source for source in sources if source in self.matching.trained]
         return Plan(snapshot, groups, paired, self.routes, self.report, differing)
+
+    def sources(self, name: str) -> tuple[str, ...]:
+        return self.routes[name].link.sources if name in self.routes else ()
+
+    def _check_joined(self, keys: list[str], plans: list[GroupPlan]) -> None:
+        """Of several saved optimizers, only the first gives its schedule and its shared state."""
+        if len(keys) < 2:
+            return
+        first, *others = (self.saved.optimizers[key] for key in keys)
+        for plan in plans:
+            plan.source = plan.source if (plan.source or 0) < len(first.groups) else None
+        if any(other.shared for other in others):
+            self.report.warnings.append(
+                f"Of the state that belongs to no parameter, only that of {keys[0]!r} is loaded."
+            )
 
     def _keep_changes(self, weights: WeightPolicy) -> set[str]:
         """The changed tensors that `weights` keeps. Warns where their values and state part."""
@@ -213,7 +264,10 @@ class Planner:
                 "migrate=Rules(...) to say what was renamed."
             )
         if self.conflicts:
-            advice.append("Group the parameters as they were, or pass hyperparameters='current'.")
+            advice.append(
+                "Group the parameters as they were, in an optimizer that has these options, or "
+                "pass hyperparameters='current'."
+            )
         problems = differences + self.conflicts
         raise MismatchError(
             f"{self.saved.source} does not match, in {plural(len(problems), 'place')}.",
@@ -228,10 +282,23 @@ class _OptimizerPlanner:
     def __init__(
         self, planner: Planner, key: str, saved: OptimizerState, live: OptimizerState
     ) -> None:
-        self.planner, self.key, self.saved, self.live = planner, key, saved, live
+        self.planner, self.key, self.live = planner, key, live
         self.builder, self.routes, self.report = planner.builder, planner.routes, planner.report
-        self.declare = planner.target.declare.get(key)
-        self.converting = saved.family != live.family
+        self._sources = planner.sources
+        receiver = planner.target.receivers.get(key)
+        self.declare = receiver.declare if receiver else None
+        self.kinds = receiver.kinds if receiver else OptionKinds()
+        self.in_order = not saved.groups or [group.params for group in saved.groups] == [
+            [self._unchanged_source(name) for name in group.params] for group in live.groups
+        ]
+        edited = {n: self._sources(n) for n in live.params if not self._unchanged_source(n)}
+        arrival = Arrival(saved, planner.policy, self.in_order, edited, self.report.warnings)
+        self.saved = receiver.accept(arrival) if receiver else saved
+        self.converting = self.saved.family != live.family
+
+    def _unchanged_source(self, name: str) -> str | None:
+        route = self.routes.get(name)
+        return route.link.source if route and route.is_identity else None
 
     def run(self) -> tuple[list[GroupPlan], OptimizerState]:
         saved, live = self.saved, self.live
@@ -251,17 +318,35 @@ class _OptimizerPlanner:
             if held and name not in params and not spare:
                 template = ParamState(weight.shape, weight.dtype, frozen=weight.frozen)
                 params[name] = self._param(name, template, None)
+        self._check_fresh(plans, params)
         self._account_for_the_rest(params)
         groups = [Group(g.params, plan.options) for g, plan in zip(live.groups, plans, strict=True)]
         shared = {} if self.converting else saved.shared
         return plans, replace(live, groups=groups, params=params, shared=shared)
 
-    def _sources(self, name: str) -> tuple[str, ...]:
-        return self.routes[name].link.sources if name in self.routes else ()
+    def _check_fresh(self, plans: list[GroupPlan], params: dict[str, ParamState]) -> None:
+        """Empty averages under a group's old step count get no bias correction."""
+        facts = self.live.facts
+        if self.kinds.mentioned is None and not (facts.counter and 2 in facts.moments):
+            return
+        counted = (
+            group.params
+            for group, plan in zip(self.live.groups, plans, strict=True)
+            if any(
+                type(n) is int and n for n in map(simplify, map(plan.updates.get, facts.progress))
+            )
+        )
+        entries = self.report.entries
+        fresh = [n for names in counted for n in names if not params[n].frozen]
+        if fresh := [n for n in fresh if n in entries and entries[n].action == "fresh"]:
+            self.report.warnings.append(
+                f"{self.live.name} counts steps by group, so the first steps of the new "
+                f"{listed(fresh)} may be several times too large. A group of their own avoids that."
+            )
 
     def _check_kinds(self) -> None:
         saved, live = self.saved, self.live
-        if reason := why_not(saved.family, live.family):
+        if reason := why_not(saved, live):
             raise MismatchError(
                 f"{self.planner.saved.source} holds the state of {saved.name}, which "
                 f"{live.name} cannot use.",
@@ -274,28 +359,39 @@ class _OptimizerPlanner:
                 f"The state of {saved.name} was converted for {live.name}, which keeps its own "
                 "hyperparameters. The learning rate needs a new look."
             )
+        elif saved.facts.wrappers != live.facts.wrappers:
+            self.builder.differences.append(f"the optimizer was {saved.name}, and is {live.name}")
+            self.report.warnings.append(
+                f"The state of {saved.name} was loaded into {live.name}. That of a wrapper which "
+                "only one of them has is dropped, or starts afresh."
+            )
         elif saved.name != live.name:
             self.report.notes.append(f"State of {saved.name} was loaded into {live.name}.")
-        if saved.family == "lbfgs" and saved.groups:
-            names = [n for n in live.groups[0].params if n in self.routes]
-            order = [self._sources(name)[0] for name in names if self.routes[name].is_identity]
-            if order != saved.groups[0].params or names != live.groups[0].params:
-                raise MismatchError(
-                    "LBFGS keeps one flat history of all its parameters, which cannot follow an "
-                    "edit or another order.",
-                    advice="Nothing was changed. Pass the parameters in the saved order.",
-                )
+        if saved.facts.joint and not self.in_order:
+            raise MismatchError(
+                f"{saved.name.rpartition('.')[2]} keeps one flat history of all its parameters, "
+                "which cannot follow an edit or another order.",
+                advice="Nothing was changed. Pass the parameters in the saved order.",
+            )
 
     def _groups(self) -> list[GroupPlan]:
         planner, saved = self.planner, self.saved.groups
         group_of = {name: index for index, group in enumerate(saved) for name in group.params}
         prefix = f"{self.key} " if len(planner.target.snapshot.optimizers) > 1 else ""
-        plans = []
+        plans, switches = [], own_kinds(self.live.groups, self.kinds)
+        facts = Facts(progress=PROGRESS) if self.converting else self.live.facts
         for index, group in enumerate(self.live.groups):
             origins: dict[int, str] = {}
             for name in group.params:
                 if name in self.routes and (source := self._sources(name)[0]) in group_of:
-                    origins.setdefault(group_of[source], name)
+                    was = saved[group_of[source]].options
+                    moved = [k for k in switches if k in was and was[k] != group.options.get(k)]
+                    if moved and not self.converting:
+                        self.report.warnings.append(
+                            f"{name} now has the options of a group with another {moved[0]}."
+                        )
+                    else:
+                        origins.setdefault(group_of[source], name)
             if not group.params and index < len(saved) and not saved[index].params:
                 origins[index] = ""
             plan = plan_group(
@@ -303,11 +399,14 @@ class _OptimizerPlanner:
                 group,
                 {saved_index: (name, saved[saved_index]) for saved_index, name in origins.items()},
                 "current" if self.converting else planner.policy,
-                planner.target.progress.get(self.key, PROGRESS),
+                facts,
+                OptionKinds() if self.converting else self.kinds,
             )
             self.report.hyperparameters += plan.changes
             planner.conflicts += plan.conflicts
             plans.append(plan)
+        start_new_groups(plans, facts, self.kinds)
+        self.report.warnings += dict.fromkeys(text for plan in plans for text in plan.warnings)
         return plans
 
     def _param(self, name: str, live: ParamState, options: dict[str, object] | None) -> ParamState:
@@ -357,8 +456,7 @@ class _OptimizerPlanner:
                     self.builder.losses.add([source], "reset")
                     return Entry("dropped", source, "frozen, so it cannot be converted"), live
                 wanted = self.declare(name, options, replace(state, slots={}), state.shape or ())
-                families = self.saved.family, self.live.family
-                state, remarks = convert_param(state, *families, wanted, weight.values)
+                state, remarks = convert_param(state, self.saved, self.live, wanted, weight.values)
                 entry = amended(entry, *remarks)
             states.append(state)
         if self.declare and options is not None:

@@ -21,6 +21,7 @@ from ..schema.slots import (
     Shape,
     birth_name,
     birth_slot,
+    holder_of,
 )
 from ..schema.snapshot import ParamState, SlotState, TensorRef
 from ..tensors.refs import ComputedRef, MemoryRef, row_chunks, torch_dtype
@@ -80,7 +81,7 @@ def _regrouped(length: int, old: int, new: int) -> int:
 def initial_state(slot: ResolvedSlot, weight: TensorRef | None) -> SlotState:
     if slot.storage == PLAIN:
         return SlotState(slot, value=int(slot.init) if slot.role is Role.COUNTER else slot.init)
-    if slot.role is Role.WEIGHTS and weight is not None:
+    if slot.role is Role.WEIGHTS and weight is not None and weight.shape == slot.shape:
         return encoded(slot, weight)
 
     if not slot.init:  # zeroed parts decode to zeros, in every container
@@ -127,10 +128,16 @@ def remap(
         if name not in declared and held.slot.role not in (Role.BIRTH, Role.KEY):
             result.lost.append(f"{name} dropped")
 
-    if any(
-        slot.role is Role.OTHER and slot.axes != () and not slot.pinned for slot in missing.values()
-    ):
-        return Remapped(lost=["all state reset, as nothing is known of " + ", ".join(missing)])
+    if unknown := [name for name, slot in missing.items() if _is_unknown(slot)]:
+        # An optimizer allocates all of a parameter's state at once, and so does each wrapper.
+        holders = set(map(holder_of, unknown))
+        result.slots = {n: s for n, s in result.slots.items() if holder_of(n) not in holders}
+        missing = {n: s for n, s in missing.items() if holder_of(n) not in holders}
+        declared = {n: s for n, s in declared.items() if holder_of(n) not in holders}
+        reason = f"state reset, as nothing is known of {', '.join(unknown)}"
+        if not declared:
+            return Remapped(lost=[f"all {reason}"])
+        result.lost.append(f"some {reason}")
     if any(slot.bias_corrected and slot.role is not Role.MAXIMUM for slot in missing.values()):
         # An empty average under an old step count would make the next steps far too large.
         again = [n for n, slot in declared.items() if slot.bias_corrected or n == STEP]
@@ -146,6 +153,11 @@ def remap(
         fills = {_FILLS[s.fill].format(n): None for n, s in remapped.items() if s.fill in _FILLS}
         result.remarks.append("new entries " + (" and ".join(fills) or "start as in a new run"))
     return result
+
+
+def _is_unknown(slot: ResolvedSlot) -> bool:
+    """Whether no first value is declared for it."""
+    return slot.role is Role.OTHER and slot.axes != () and slot.storage.kind in ("dense", "plain")
 
 
 def _remap_slot(
@@ -322,10 +334,14 @@ def without_births(state: ParamState) -> ParamState:
             latest = reduce(torch.maximum, born).expand(shape)
             age = step - (latest if rows is None else latest[rows.start : rows.stop])
             factor = (1 - decay**step) / (1 - decay ** age.clamp(min=1).double())
-            return torch.where(age > 0, values.read(rows).cpu().float() * factor.float(), unstepped)
+            kind = torch_dtype(dtype)
+            return torch.where(
+                age > 0, values.read(rows).cpu().to(kind) * factor.to(kind), unstepped
+            )
 
         storage = slot.storage if slot.storage.kind == "dense" else FP32
-        return encoded(replace(slot, storage=storage), ComputedRef(shape, "float32", compute))
+        dtype = "float64" if storage.dtype == "float64" else "float32"
+        return encoded(replace(slot, storage=storage), ComputedRef(shape, dtype, compute))
 
     kept = {n: rescaled(s) for n, s in state.slots.items() if s.slot.role is not Role.BIRTH}
     return replace(state, slots=kept)

@@ -61,7 +61,7 @@ def slot_to_json(slot: ResolvedSlot) -> dict[str, Any]:
             "options": dict(storage.options),
         },
         "pinned": slot.pinned,
-    }
+    } | ({} if slot.scale == 1 else {"scale": slot.scale})
 
 
 def slot_from_json(data: Any) -> ResolvedSlot:
@@ -87,6 +87,7 @@ def slot_from_json(data: Any) -> ResolvedSlot:
         bounds=(float(low), float(high)) if data["bounds"] else None,
         storage=Storage(expect(container["kind"], str), expect(container["dtype"], str), options),
         pinned=expect(data["pinned"], bool),
+        scale=float(data.get("scale", 1)) or 1.0,
     )
 
 

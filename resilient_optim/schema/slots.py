@@ -63,7 +63,7 @@ class Storage:
     @property
     def label(self) -> str:
         if self.kind != "dense":
-            return {"auto8bit": "8bit"}.get(self.kind, self.kind)
+            return str(dict(self.options).get("label", self.kind.removeprefix("auto")))
         return self.dtype.replace("bfloat", "bf").replace("float", "fp")
 
 
@@ -89,6 +89,7 @@ class Slot:
     where `axes` does not imply it.
 
     `bias_corrected` means that the update divides the slot by `1 - decay**step`.
+    With a `scale`, it is a statistic of the gradient times that, as Prodigy's are.
     Without a `storage`, the optimizer's `state_format` chooses the container.
     """
 
@@ -102,6 +103,7 @@ class Slot:
     fill: Fill = Fill.INIT
     bounds: tuple[float, float] | None = None
     storage: Storage | None = None
+    scale: float = 1.0
 
     def resolve(self, shape: Shape, state_format: str = "fp32") -> ResolvedSlot:
         """Fix the axes, shape and container for a parameter of the given shape."""
@@ -129,6 +131,7 @@ class Slot:
             bounds=self.bounds,
             storage=self.storage or FP32,
             pinned=self.storage is not None,
+            scale=float(self.scale),
         )
         return slot.in_format(state_format, shape)
 
@@ -153,6 +156,7 @@ class ResolvedSlot:
     storage: Storage
     pinned: bool
     """The algorithm fixed the container, so `state_format` does not change it."""
+    scale: float = 1.0
 
     def is_elementwise(self, shape: Shape) -> bool:
         """Whether the slot has one entry per element of a parameter of this shape."""
@@ -204,6 +208,16 @@ def birth_slot(axis: int, shape: Shape) -> ResolvedSlot:
     An element's own step count is `step` minus the latest birth among its indices.
     """
     return Slot(Role.BIRTH, axes=(axis,), storage=INT64).resolve(shape)
+
+
+def is_plain_name(key: Any) -> bool:
+    """False for a key that needs a path as its name, and for such a path; see `docs/format.md`."""
+    return isinstance(key, str) and "/*" not in key
+
+
+def holder_of(slot: str) -> str:
+    """The wrapper that a slot belongs to, or "" for the optimizer itself."""
+    return "" if is_plain_name(slot) else slot.partition("/")[0]
 
 
 def part_key(slot: str, part: str) -> str:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from .facts import Facts
 from .slots import ResolvedSlot, Shape
 
 if TYPE_CHECKING:
@@ -113,6 +114,7 @@ class OptimizerState:
     params: dict[str, ParamState]
     named: bool = True
     shared: dict[Any, Any] = field(default_factory=dict)
+    facts: Facts = field(default_factory=Facts)
 
 
 @dataclass
@@ -158,7 +160,7 @@ class Snapshot:
 
     `runtime` holds what is always saved: `"rng"`, the global random generators, and `"modules"`,
     module state other than parameters and buffers. `metadata` is JSON for the writer's own use.
-    `notes` are a reader's remarks on what it repaired or inferred, and end up in the report.
+    `notes` and `warnings` say what a reader repaired or inferred, and end up in the report.
     """
 
     optimizers: dict[str, OptimizerState]
@@ -169,3 +171,4 @@ class Snapshot:
     metadata: dict[str, Any] = field(default_factory=dict)
     source: str = "the saved state"
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)

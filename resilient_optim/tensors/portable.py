@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import os
 from collections import deque
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..schema.errors import CorruptCheckpointError, UnstorableValueError
+from ..schema.errors import CorruptCheckpointError, ResilientOptimError, UnstorableValueError
 from ..schema.plain import MAPPINGS, Scalar, Tagged
 from ..schema.snapshot import DTYPES, TensorRef
+from .objects import BUILDERS, taken_apart
 from .refs import MemoryRef, dtype_name, read_owned, torch_dtype
 from .regions import is_distributed, local_of
 
 MAX_DEPTH = 32
+STATE_OF = "state of"
+"""The kind of a `Tagged` that holds the state of an object, to be put into a live one."""
+_ON_HOST = ("ndarray", "generator")
 
 
 def storable_ref(tensor: Tensor, where: str) -> MemoryRef:
@@ -36,10 +40,27 @@ def storable_ref(tensor: Tensor, where: str) -> MemoryRef:
     raise UnstorableValueError(f"{where} {problem}.")
 
 
-def to_portable(value: Any, where: str, *, scalars: bool = False, depth: int = 0) -> Any:
+def _is_dense(value: Tensor) -> bool:
+    return type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
+
+
+def state_to_portable(state: Mapping[str, Any], where: str) -> dict[str, Any]:
+    """A parameter's state. Its own tensors may be DTensors, and lose their strides."""
+    return {
+        key: storable_ref(value, f"{where}[{key!r}]")
+        if isinstance(value, Tensor) and (is_distributed(value) or _is_dense(value))
+        else to_portable(value, f"{where}[{key!r}]", objects=True)
+        for key, value in state.items()
+    }
+
+
+def to_portable(
+    value: Any, where: str, *, scalars: bool = False, objects: bool = False, depth: int = 0
+) -> Any:
     """Copy `value` as a portable value; its tensors are referred to, not copied.
 
-    With `scalars`, one-element tensors become `Scalar`s. `where` names the value in an error.
+    With `scalars`, one-element tensors become `Scalar`s. With `objects`, those that `objects.py`
+    can build again are taken too. `where` names the value in an error.
     """
     if value is None or type(value) in (bool, int, float, complex, str, bytes):
         return value
@@ -49,18 +70,23 @@ def to_portable(value: Any, where: str, *, scalars: bool = False, depth: int = 0
         )
 
     def inner(member: Any, key: Any) -> Any:
-        return to_portable(member, f"{where}[{key!r}]", scalars=scalars, depth=depth + 1)
+        place = f"{where}[{key!r}]"
+        return to_portable(member, place, scalars=scalars, objects=objects, depth=depth + 1)
 
+    if isinstance(value, TensorRef | Tagged):
+        return value
+    if objects and (recipe := taken_apart(value)):
+        return Tagged(recipe[0], inner(recipe[1], recipe[0]))
     if isinstance(value, Tensor):
         if is_distributed(value):
             raise UnstorableValueError(
                 f"{where} is a DTensor, and only weights and optimizer state may be sharded. Make "
-                "it part of the model, as with an nn.ModuleDict, or pass its full_tensor()."
+                "it part of the model, as in a dict of modules, or pass its full_tensor()."
             )
         if value.is_sparse:
             parts = [value._indices(), value._values(), list(value.shape), value.is_coalesced()]
             return Tagged("sparse", to_portable(parts, where))
-        if scalars and value.numel() == 1 and not value.is_complex():
+        if scalars and value.numel() == 1 and not value.is_complex() and not value.is_meta:
             return Scalar(value.item(), dtype_name(value.dtype), value.ndim)
         return storable_ref(value, where)
     if isinstance(value, np.ndarray) and value.dtype.name in DTYPES:
@@ -85,7 +111,7 @@ def to_portable(value: Any, where: str, *, scalars: bool = False, depth: int = 0
         return bytes(value)
     if isinstance(value, os.PathLike):
         return Tagged("path", os.fsdecode(value))
-    if isinstance(value, Mapping):
+    if isinstance(value, Mapping) and not any(isinstance(key, Tensor) for key in value):
         items = {inner(key, key): inner(member, key) for key, member in value.items()}
         return type(value)(items) if type(value) in MAPPINGS.values() else items  # type: ignore[call-arg]
     if isinstance(value, Sequence | Set):
@@ -100,29 +126,59 @@ def to_portable(value: Any, where: str, *, scalars: bool = False, depth: int = 0
     )
 
 
-def from_portable(value: Any) -> Any:
+def with_refs(value: Any, change: Callable[[TensorRef], Any]) -> Any:
+    """A copy of a portable value, with `change` applied to each tensor."""
+    return _mapped(
+        value, change, lambda v: Tagged(v.kind, with_refs(v.payload, change)), lambda v: v
+    )
+
+
+def in_memory(value: Any) -> Any:
+    """A portable value whose tensors have been read, and that is known to build."""
+
+    def checked(tagged: Tagged) -> Tagged:
+        tagged = Tagged(tagged.kind, in_memory(tagged.payload))
+        if tagged.kind != STATE_OF:
+            from_portable(tagged)
+        return tagged
+
+    return _mapped(value, lambda ref: MemoryRef(read_owned(ref)), checked, lambda v: v)
+
+
+def from_portable(value: Any, device: torch.device | None = None) -> Any:
     """Undo `to_portable`, reading every tensor into memory of its own."""
-    if isinstance(value, TensorRef):
-        return read_owned(value)
-    if isinstance(value, Scalar | Tagged):
+
+    def rebuild(value: Scalar | Tagged) -> Any:
         try:
-            return _rebuild(value)
-        except (ValueError, TypeError, RuntimeError, AttributeError) as error:
+            return _rebuild(value, device)
+        except ResilientOptimError:
+            raise
+        except (ValueError, TypeError, RuntimeError, AttributeError, LookupError) as error:
             raise CorruptCheckpointError(f"A stored value is malformed: {error}") from error
+
+    return _mapped(value, lambda ref: read_owned(ref).to(device), rebuild, rebuild)
+
+
+def _mapped(value: Any, *changes: Callable[[Any], Any]) -> Any:
+    for kind, change in zip((TensorRef, Tagged, Scalar), changes, strict=True):
+        if isinstance(value, kind):
+            return change(value)
     if isinstance(value, dict):
-        return type(value)({from_portable(k): from_portable(v) for k, v in value.items()})
+        return type(value)({_mapped(k, *changes): _mapped(v, *changes) for k, v in value.items()})
     if isinstance(value, deque):
-        return deque(map(from_portable, value), value.maxlen)
+        return deque((_mapped(member, *changes) for member in value), value.maxlen)
     if isinstance(value, list | tuple | set | frozenset):
-        return type(value)(map(from_portable, value))
+        return type(value)(_mapped(member, *changes) for member in value)
     return value
 
 
-def _rebuild(value: Scalar | Tagged) -> Any:
+def _rebuild(value: Scalar | Tagged, device: torch.device | None) -> Any:
     if isinstance(value, Scalar):
         scalar = torch.tensor(value.value, dtype=torch_dtype(value.dtype))
         return scalar.reshape([1] * min(value.ndim, MAX_DEPTH))
-    payload = from_portable(value.payload)
+    payload = from_portable(value.payload, None if value.kind in _ON_HOST else device)
+    if value.kind in BUILDERS:
+        return BUILDERS[value.kind](*payload)
     if value.kind == "sparse":
         indices, values, shape, coalesced = payload
         return torch.sparse_coo_tensor(

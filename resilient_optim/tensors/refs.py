@@ -114,6 +114,28 @@ def rows_of(ref: TensorRef, rows: range) -> TensorRef:
     return part
 
 
+def flat(ref: TensorRef) -> TensorRef:
+    return reshaped(ref, (math.prod(ref.shape),))
+
+
+def reshaped(ref: TensorRef, shape: Shape) -> TensorRef:
+    """The same elements in another shape. A read takes only the rows that it needs."""
+    if ref.shape == shape:
+        return ref
+    if math.prod(ref.shape) != math.prod(shape):
+        raise ValueError(f"a slot has the shape {ref.shape} instead of {shape}")
+    old, new = math.prod(ref.shape[1:]), math.prod(shape[1:])
+
+    def compute(rows: range | None) -> Tensor:
+        if rows is None or not (ref.shape and old):
+            return MemoryRef(read_owned(ref).reshape(shape)).read(rows)
+        start, stop = rows.start * new, rows.stop * new
+        values = ref.read(range(start // old, -(-stop // old))).reshape(-1)
+        return values[start % old :][: stop - start].reshape(len(rows), *shape[1:]).clone()
+
+    return ComputedRef(shape, ref.dtype, compute)
+
+
 def row_ranges(shape: Shape) -> list[range]:
     """As `row_chunks`, for a tensor that has an axis: a small one is the range of all its rows."""
     return [range(shape[0]) if rows is None else rows for rows in row_chunks(shape)]

@@ -25,7 +25,7 @@ import torch
 
 import resilient_optim as ro
 from resilient_optim.checkpoint.offline.outputs import write_output
-from resilient_optim.live import stock
+from resilient_optim.declarations import torch_optim
 from resilient_optim.schema.slots import STEP, Shape
 from resilient_optim.schema.snapshot import (
     SOLE,
@@ -78,7 +78,7 @@ def write_adam(path: Path, shapes: Mapping[str, Shape]) -> None:
         moments = {"exp_avg": noise(shape, 1), "exp_avg_sq": noise(shape, 2)}
         slots = {
             key: SlotState(slot.resolve(shape), {"": {**values, **moments}[key]})
-            for key, slot in stock.declare("adam", shape, OPTIONS).items()
+            for key, slot in torch_optim.adam(shape, OPTIONS).items()
         }
         params[name] = ParamState(shape, "float32", slots)
     state = OptimizerState("torch.optim.AdamW", "adam", [Group(list(shapes), OPTIONS)], params)

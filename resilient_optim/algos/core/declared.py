@@ -13,19 +13,22 @@ from torch import Tensor, nn
 from ...containers import Container, Dense
 from ...containers.coding import as_slot_state, initial
 from ...containers.quanto import QuantoWeight, is_quanto
+from ...declarations.describing import describe
+from ...declarations.registry import NOTHING
 from ...kernels import dispatch
 from ...kernels.update import Encoded
-from ...live import stock
-from ...live.optimizer import HEADER, watch_parking
+from ...live.adapters.base import HEADER
+from ...live.optimizer import watch_parking
 from ...live.parking import PARKING, parking_of
-from ...live.state_dict import export_state_dict, import_state_dict
 from ...migration.report import Report
 from ...migration.rules import Rules
 from ...schema.errors import InvalidArgumentError, MismatchError
 from ...schema.slots import KEY, KEY_SLOT, STEP, STEP_SLOT, ResolvedSlot, Role, Shape, Slot
 from ...schema.snapshot import SlotState
+from ...tensors.portable import state_to_portable
 from ...tensors.regions import distributed_like, is_distributed, local_of
 from ..sharding import WHOLE, RowShard, Shard, shard_of
+from ..state_dicts.exchange import export_state_dict, import_state_dict
 from .param_names import Group, locations
 from .state import State, held_slots, in_declared_form, place
 
@@ -134,7 +137,9 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         if self._absent(param):
             declared = self.declare(param, group, shape)
             slots = {name: SlotState(slot) for name, slot in declared.items()} | slots
-        return shape, slots | stock.describe("", shape, group, rest, self.label(param))
+        return shape, slots | describe(
+            NOTHING, shape, group, state_to_portable(rest, self.label(param))
+        )
 
     def refresh(self) -> None:
         """Rebuild the cached views, after state or parameters were replaced from outside."""

@@ -77,8 +77,7 @@ def convert(
         after = state_dicts.as_stock(trainable(after), _DTYPES[state])
     elif state is not None:
         after = compressed(after, state)
-    after = replace(after, metadata={k: v for k, v in after.metadata.items() if k != "stored"})
-    after.notes = [*after.notes, *_unnamed(before, to)]
+    after = replace(after, notes=[*after.notes, *_unnamed(before, to)])
 
     error = conversion_error(before, after)
     if to == "roptim":

@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from ...migration.names import without_adapter_name, without_wrappers
+from ...migration.schedule_free import with_averaged_weights
 from ...schema.errors import CheckpointNotFoundError, InvalidArgumentError, UnsupportedFormatError
 from ...schema.snapshot import Snapshot, TensorRef, Weight
 from ...serialization.format.shard_writer import ShardWriter
@@ -42,7 +43,7 @@ def export(
     store = output_folder(
         destination, inputs=[source], overwrite=overwrite, storage_options=storage_options
     )
-    snapshot = open_snapshot(source, storage_options)
+    snapshot = with_averaged_weights(open_snapshot(source, storage_options))
     weights = _below(snapshot, prefix)
     if any(name.startswith(_PEFT) for name in weights):
         (file, *settings), weights = _ADAPTER, _of_adapter(snapshot, weights, prefix, adapter)

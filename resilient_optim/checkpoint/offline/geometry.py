@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from ...algos.helpers.adam_mini_blocks import geometry_of
+from ...live.model import as_module
 from ...serialization.store import Location, StorageOptions, open_store
 
 _MAX_BYTES = 16 << 20
@@ -17,8 +19,8 @@ _MAX_BYTES = 16 << 20
 
 def model_geometry(model: Any, source: Location, storage_options: StorageOptions) -> dict[str, int]:
     """Empty if no config is found in, or beside, either location."""
-    if isinstance(model, nn.Module):
-        return geometry_of(model)
+    if isinstance(model, nn.Module | Mapping):
+        return geometry_of(as_module(model))
     for location in filter(None, (model, source)):
         store = open_store(location, storage_options)
         name = store.name if store.name.lower().endswith("config.json") else "config.json"

@@ -6,21 +6,21 @@ The class is built over meta tensors of the saved names and shapes, and declares
 from __future__ import annotations
 
 import inspect
+import pkgutil
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-import resilient_optim as package
-
 from ...algos.base import CommonOptions, ResilientOptimizer
+from ...declarations.registry import own_class, own_optimizers
+from ...live.adapters.own import facts_of, family_of
 from ...live.optimizer import LiveOptimizer
 from ...migration.conversion import convert_param, why_not
-from ...migration.groups import PROGRESS
+from ...migration.groups import DECOUPLED, PROGRESS, with_one_spelling
 from ...migration.merge.checks import settings
-from ...migration.moments import POWERS
 from ...schema.errors import InvalidArgumentError, MismatchError, NamingError
 from ...schema.plain import simplify
 from ...schema.snapshot import Extra, Group, OptimizerState, Snapshot
@@ -33,16 +33,25 @@ _SCHEDULED = ("base_lrs", "_last_lr", "max_lrs", "min_lrs", "eta_min")
 
 
 def optimizer_class(name: str | type[ResilientOptimizer]) -> type[ResilientOptimizer]:
-    """One of our optimizers by name, in any case and with any dashes: `adam-mini`."""
+    """One of our optimizers by name, in any case and with any dashes, or `module:Class`."""
     if isinstance(name, type) and issubclass(name, ResilientOptimizer):
         return name
-    known = [n for n, module in package._MODULE_OF.items() if module.startswith("algos.")]
-    known.remove(ResilientOptimizer.__name__)
+    known = own_optimizers()
     wanted = str(name).lower().replace("-", "").replace("_", "")
     for candidate in known:
         if candidate.lower() == wanted:
-            return getattr(package, candidate)
-    raise InvalidArgumentError(f"There is no optimizer {name!r}. Choose from {', '.join(known)}.")
+            return own_class(candidate)
+    try:
+        kind = pkgutil.resolve_name(name) if isinstance(name, str) and ":" in name else None
+    except (ImportError, AttributeError, ValueError) as error:
+        raise InvalidArgumentError(f"{name!r} cannot be imported: {error}") from error
+    if isinstance(kind, type) and issubclass(kind, ResilientOptimizer):
+        return kind
+    targets = [candidate for candidate in known if own_class(candidate).moments]
+    raise InvalidArgumentError(
+        f"There is no optimizer {name!r}. Choose from {', '.join(targets)}, or give your own "
+        "ResilientOptimizer as module:Class."
+    )
 
 
 def retargeted(
@@ -102,10 +111,14 @@ class _Conversion:
         snapshot: Snapshot,
     ) -> None:
         self.saved, self.kind, self.snapshot = saved, kind, snapshot
-        self.family = kind.family or kind.__name__
+        self.family = family_of(kind)
+        self.target = OptimizerState(kind.__name__, self.family, [], {}, facts=facts_of(kind))
         self._refuse()
         self.same_family = saved.family == self.family
-        self.same_rule = self.same_family or POWERS[saved.family] == POWERS[self.family] == (1, 2)
+        self.same_rule = self.same_family or all(
+            (side.facts.moments, side.facts.scaling) == ((1, 2), "sqrt")
+            for side in (saved, self.target)
+        )
         self.arguments = _arguments(kind)
         # Under a one-cycle schedule the rate that was chosen is the peak, not the first.
         rates = (simplify(g.options.get(key)) for g in saved.groups for key in _RATES)
@@ -113,7 +126,9 @@ class _Conversion:
         self.options = dict(options)
         default = self.arguments.get("lr")
         # Under another rule a rate means something else. The lower guess does less harm.
-        guess = min(default, self.old_rate or default) if isinstance(default, float) else None
+        slots = (held.slot for state in saved.params.values() for held in state.slots.values())
+        rate = self.old_rate * min((slot.scale for slot in slots), default=1)
+        guess = min(default, rate or default) if isinstance(default, float) else None
         self.rate = self.options.pop("lr", self.old_rate if self.same_rule else guess)
         if not isinstance(self.rate, int | float) or self.rate < 0:
             raise InvalidArgumentError(f"lr must be a number, 0 or more, not {self.rate!r}.")
@@ -121,7 +136,7 @@ class _Conversion:
 
     def _refuse(self) -> None:
         saved, source = self.saved, self.snapshot.source
-        if reason := why_not(saved.family, self.family):
+        if reason := why_not(saved, self.target):
             raise MismatchError(
                 f"{source} holds the state of {saved.name}, which cannot become "
                 f"{self.kind.__name__}'s: {reason}. Start {self.kind.__name__} afresh."
@@ -135,10 +150,13 @@ class _Conversion:
 
     def _group(self, names: Iterable[str], options: dict[str, Any]) -> dict[str, Any]:
         """A saved group with the target's options and its base rate. `_scheduled` adds the rest."""
-        saved = from_portable(options)
-        if "decoupled_weight_decay" in saved:
-            saved["decouple"] = saved.pop("decoupled_weight_decay")
+        saved = with_one_spelling(from_portable(options))
+        if DECOUPLED in saved:
+            saved["decouple"] = saved.pop(DECOUPLED)
+        if "beta1" in saved and "beta2" in saved:
+            saved["betas"] = saved["beta1"], saved["beta2"]
         carried = {*self.arguments, "seed"} if self.same_rule else {"weight_decay"}
+        carried |= {"decouple"} & self.arguments.keys()
         group = {k: v for k, v in saved.items() if k in carried and k != "lr"} | self.options
         if base := saved.get("initial_lr", saved.get("lr")):
             group["lr"] = float(base) * self.factor
@@ -169,7 +187,7 @@ class _Conversion:
             weight = self.snapshot.weights.get(name)
             declared = live.optimizer.declare(param, group) if state.slots else {}
             params[name], said = convert_param(
-                state, saved.family, self.family, declared, weight.values if weight else None
+                state, saved, self.target, declared, weight.values if weight else None
             )
             remarks.update(said)
         groups = [
@@ -177,7 +195,8 @@ class _Conversion:
             for old, new in zip(saved.groups, live.outline().groups, strict=False)
         ]
         shared = saved.shared if self.same_family else {}
-        return OptimizerState(live.name, self.family, groups, params, saved.named, shared)
+        result = replace(self.target, groups=groups, params=params, shared=shared)
+        return replace(result, name=live.name, named=saved.named)
 
     def _scheduled(self, options: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
         """Put back the keys that schedulers and the user added to a group, and its progress."""
@@ -203,18 +222,23 @@ class _Conversion:
                 f"{name} takes other steps than {self.saved.name}, so the learning rate needs a "
                 f"new look: --set lr=RATE changes it. {rest}."
             )
-        for option, what in self._variants():
-            if option not in self.options and not (self.same_rule and option in self.arguments):
-                notes.append(f"{self.saved.name} {what}, which {name} will not do.")
+        groups = [settings(group, self.saved) for group in self.saved.groups]
+        decoupled = {group.get(DECOUPLED) for group in groups if group.get("weight_decay")}
+        maximises = any(group.get("maximize") for group in groups)
+        carried = self.same_rule and "maximize" in self.arguments
+        if maximises and "maximize" not in self.options and not carried:
+            notes.append(f"{self.saved.name} maximised the loss, which {name} will not do.")
+        if False in decoupled and "decouple" not in self.arguments:
+            notes.append(
+                f"{self.saved.name} added the weight decay to the gradient, which {name} will "
+                "not do."
+            )
+        if None in decoupled and "decouple" in self.arguments.keys() - self.options.keys():
+            notes.append(
+                f"The file does not say whether weight decay was decoupled. {name} decouples it, "
+                "unless you pass --set decouple=false."
+            )
         return notes
-
-    def _variants(self) -> Iterator[tuple[str, str]]:
-        """Switches in the saved groups that change what is optimised."""
-        groups = list(map(settings, self.saved.groups))
-        if any(group.get("maximize") for group in groups):
-            yield "maximize", "maximised the loss"
-        if any(g.get("weight_decay") and g.get("decoupled_weight_decay") is False for g in groups):
-            yield "decouple", "added the weight decay to the gradient"
 
 
 def _rescheduled(extra: Extra, factor: float) -> Extra:

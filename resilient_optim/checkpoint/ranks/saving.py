@@ -26,6 +26,7 @@ from ...serialization.writing.writer import Draft, drafting
 from ...tensors.refs import is_whole
 from ..staging import Staging
 from .coordinator import Coordinator, require_equal
+from .partitions import own_partition, with_partitions
 from .samples import Samples, own_samples, pooled_fingerprints
 from .write_plan import RankShare, converted, plan_writes
 
@@ -52,29 +53,30 @@ class JointSave:
     ) -> None:
         """`check` runs on the first rank, and may refuse the save."""
         self._coordinator, self._rank = coordinator, coordinator.rank_info.rank
+        self._member = coordinator.peers.members[self._rank]
         self._snapshot: Snapshot
         self._share: RankShare
         self._samples: dict[str, Any] = {}
         self._sharded: Samples = {}
         self._digests: dict[str, str] = {}
 
-        def compare(reports: list[dict[str, Any]]) -> dict[str, str]:
+        def compare(reports: list[dict[str, Any]]) -> tuple[dict[str, str], list[Any]]:
             steps = [report["step"] for report in reports]
             require_equal(steps, "are at different steps", "Nothing was saved. Pass them one step.")
             weights = [report["weights"] for report in reports]
             require_equal(weights, "hold different parameters, or values in them", _SAME_MODEL)
             check()
-            return self._digests
+            return self._digests, [entry for report in reports for entry in report["partition"]]
 
-        first = coordinator.agree(lambda: self._capture(capture(), state_format), compare)
+        first, partitions = coordinator.agree(lambda: self._capture(capture()), compare)
         coordinator.agree(
-            lambda: self._divide(first, staging),
+            lambda: self._divide(first, partitions, state_format, staging),
             lambda layouts: require_equal(layouts, "hold different state, or shards", _SAME_MODEL),
         )
 
-    def _capture(self, snapshot: Snapshot, state_format: str | None) -> dict[str, Any]:
-        self._snapshot = snapshot if state_format is None else converted(snapshot, state_format)
-        self._sharded = own_samples(snapshot.weights, self._coordinator.peers.members[self._rank])
+    def _capture(self, snapshot: Snapshot) -> dict[str, Any]:
+        self._snapshot = snapshot
+        self._sharded = own_samples(snapshot.weights, self._member)
         replicas = xxhash.xxh3_64()
         for name, weight in snapshot.weights.items():
             replicas.update(json.dumps([name, weight.shape]).encode())
@@ -83,11 +85,20 @@ class JointSave:
                 replicas.update(b"" if weight.buffer else bytes_of(self._samples[name]))
             weight.fingerprint = _LATER
         self._digests = {key: _digest(extra) for key, extra in all_extras(snapshot).items()}
-        return {"step": snapshot.step, "weights": replicas.hexdigest()}
+        partition = own_partition(snapshot, self._member)
+        return {"step": snapshot.step, "weights": replicas.hexdigest(), "partition": partition}
 
-    def _divide(self, first: dict[str, str], staging: Staging | None) -> str:
+    def _divide(
+        self,
+        first: dict[str, str],
+        partitions: list[Any],
+        state_format: str | None,
+        staging: Staging | None,
+    ) -> str:
         differing = {key for key, digest in self._digests.items() if first.get(key) != digest}
-        flat = flatten(as_saved_by(self._rank, self._snapshot, differing))
+        snapshot = with_partitions(self._snapshot, partitions, self._member)
+        snapshot = snapshot if state_format is None else converted(snapshot, state_format)
+        flat = flatten(as_saved_by(self._rank, snapshot, differing))
         del self._snapshot
         self._share = plan_writes(flat, self._coordinator.peers)
         if staging:

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from ...live.training_state import PARTITIONED
 from ...migration.precision import in_format
 from ...schema.errors import InvalidArgumentError
 from ...schema.snapshot import SlotState, Snapshot, TensorRef
@@ -42,12 +43,12 @@ def refuse_partial(snapshot: Snapshot) -> None:
     """Raise if a tensor is sharded, for a process that saves alone."""
     refs = [(name, weight.live) for name, weight in snapshot.weights.items() if weight.live]
     refs += [(name, ref) for name, held in _slots(snapshot) for ref in held.parts.values()]
-    for name, ref in refs:
-        if not is_whole(ref):
-            raise InvalidArgumentError(
-                f"{name}, or its state, is spread over several ranks, so one process cannot save "
-                "it. Save on every rank, without process_group='alone'."
-            )
+    spread = [f"The {key}" for key in snapshot.metadata.get(PARTITIONED, ())]
+    for name in spread + [name for name, ref in refs if not is_whole(ref)]:
+        raise InvalidArgumentError(
+            f"{name}, or its state, is spread over several ranks, so one process cannot save "
+            "it. Save on every rank, without process_group='alone'."
+        )
 
 
 def converted(snapshot: Snapshot, state_format: str) -> Snapshot:

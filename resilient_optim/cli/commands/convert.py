@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from ...declarations.registry import own_optimizers
 from ..options import (
     LOCATION,
     completing,
@@ -18,7 +19,6 @@ from ..options import (
     storage_option,
 )
 
-_OPTIMIZERS = ("AdamW", "Adam8bit", "AdamMini", "Lion", "Automagic")
 _WORDS = {"true": True, "false": False}
 
 
@@ -42,8 +42,8 @@ def _options(ctx: click.Context, param: click.Parameter, pairs: tuple[str, ...])
 @click.option(
     "--optimizer",
     metavar="NAME",
-    shell_complete=completing(*_OPTIMIZERS),
-    help=f"Convert the state for another optimizer: {', '.join(_OPTIMIZERS)}.",
+    shell_complete=completing(*own_optimizers()),
+    help="Convert the state for one of our optimizers, such as Adam8bit, or your module:Class.",
 )
 @click.option(
     "--set",

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 from ...schema.errors import MismatchError, NamingError
@@ -24,7 +25,10 @@ def tensors_of(snapshot: Snapshot, others: Mapping[str, Weight] | None = None) -
 
 
 def pair_optimizers(saved: Snapshot, live: Snapshot) -> dict[str, str]:
-    """For each live optimizer, the saved one of its key; for a lone one, the one that fits."""
+    """For each live optimizer, the saved one of its key; for a lone one, the first that fits.
+
+    Names, once they are matched, may overrule this: see `redistributed`.
+    """
     paired = {key: key for key in live.optimizers if key in saved.optimizers}
     if not saved.optimizers:
         raise MismatchError(
@@ -41,12 +45,57 @@ def pair_optimizers(saved: Snapshot, live: Snapshot) -> dict[str, str]:
         for other, state in saved.optimizers.items()
         if len(saved.optimizers) == 1 or not names.isdisjoint(map(without_wrappers, state.params))
     ]
-    if len(fitting) != 1:
+    if not fitting:
         raise MismatchError(
             f"{saved.source} holds the optimizers {', '.join(map(repr, saved.optimizers))}.",
             advice="Nothing was changed. Pass a dict of optimizers with those keys.",
         )
     return {key: fitting[0]}
+
+
+def redistributed(
+    saved: Snapshot,
+    live: Snapshot,
+    paired: Mapping[str, str],
+    sources: Callable[[str], tuple[str, ...]],
+) -> tuple[dict[str, OptimizerState], dict[str, list[str]]]:
+    """For each live optimizer, the saved state of its parameters as one optimizer, and the keys of
+    the saved ones that this comes from. The first gives its name, and its groups come first.
+    """
+    holders = defaultdict(list)
+    for key, optimizer in saved.optimizers.items():
+        for name in (name for group in optimizer.groups for name in group.params):
+            holders[name].append(key)
+    wanted = {k: [s for n in o.params for s in sources(n)] for k, o in live.optimizers.items()}
+    # A parameter that two optimizers train stays with the one of its key.
+    settled = {(paired[key], name) for key in paired for name in wanted[key]}
+    origins: dict[str, list[str]] = {}
+    takers: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for key, optimizer in live.optimizers.items():
+        found: dict[str, str] = {}
+        for name in wanted[key]:
+            free = [k for k in holders[name] if k == paired.get(key) or (k, name) not in settled]
+            found |= {name: min(free, key=lambda k: k != paired.get(key))} if free else {}
+        ranked = [k for k, _ in Counter(found.values()).most_common()]
+        ranked.sort(key=lambda k: (saved.optimizers[k].family != optimizer.family, k != key))
+        if ranked := ranked or ([paired[key]] if key in paired else []):
+            family = saved.optimizers[ranked[0]].family
+            origins[key] = [k for k in ranked if saved.optimizers[k].family == family]
+        for name, origin in found.items():
+            takers[origin, name] += [key] if origin in origins[key] else []
+    # What no live optimizer trains goes to one of them, which parks it or reports it.
+    heirs = {k: key for key in reversed(origins) for k in origins[key]}
+    heirs |= {key: key for key in origins if key in origins[key]}
+    joined = {}
+    for key, keys in origins.items():
+        joined[key] = whole = replace(saved.optimizers[keys[0]], groups=[], params={})
+        for k in keys:
+            params = saved.optimizers[k].params
+            own = {n: s for n, s in params.items() if key in (takers[k, n] or [heirs[k]])}
+            whole.params |= own
+            for group in saved.optimizers[k].groups:
+                whole.groups.append(Group([n for n in group.params if n in own], group.options))
+    return joined, origins
 
 
 def renamed(optimizer: OptimizerState, names: Mapping[str, str]) -> OptimizerState:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -156,7 +157,7 @@ def _param(
 
 def _has_a_mean(slot: ResolvedSlot) -> bool:
     """False for a window of indices, or coefficients in a basis that each input chose itself."""
-    if slot.axes == () or slot.role is Role.BIRTH:
+    if (slot.axes != "opaque" and math.prod(slot.shape) == 1) or slot.role is Role.BIRTH:
         return True
     if slot.role is Role.OTHER or slot.storage == PLAIN:
         return False
@@ -239,7 +240,9 @@ def _notes_on_primary(snapshots: Sequence[Snapshot]) -> list[str]:
     primary = snapshots[0]
 
     def by_name(state: OptimizerState) -> dict[str, dict[str, object]]:
-        return {name: own for g in state.groups for own in [settings(g)] for name in g.params}
+        return {
+            name: own for g in state.groups for own in [settings(g, state)] for name in g.params
+        }
 
     differing: set[str] = set()
     for key, state in primary.optimizers.items():

@@ -9,7 +9,7 @@ from ...schema.errors import MismatchError
 from ...schema.plain import simplify
 from ...schema.snapshot import Group, OptimizerState, Snapshot
 from ...schema.text import plural
-from ..groups import LIVE_OPTIONS, PROGRESS
+from ..groups import LIVE_OPTIONS, PROGRESS, with_one_spelling
 
 
 def mixed_optimizers(snapshots: Sequence[Snapshot]) -> list[str]:
@@ -34,9 +34,7 @@ def refuse(problems: Sequence[str], advice: str) -> None:
         raise MismatchError(headline, problems, f"Nothing was written. {advice}")
 
 
-def settings(group: Group) -> dict[str, Any]:
-    """A group's hyperparameters, to compare: without `LIVE_OPTIONS` and progress counters."""
-    options = simplify(group.options)
-    if "decouple" in options:
-        options["decoupled_weight_decay"] = options.pop("decouple")
-    return {k: v for k, v in options.items() if k not in LIVE_OPTIONS and k not in PROGRESS}
+def settings(group: Group, optimizer: OptimizerState) -> dict[str, Any]:
+    """A group's hyperparameters, to compare: without `LIVE_OPTIONS` and progress."""
+    others = {*LIVE_OPTIONS, *PROGRESS, *optimizer.facts.progress}
+    return {k: v for k, v in with_one_spelling(simplify(group.options)).items() if k not in others}

@@ -8,6 +8,7 @@ from dataclasses import replace
 import torch
 
 from ...schema.errors import InvalidArgumentError, NamingError
+from ...schema.plain import simplify
 from ...schema.snapshot import Group, OptimizerState, Snapshot, TensorRef, Weight
 from ...schema.text import plural
 from ...tensors.refs import row_chunks
@@ -140,13 +141,17 @@ def _same_bits(one: TensorRef, other: TensorRef) -> bool:
 
 
 def _add(merged: dict[str, OptimizerState], key: str, state: OptimizerState, won: set[str]) -> None:
-    """A group joins an earlier input's group that has the same hyperparameters."""
+    """A group joins an earlier input's group that has the same hyperparameters and progress."""
     into = merged.setdefault(key, replace(state, groups=[], params={}))
     into.params |= {name: param for name, param in state.params.items() if name in won}
-    earlier = list(into.groups)
+    earlier, reached = list(into.groups), sorted({*state.facts.progress} - {*PROGRESS})
+
+    def kind(group: Group) -> list[object]:
+        return [settings(group, state), *(simplify(group.options.get(key)) for key in reached)]
+
     for group in state.groups:
         members = [name for name in group.params if name in won]
-        group_ref = next((other for other in earlier if settings(other) == settings(group)), None)
+        group_ref = next((other for other in earlier if kind(other) == kind(group)), None)
         if group_ref is not None:
             group_ref.params += members
             for count in group_ref.options.keys() & group.options.keys() & set(PROGRESS):

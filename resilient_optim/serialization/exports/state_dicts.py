@@ -9,14 +9,21 @@ import torch
 
 from ...algos.base import CommonOptions
 from ...containers.coding import cast, decoded, recoded
-from ...migration.groups import PROGRESS
+from ...migration.groups import DECOUPLED, PROGRESS, with_one_spelling
 from ...migration.remap import without_births
-from ...schema.slots import FP32, PLAIN, STEP, Role, Storage
+from ...schema.errors import UnsupportedFormatError
+from ...schema.facts import Facts
+from ...schema.plain import simplify
+from ...schema.slots import FP32, PLAIN, STEP, Role, Storage, is_plain_name
 from ...schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, Snapshot
 from ...schema.text import first_few, plural
 from ...tensors.portable import from_portable
+from ...tensors.refs import flat
 
-_OURS = (*CommonOptions.__annotations__, *PROGRESS, "decouple")
+_OURS = {*CommonOptions.__annotations__, *PROGRESS, "min_8bit_size"} - {
+    "capturable",
+    "differentiable",
+}
 _ADAM_OPTIONS = {
     "amsgrad": False,
     "maximize": False,
@@ -48,8 +55,17 @@ def _optimizer(state: OptimizerState, dtype: str | None, notes: list[str]) -> Op
         notes.append("Entries that a model edit added were rescaled to their tensor's step count.")
     adam = state.family == "adam"
     params = {name: _param(state.params[name], dtype, adam) for name in grouped}
+    if paths := {n for p in params.values() for n in p.slots if not is_plain_name(n)}:
+        raise UnsupportedFormatError(
+            f"{state.name} keeps {min(paths)} outside a plain state_dict. Nothing was written. "
+            "Load the checkpoint into it, and save its own state_dict()."
+        )
+    if state.facts.wrappers:
+        notes.append(f"Left behind: the attributes of {', '.join(state.facts.wrappers)}.")
+        state = replace(state, shared={})
     if not adam:
-        if not state.name.startswith(("torch.", "transformers.")):
+        params = {name: _own_form(param, state.facts) for name, param in params.items()}
+        if state.name.startswith("resilient_optim.") or state.family == "Lion":
             notes.append(
                 f"No torch.optim class takes the state of {state.name}. It is written as plain "
                 "tensors under its own slot names."
@@ -57,7 +73,7 @@ def _optimizer(state: OptimizerState, dtype: str | None, notes: list[str]) -> Op
         return replace(state, params=params)
     groups = [Group(group.params, _adam_options(group.options)) for group in state.groups]
     coupled = any(
-        g.options.get("weight_decay") and not g.options["decoupled_weight_decay"] for g in groups
+        g.options.get("weight_decay") and g.options.get(DECOUPLED) is False for g in groups
     )
     if coupled:
         notes.append(
@@ -69,9 +85,21 @@ def _optimizer(state: OptimizerState, dtype: str | None, notes: list[str]) -> Op
 
 
 def _adam_options(options: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in options.items() if key not in _OURS}
-    decoupled = {"decoupled_weight_decay": options.get("decouple", True)}
-    return _ADAM_OPTIONS | decoupled | kept
+    """A group that does not say whether its decay is decoupled leaves that to the loading class."""
+    kept = {key: value for key, value in with_one_spelling(options).items() if key not in _OURS}
+    if "foreach" not in options:  # torchao needs a tensor, which torch's defaults refuse
+        kept |= {key: simplify(kept[key]) for key in ("lr", "initial_lr") if key in kept}
+    return _ADAM_OPTIONS | kept
+
+
+def _own_form(state: ParamState, facts: Facts) -> ParamState:
+    """Undo what `describing` does to the slots of another library."""
+    slots = dict(state.slots)
+    if facts.counter and STEP in slots and slots[STEP].slot.storage == PLAIN:
+        del slots[STEP]
+    for name in slots.keys() & set(facts.flat):
+        slots[name] = replace(slots[name], parts={"": flat(slots[name].parts[""])})
+    return replace(state, slots=slots)
 
 
 def _param(state: ParamState, dtype: str | None, adam: bool) -> ParamState:

@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from ...algos.state_dicts.parsed import is_optimizer
 from ...schema.errors import ResilientOptimError, UnsupportedFormatError
 from ...schema.snapshot import SOLE, TensorRef
 from ...schema.text import first_few
 from ..format.filenames import numbered_folders
 from .models import weights
 from .models.model_info import ModelInfo
-from .optimizers.parsed import is_optimizer
 from .parsing import archives, dcp
 from .parsing.files import ForeignFile, ForeignFolder, nothing_at
 from .parsing.pickles import Opaque, calls, objects

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from ...algos.state_dicts.parsed import ParsedGroup, ParsedOptimizer
 from ...live.model import as_module
 from ...schema.errors import NamingError
 from ...schema.snapshot import Snapshot, Weight
@@ -16,7 +17,6 @@ from . import positions
 from .models import adapters, weights
 from .models.model_info import ModelInfo, of_module, with_structure
 from .models.ordering import Order
-from .optimizers.parsed import ParsedGroup, ParsedOptimizer
 from .positions import AmbiguousNamesError, NamingEvidence
 
 _ADVICE = (

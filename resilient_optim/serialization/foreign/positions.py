@@ -15,12 +15,12 @@ from dataclasses import dataclass
 from itertools import combinations
 from typing import Any
 
+from ...algos.state_dicts.parsed import ParsedGroup
 from ...schema.plain import simplify
 from ...schema.slots import Shape
 from ...schema.snapshot import OptimizerState
 from .models.model_info import ModelInfo, alignment
 from .models.ordering import Order, SearchLimitError, interleavings
-from .optimizers.parsed import ParsedGroup, portable_options
 
 Answer = list[list[str]]
 """The names, by group and position."""
@@ -251,7 +251,7 @@ def _as_live(groups: list[ParsedGroup], evidence: NamingEvidence) -> Answer | No
         for part, group in zip(answer, groups, strict=True):
             if group.sorted_by_shape:
                 part.sort(key=lambda name: shapes.get(name, ()), reverse=True)
-        options = [portable_options(group) for group in filled], [g.options for g in theirs]
+        options = [group.options for group in filled], [g.options for g in theirs]
         if _fits(answer, groups, shapes) and not _swapped(*options):
             answers.append(answer)
     return answers[0] if len(answers) == 1 else None

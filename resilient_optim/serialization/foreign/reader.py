@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
+from ...algos.state_dicts import identify
+from ...algos.state_dicts.parsed import ParsedOptimizer, parse, well_formed
 from ...containers.coding import decoded
 from ...migration.names import without_wrappers
-from ...schema.errors import CorruptCheckpointError, ResilientOptimError
 from ...schema.slots import STEP
-from ...schema.snapshot import Extra, Group, OptimizerState, ParamState, Snapshot, Weight
+from ...schema.snapshot import Extra, Snapshot, Weight
 from ...schema.text import printable
 from ...tensors.portable import to_portable
 from . import discovery, naming
 from .discovery import Discovered
 from .models import adapters, weights
 from .models.model_info import ModelInfo, alignment, is_state_dict
-from .optimizers import identify
-from .optimizers.parsed import ParsedOptimizer, parse, portable_options, stored_sizes
 from .parsing.file_tensors import loaded
 from .parsing.files import locate
+from .plain_state import as_plain
 
 
 def read(
@@ -49,7 +48,8 @@ def _snapshot(found: Discovered, given: ModelInfo | None, live: Snapshot | None)
     optimizers = {}
     for key, (state_dict, source) in found.optimizers.items():
         with _well_formed(source):
-            optimizers[key] = replace(parse(state_dict, source), step=found.step)
+            plain = as_plain(state_dict, source, found.notes)
+            optimizers[key] = replace(parse(plain, source), step=found.step)
             identify.recognise(optimizers[key], live)
     own = naming.combined(found.info, given)
     positional = not any(saved.named for saved in optimizers.values())
@@ -57,7 +57,7 @@ def _snapshot(found: Discovered, given: ModelInfo | None, live: Snapshot | None)
     if live is not None:
         _with_live_prefix(list(optimizers.values()), live)
     snapshot = Snapshot({}, source=found.source, notes=[*found.notes, *(own.notes if own else ())])
-    snapshot.metadata = {"stored": {}} | ({"unnamed": unnamed} if unnamed else {})
+    snapshot.metadata = {"unnamed": unnamed} if unnamed else {}
     if own is not None and found.owns_weights:
         snapshot.weights = weights.in_order(own)
     infos = [info for info in (own, given, naming.of_optimizers(live)) if info]
@@ -72,15 +72,8 @@ def _snapshot(found: Discovered, given: ModelInfo | None, live: Snapshot | None)
     return snapshot
 
 
-@contextmanager
-def _well_formed(source: str) -> Iterator[None]:
-    try:
-        yield
-    except ResilientOptimError:
-        raise
-    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RuntimeError) as e:
-        message = f"{source} holds malformed optimizer state ({type(e).__name__}: {e})."
-        raise CorruptCheckpointError(printable(message)) from e
+def _well_formed(source: str) -> AbstractContextManager[None]:
+    return well_formed(f"{source} holds malformed optimizer state ({{}}).")
 
 
 def _with_live_prefix(optimizers: list[ParsedOptimizer], live: Snapshot) -> None:
@@ -119,38 +112,14 @@ def _shared(names: list[str], others: list[str]) -> bool:
 def _add_optimizer(
     snapshot: Snapshot, key: str, saved: ParsedOptimizer, infos: list[ModelInfo]
 ) -> None:
-    named = saved.named
-    names = [
-        entry.name if named and entry.name else str(i) for i, entry in enumerate(saved.entries)
-    ]
-    if len(set(names)) < len(names):
-        raise ValueError("two parameters have one name")
+    named, names = saved.named, saved.names
     known: dict[str, Weight] = {}
     for info in reversed(infos) if named else ():
         known |= info.renamed(alignment(info.all_names(), names)).weights
     if named and (renames := alignment(list(snapshot.weights), names)):
         # One was saved from a wrapper, such as DDP, and the other from the model inside it.
         snapshot.weights = ModelInfo("", snapshot.weights).renamed(renames).weights
-    shared = to_portable(saved.shared, "state")
-    state = OptimizerState(saved.name, saved.family, [], {}, named, shared)
-    stored = {}
-    upcoming = iter(names)
-    for group in saved.groups:
-        members = [next(upcoming) for _ in group.entries]
-        for name, entry in zip(members, group.entries, strict=True):
-            weight = known.get(name)
-            if entry.shape is None and weight is not None:
-                entry.shape = weight.shape
-            slots = saved.slots(entry, group.options)
-            state.params[name] = ParamState(
-                entry.shape, weight.dtype if weight else "float32", slots
-            )
-            if sizes := stored_sizes(entry):
-                stored[name] = sizes
-        state.groups.append(Group(members, portable_options(group)))
-    state.params |= saved.parked
-    snapshot.optimizers[key] = state
-    snapshot.metadata["stored"][key] = stored
+    snapshot.optimizers[key] = saved.as_state(known)
     snapshot.notes += saved.notes
 
 

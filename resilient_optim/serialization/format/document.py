@@ -6,7 +6,9 @@ import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ...declarations.upgrading import facts_in_version_1, upgraded
 from ...schema.errors import CorruptCheckpointError
+from ...schema.facts import Facts
 from ...schema.plain import from_json, to_json
 from ...schema.records import (
     MALFORMED,
@@ -88,6 +90,7 @@ def flatten(snapshot: Snapshot) -> FlatSnapshot:
         return {
             "name": state.name,
             "family": state.family,
+            "facts": state.facts.to_json(),
             "named": state.named,
             "groups": [
                 {
@@ -170,7 +173,9 @@ def _optimizer(data: Any, slots: list[ResolvedSlot], get: Get) -> OptimizerState
         raise ValueError("a group lists an unknown parameter")
     shared = expect(from_json(data["shared"], get), dict)
     name, family = expect(data["name"], str), expect(data["family"], str)
-    return OptimizerState(name, family, groups, params, expect(data["named"], bool), shared)
+    facts = Facts.from_json(data["facts"]) if "facts" in data else facts_in_version_1(family)
+    named = expect(data["named"], bool)
+    return upgraded(OptimizerState(name, family, groups, params, named, shared, facts))
 
 
 def _param(data: Any, slots: list[ResolvedSlot], get: Get) -> ParamState:

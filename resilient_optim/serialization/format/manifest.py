@@ -13,7 +13,7 @@ from ..store import Store
 
 MANIFEST = "manifest.json"
 FORMAT = "resilient-optim"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SPREAD = "spread"
 """The key under which a manifest says where the pieces of sharded tensors are listed."""
 MAX_BYTES = 512 << 20
@@ -95,6 +95,6 @@ def unseal(data: bytes, where: str) -> dict[str, Any]:
         raise CorruptCheckpointError(f"{where} fails its checksum: it is damaged, or {message}.")
     if not intact:
         raise corrupt("fails its checksum: it was damaged or edited")
-    if document.get("format") != FORMAT or version != FORMAT_VERSION:
+    if document.get("format") != FORMAT or version not in range(1, FORMAT_VERSION + 1):
         raise corrupt("names no known format and version")
     return document

@@ -94,8 +94,9 @@ def test_8bit_second_moments_are_within_five_percent(tmp_path):
 
 def test_another_tools_size_is_what_it_takes_on_disk(tmp_path):
     source = FIXTURES / "bnb_adamw8bit"
-    result = roptim_json("convert", source, tmp_path / "b")
+    result = roptim_json("convert", source, tmp_path / "b", "--state", "fp32")
     size = result["inputs"][0]["state_bytes"]
+    assert roptim_json("convert", source, tmp_path / "c")["output"]["state_bytes"] == size
     assert size == ro.inspect(source)["totals"]["state_bytes"]
     assert size < (source / "optimizer.pt").stat().st_size < result["output"]["state_bytes"]
     assert ro.inspect(tmp_path / "b")["totals"]["state_bytes"] == result["output"]["state_bytes"]

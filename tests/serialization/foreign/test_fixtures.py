@@ -91,9 +91,10 @@ def test_carries_the_scheduler(case):
 
 def test_reports_the_bytes_on_disk():
     name = "model.layers.0.mlp.up_proj.weight"
-    stored = foreign.read(FIXTURES / "torchao_adamw4bit").metadata["stored"]["optimizer"]
-    assert stored[name]["exp_avg"] == ["torchao 4bit", 4096 // 2 + 32 * 4 + 16 * 4]
-    assert "model.norm.weight" not in stored
+    params = foreign.read(FIXTURES / "torchao_adamw4bit").optimizers["optimizer"].params
+    held = params[name].slots["exp_avg"]
+    assert (held.slot.storage.label, held.nbytes) == ("torchao 4bit", 4096 // 2 + 32 * 4 + 16 * 4)
+    assert params["model.norm.weight"].slots["exp_avg"].slot.storage.label == "fp32"
 
 
 def test_a_run_means_its_newest(tmp_path):

@@ -9,7 +9,8 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
 
-from resilient_optim.live import stock
+from resilient_optim.containers.coding import decoded
+from resilient_optim.declarations.registry import by_class, class_name
 from resilient_optim.schema.slots import Role
 from resilient_optim.serialization import foreign
 from resilient_optim.serialization.store.local import LocalStore
@@ -39,7 +40,7 @@ def test_stock_optimizers_are_recognised(name, tmp_path):
     torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "a")
     snapshot = foreign.read(tmp_path / "a")
     state = snapshot.optimizers["optimizer"]
-    assert (state.name, state.family) == (stock.class_name(kind), stock.family_of(kind))
+    assert (state.name, state.family) == (class_name(kind), by_class(kind).family)
     assert_same(values(snapshot), truth(optimizer, model))
 
 
@@ -131,7 +132,7 @@ def test_torchaos_codes_decode_as_torchao_decodes_them(name, tmp_path):
         optimizer = train(getattr(torchao, name)(model.parameters()))
     torch.save(optimizer.state_dict(), tmp_path / "a.pt")
     wanted = optimizer.state[model.weight]["exp_avg"].dequantize()
-    ref = foreign.read(tmp_path).optimizers["optimizer"].params["0"].slots["exp_avg"].parts[""]
+    ref = decoded(foreign.read(tmp_path).optimizers["optimizer"].params["0"].slots["exp_avg"])
     assert torch.equal(ref.read(), wanted)
     assert torch.equal(ref.read(range(7, 100)), wanted[7:100])
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ....schema.slots import Shape
 from ....schema.snapshot import TensorRef
-from ....tensors.refs import ComputedRef, MemoryRef, read_owned, torch_dtype
+from ....tensors.refs import read_owned, torch_dtype
 from .files import ForeignFile
 
 
@@ -108,44 +108,12 @@ class FileTensor(TensorRef):
         data = self.blob.read(offset * self._width, self._extent(shape) * self._width)
         return data.view(dtype).as_strided(shape, self.stride).contiguous()
 
-    def flat(self) -> TensorRef:
-        """The elements in row-major order, to be read by range."""
-        count = math.prod(self.shape)
-        if self.stride == FileTensor(self.blob, self.dtype, self.shape).stride:
-            return FileTensor(self.blob, self.dtype, (count,), offset=self.offset)
-        return MemoryRef(self.read().reshape(count))
-
-
-def flat(ref: TensorRef) -> TensorRef:
-    return ref.flat() if isinstance(ref, FileTensor) else MemoryRef(ref.read().reshape(-1))
-
-
-def reshaped(ref: TensorRef, shape: Shape) -> TensorRef:
-    if ref.shape == shape:
-        return ref
-    if math.prod(ref.shape) != math.prod(shape):
-        raise ValueError(f"a slot has the shape {ref.shape} instead of {shape}")
-
-    def compute(rows: range | None) -> Tensor:
-        if rows is None:
-            return read_owned(ref).reshape(shape)
-        width = math.prod(shape[1:])
-        values = flat(ref).read(range(rows.start * width, rows.stop * width))
-        return values.reshape(len(rows), *shape[1:]).clone()
-
-    return ComputedRef(shape, ref.dtype, compute)
-
 
 def identity(ref: TensorRef) -> Hashable:
     """Equal for two names of one tensor."""
     if isinstance(ref, FileTensor) and all(ref.shape):
         return ref.blob, ref.offset, ref.shape, ref.stride, ref.dtype
     return id(ref)
-
-
-def stand_in(ref: TensorRef) -> Tensor:
-    """A tensor of the same shape and dtype that takes no memory."""
-    return torch.empty((), dtype=torch_dtype(ref.dtype), device="cpu").expand(ref.shape)
 
 
 def loaded(value: Any) -> Any:

@@ -10,20 +10,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from ....algos.adam import adam_slots
-from ....algos.automagic import Automagic
-from ....algos.helpers.adam_mini_blocks import is_decayed
-from ....algos.lion import Lion
-from ....algos.madgrad import MADGRAD
-from ....algos.sm3 import SM3
-from ....algos.trion import Trion
-from ....migration.names import strip_wrappers
-from ....schema.slots import FP32, STEP, STEP_SLOT, Fill, Shape, Slot, Storage
-from ....schema.snapshot import SlotState, Snapshot, TensorRef
-from ....schema.text import first_few
-from ..parsing.file_tensors import loaded, reshaped
+from ...declarations.form import Coded
+from ...declarations.registry import NOTHING, own_class
+from ...live.adapters.own import facts_of
+from ...migration.names import strip_wrappers
+from ...schema.slots import FP32, STEP, STEP_SLOT, Fill, Role, Shape, Slot, Storage
+from ...schema.snapshot import SlotState, Snapshot, TensorRef
+from ...schema.text import first_few
+from ...tensors.portable import from_portable
+from ...tensors.refs import reshaped
+from ..helpers.adam_mini_blocks import is_decayed
 from . import micro_adam
-from .parsed import ParsedGroup, ParsedOptimizer, ParsedParam, counter, live_options, stock_slots
+from .parsed import ParsedGroup, ParsedOptimizer, ParsedParam, counter, declared_slots, live_options
 
 Declare = Callable[[ParsedParam, dict[str, Any]], dict[str, Slot]]
 
@@ -31,34 +29,34 @@ Declare = Callable[[ParsedParam, dict[str, Any]], dict[str, Slot]]
 def recognise(saved: ParsedOptimizer, live: Snapshot | None) -> bool:
     slots, options = saved.slot_names, saved.option_names
     if "lr_mask" in slots:
-        _adopt(saved, Automagic, live, "ai-toolkit Automagic")
+        _adopt(saved, "Automagic", live, "ai-toolkit Automagic")
         saved.notes.append("The file lacks min_lr, max_lr and lr_bump: the live ones stay.")
     elif "use_muon" in options and "rank" in options:
         _trion(saved)
-        _adopt(saved, Trion, live)
+        _adopt(saved, "Trion", live)
     elif {"I", "V", "error"} <= slots:
         micro_adam.adopt(saved, live)
     elif {"beta1", "beta2", "name"} <= options and (not slots or "m" in slots):
         _adam_mini(saved)
     elif "accumulator_0" in slots:
         _sm3(saved)
-        _adopt(saved, SM3, live)
+        _adopt(saved, "SM3", live)
     elif {"grad_sum_sq", "s"} <= slots <= {"grad_sum_sq", "s", "x0"} and "k" in saved.shared:
-        _count(saved.groups, int(saved.shared.pop("k")))
-        _adopt(saved, MADGRAD, live)
+        _count(saved.groups, int(from_portable(saved.shared.pop("k"))))
+        _adopt(saved, "MADGRAD", live)
     elif slots - {STEP} == {"exp_avg"} and "betas" in options and "eps" not in options:
-        _adopt(saved, Lion, live, saved.name if saved.name.startswith("bitsandbytes") else "")
+        _adopt(saved, "Lion", live, saved.name if saved.name.startswith("bitsandbytes") else "")
     else:
         return False
     return True
 
 
-def _adopt(saved: ParsedOptimizer, kind: Any, live: Snapshot | None, name: str = "") -> None:
+def _adopt(saved: ParsedOptimizer, family: str, live: Snapshot | None, name: str = "") -> None:
     """Give the slots the declarations of our class, which has the same names for them."""
     param = nn.Parameter(torch.zeros(1, 1, device="cpu"))
-    template = kind([param])
-    defaults = template.defaults | live_options(live, kind.__name__)
-    saved.name, saved.family = name or kind.__name__, kind.__name__
+    template = own_class(family)([param])
+    defaults = template.defaults | live_options(live, family)
+    saved.name, saved.family = name or family, family
     for entry in saved.entries:
         entry.shape = entry.shape or _largest_shape(entry)
     _declare(saved, lambda e, options: template.slots_of(param, _shape(e), defaults | options))
@@ -67,15 +65,17 @@ def _adopt(saved: ParsedOptimizer, kind: Any, live: Snapshot | None, name: str =
 def _declare(saved: ParsedOptimizer, declare: Declare) -> None:
     def describe(entry: ParsedParam, options: dict[str, Any]) -> dict[str, SlotState]:
         declared = {STEP: STEP_SLOT, **declare(entry, options)}
-        slots = stock_slots("", entry, options)
+        slots = declared_slots(NOTHING, entry, options)
         for name in declared.keys() & slots.keys():
             slot = declared[name].resolve(_shape(entry))
-            ref = entry.values[name]
-            ref = counter(int(loaded(ref))) if name == STEP else reshaped(ref, slot.shape)
+            if isinstance(ref := entry.values[name], Coded):
+                slots[name] = SlotState(replace(slot, storage=ref.storage), ref.parts)
+                continue
+            ref = counter(int(from_portable(ref))) if name == STEP else reshaped(ref, slot.shape)
             slots[name] = SlotState(replace(slot, storage=Storage("dense", ref.dtype)), {"": ref})
         return slots
 
-    saved.describe = describe
+    saved.describe, saved.facts = describe, facts_of(own_class(saved.family))
 
 
 def _shape(entry: ParsedParam) -> Shape:
@@ -83,7 +83,7 @@ def _shape(entry: ParsedParam) -> Shape:
 
 
 def _largest_shape(entry: ParsedParam) -> Shape | None:
-    shapes = (v.shape for v in entry.values.values() if isinstance(v, TensorRef))
+    shapes = (v.shape for v in entry.values.values() if isinstance(v, TensorRef | Coded))
     return max(shapes, key=lambda shape: (len(shape), math.prod(shape)), default=None)
 
 
@@ -152,7 +152,10 @@ def _adam_mini(saved: ParsedOptimizer) -> None:
 
 def _mini_slots(entry: ParsedParam, options: dict[str, Any]) -> dict[str, Slot]:
     """Declare the blocks as they were saved, which may match none of our partitions."""
-    m, v = adam_slots(options).values()
+    m, v = (
+        Slot(Role.AVERAGE, power, beta, bias_corrected=True, fill=Fill.NEWBORN)
+        for power, beta in enumerate(options["betas"], 1)
+    )
     shape = _shape(entry)
     if "vmean" not in entry.values:
         return {"m": m, "v": v}

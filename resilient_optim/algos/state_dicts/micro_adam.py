@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from ....algos.micro_adam import MicroAdam
-from ....kernels.compression import MAX_SELECTION_BLOCK, kept
-from ....schema.slots import STEP, STEP_SLOT
-from ....schema.snapshot import SlotState, Snapshot
-from ....tensors.refs import MemoryRef
-from ..parsing.file_tensors import loaded
+from ...declarations.registry import own_class
+from ...kernels.compression import MAX_SELECTION_BLOCK, kept
+from ...schema.slots import STEP, STEP_SLOT
+from ...schema.snapshot import SlotState, Snapshot
+from ...tensors.portable import from_portable
+from ...tensors.refs import MemoryRef
 from .parsed import ParsedOptimizer, ParsedParam, counter, live_options, refusal
 
 
@@ -21,7 +21,7 @@ def adopt(saved: ParsedOptimizer, live: Snapshot | None) -> None:
     states = [entry.values for entry in saved.entries if entry.values]
     if any(state["I"].dtype != "int16" for state in states):
         raise refusal(saved.source, "has MicroAdam positions that a resume has cast and corrupted.")
-    template = MicroAdam([torch.zeros(1, device="cpu", requires_grad=True)])
+    template = own_class("MicroAdam")([torch.zeros(1, device="cpu", requires_grad=True)])
     defaults = template.defaults | live_options(live, "MicroAdam")
     geometry = _geometry(states, defaults, saved.source)
     step = _step(states, geometry["m"], saved)
@@ -96,7 +96,7 @@ def _quantised_by(size: int, state: dict[str, Any], length: int) -> bool:
 
 def _step(states: list[dict[str, Any]], rows: int, saved: ParsedOptimizer) -> int:
     """The file has only the next row of the ring, which is the step count modulo its length."""
-    indices = {int(loaded(state["index"])) for state in states}
+    indices = {int(from_portable(state["index"])) for state in states}
     if len(indices) > 1:
         raise refusal(saved.source, "has MicroAdam windows that are out of step with one another.")
     index = indices.pop()

@@ -1,0 +1,1 @@
+"""What other libraries' optimizers keep, and how. No library is imported to say so."""

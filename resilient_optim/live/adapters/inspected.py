@@ -1,0 +1,371 @@
+"""An optimizer or a wrapper with no declaration, whose state is found by looking at it."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...declarations.describing import describe
+from ...declarations.form import Holder
+from ...declarations.registry import NOTHING, UNDECLARED, by_class, class_name
+from ...migration.groups import OptionKinds
+from ...migration.plan import Arrival
+from ...schema.errors import UnstorableValueError
+from ...schema.facts import Facts
+from ...schema.slots import ResolvedSlot, Shape, holder_of, is_plain_name
+from ...schema.snapshot import OptimizerState, ParamState, SlotState
+from ...schema.text import first_few
+from ...tensors.portable import from_portable
+from ...tensors.regions import is_distributed
+from . import exported
+from .admitting import check_follows, is_namesake, left_out_inner, moved, without_arguments
+from .base import STRUCTURE, Adapter, Contents, Held, Labels, ParamGroup, set_options
+from .code import allocates_when_built, arguments_of, writes_of, written_nearby
+from .declared import as_saved, is_relative, placed
+from .places import Survey, address, assign, place_of, progress_in
+
+ATTRIBUTES = "resilient_optim attributes"
+"""The key in `shared` of each layer's attributes."""
+_LEFT_OUT = "resilient_optim left out"
+
+
+class InspectedAdapter(Adapter):
+    """`layers` are the optimizer and those inside it. `core` is the adapter of the innermost one,
+    if there is only one such and it is declared. `until` is the declared class of that.
+    """
+
+    def __init__(
+        self, layers: Sequence[Any], main: Any, core: Adapter | None, until: type | None
+    ) -> None:
+        super().__init__(layers[0])
+        self.layers, self.main, self.core, self._until = layers, main, core, until
+        self.labels = {id(layer): "" if layer is main else type(layer).__name__ for layer in layers}
+        wrappers = tuple(sorted({*self.labels.values()} - {""}))
+        self.name = class_name(type(self.optimizer))
+        if main is not self.optimizer:
+            self.name += f"({core.name if core else class_name(type(main))})"
+        self.family = core.family if core else f"{UNDECLARED}{type(main).__name__}"
+        self.ndim, self.keeps_names = (core.ndim, core.keeps_names) if core else (None, False)
+        self._outer = [d for layer in layers if layer is not main and (d := by_class(type(layer)))]
+        self.is_partial = bool(core and core.is_partial)
+        progress, self.kinds = self._sort_options()
+        facts = core.facts if core else Facts()
+        if any(hasattr(layer, "train") and hasattr(layer, "eval") for layer in layers):
+            facts = replace(facts, train_mode=facts.train_mode or "train_mode")
+        self.facts = replace(facts, progress=(*facts.progress, *progress), wrappers=wrappers)
+        self._exported: list[tuple[Tensor, str, Any]] = []
+        self._put: list[tuple[Tensor, ParamGroup, dict[str, Any]]] = []
+        self._own_keys: dict[Any, Any] = {}
+        self._first: dict[Tensor, dict[str, Any]] = {}
+        """What the constructor allocated, which stays where nothing was saved."""
+        self._copies: list[tuple[Tensor, Tensor]] = []
+
+    def _known(self, layer: Any) -> type | None:
+        return self._until if layer is self.main else None
+
+    def _sort_options(self) -> tuple[list[str], OptionKinds]:
+        """A key that the code writes is progress, unless the constructor takes it."""
+        writes = [writes_of(type(layer), self._known(layer)) for layer in self.layers]
+        arguments = frozenset().union(*(arguments_of(type(layer)) for layer in self.layers))
+        written = {key for each in writes for key in each.keys}
+        mentioned = {key for each in writes for key in each.mentioned}
+        held = (item for group in self.groups for item in self.options(group).items())
+        changing = {key for key, value in held if isinstance(value, Tensor | list | dict)}
+        progress = (written | (changing & mentioned & self._from_code())) - arguments - {"params"}
+        nearby = {
+            k for layer in self.layers for k in written_nearby(type(layer), self._known(layer))
+        }
+        nearby -= {
+            *arguments,
+            *getattr(self.main, "defaults", ()),
+            *progress,
+            *STRUCTURE,
+            "initial_lr",
+        }
+        present = {key for group in self.groups for key in group}
+        progress |= nearby - present
+        progress |= {key for declaration in self._outer for key in declaration.facts.progress}
+        prefixes = [f"{label}/" for label in self._twin_labels()]
+        kinds = OptionKinds(
+            arguments,
+            fixed=self.core.kinds.fixed if self.core else frozenset(),
+            written=frozenset(written & arguments | nearby & present),
+            mentioned=frozenset(mentioned) if any(each.mentioned for each in writes) else None,
+            own_form=self.core is None and exported.has_own_form(self.optimizer),
+        )
+        return sorted(prefix + key for prefix in ("", *prefixes) for key in progress), kinds
+
+    def _from_code(self) -> set[str]:
+        """The group keys that no user put there: those that all groups have."""
+        return set.intersection(*(set(group) for group in self.groups)) if self.groups else set()
+
+    # Groups. An inner optimizer may have dicts of its own for them: their twins.
+
+    def _twins(self, group: ParamGroup) -> Iterator[tuple[str, ParamGroup]]:
+        outer, members = set(map(id, self.groups)), set(map(id, group["params"]))
+        for layer in self.layers[1:]:
+            for twin in layer.param_groups:
+                if id(twin) not in outer and not members.isdisjoint(map(id, twin["params"])):
+                    yield type(layer).__name__, twin
+
+    def _twin_labels(self) -> set[str]:
+        return {label for group in self.groups for label, _ in self._twins(group)}
+
+    def _options_of(self, group: ParamGroup) -> dict[str, Any]:
+        options = self.core.options(group) if self.core else Adapter.options(self, group)
+        return {key: value for key, value in options.items() if not self._is_cache(value)}
+
+    def _is_cache(self, value: Any) -> bool:
+        """Whether a value in a group is code, or points at parameters. It stays the live one."""
+        if isinstance(value, dict):
+            return any(map(self._is_cache, (*value, *value.values())))
+        if isinstance(value, list | tuple | set):
+            return any(map(self._is_cache, value))
+        return isinstance(value, torch.nn.Parameter) or callable(value)
+
+    def options(self, group: ParamGroup) -> dict[str, Any]:
+        options = self._options_of(group)
+        for label, twin in self._twins(group):
+            for key, value in self._options_of(twin).items():
+                if repr(options.setdefault(f"{label}/{key}", value)) != repr(value):
+                    raise UnstorableValueError(
+                        f"One group of {self.name} spans several of {label}'s, which differ in "
+                        f"{key!r}. Pass the inner optimizers instead, in a dict."
+                    )
+        return options
+
+    def set_options(self, updates: list[dict[str, Any]]) -> None:
+        targets = []
+        for group, options in zip(self.groups, updates, strict=True):
+            own = {k: v for k, v in options.items() if k not in self.kinds.fixed}
+            targets.append((group, {key: value for key, value in own.items() if "/" not in key}))
+            for label, twin in self._twins(group):
+                theirs = (k for k in own if k.startswith(f"{label}/"))
+                targets.append((twin, {key.partition("/")[2]: own[key] for key in theirs}))
+        set_options(targets)
+
+    # Reading
+
+    def _survey(self) -> tuple[Survey, dict[str, Any]]:
+        survey = Survey(self.layers)
+        attributes: dict[str, Any] = {}
+        tables = {id(self.main.state)} if hasattr(self.main, "state") else set()
+        for layer in self.layers:
+            label, found = self.labels[id(layer)], progress_in(layer, self._known(layer))
+            if layer is not self.main and id(found.get("state")) in tables:
+                del found["state"]
+            tables.add(id(found.get("state")))
+            if self.core and layer is self.main:  # which reads the parameters' own entries
+                entries = layer.state.items()
+                found["state"] = {k: v for k, v in entries if not isinstance(k, Tensor)}
+            number = sum(known.rstrip("0123456789") == label for known in attributes)
+            attributes[f"{label}{number or ''}"] = survey.split(found, (label,), whole=False)
+        return survey, attributes
+
+    def read_params(self, labels: Labels) -> dict[Tensor, Held]:
+        return self.read(labels).params
+
+    def read(self, labels: Labels) -> Contents:
+        survey, attributes = self._survey()
+        inner = self.core.read_params(labels) if self.core else {}
+        for param, state in self.main.state.items() if self.core else ():
+            if isinstance(param, Tensor):
+                odd = {key: value for key, value in state.items() if not is_plain_name(key)}
+                survey.add(param, odd, place_of("")[:-1])
+        shared = attributes[""].pop("state", {})
+        own_keys = exported.take_the_rest(self.optimizer, survey, attributes, inner)
+        params = {}
+        for param, group in self.members():
+            shape, slots = inner.get(param, (tuple(param.shape), {}))
+            slots |= describe(NOTHING, shape, {}, survey.slots.get(param, {}))
+            for name, slot in self._declared_by_wrappers(slots, shape, group).items():
+                if slot.shape == slots[name].slot.shape:
+                    slots[name] = replace(slots[name], slot=slot)
+            params[param] = shape, slots
+        left_out = survey.left_out + _overlapping(survey.tensors)
+        more = {
+            ATTRIBUTES: {label: held for label, held in attributes.items() if held},
+            exported.OWN_KEYS: own_keys,
+            _LEFT_OUT: left_out,
+        }
+        return Contents(params, shared | {key: value for key, value in more.items() if value})
+
+    def _declared_by_wrappers(
+        self, slots: dict[str, SlotState], shape: Shape, group: ParamGroup
+    ) -> dict[str, ResolvedSlot]:
+        """A wrapper's declaration goes by key, whichever layer's `state` that is in."""
+        declared = {k: s for each in self._outer for k, s in each.slots(shape, group).items()}
+        return {
+            name: replace(declared[key].resolve(shape), storage=held.slot.storage)
+            for name, held in (slots.items() if declared else ())
+            if (key := place_of(name)[-1]) in declared and held.parts
+        }
+
+    # Planning
+
+    def accept(self, arrival: Arrival) -> OptimizerState:
+        saved = self.core.accept(arrival) if self.core else arrival.saved
+        if is_relative(saved, type(self.main)) and is_namesake(saved, self.main):
+            return replace(saved, family=f"{UNDECLARED}{saved.name}")
+        if is_relative(saved, type(self.main)):
+            saved = replace(saved, family=self.family)
+        elif is_relative(saved, type(self.optimizer)) and not saved.facts.wrappers:
+            saved = self._unwrapped(saved)
+        if saved.family != self.family:
+            return saved
+        shared = dict(saved.shared)
+        if shared.pop(exported.FROM_STATE_DICT, False) and self.kinds.own_form:
+            saved = moved(saved, exported.LAYER)
+        if left_out := shared.pop(_LEFT_OUT, None):
+            arrival.warnings.append(
+                f"{saved.name} may not resume exactly: the checkpoint does not hold "
+                f"{first_few(map(str, left_out))}."
+            )
+        shared[exported.OWN_KEYS] = exported.to_load(
+            self.optimizer,
+            shared.get(exported.OWN_KEYS, {}),
+            self._options_in_attributes(),
+            arrival,
+        )
+        if arrival.policy == "current":
+            theirs, ours = shared.get(ATTRIBUTES, {}), self._survey()[1]
+            shared[ATTRIBUTES] = without_arguments(theirs, ours, self.kinds.arguments, arrival)
+        saved = replace(saved, shared=shared)
+        check_follows(saved, arrival, declared=self.core is not None)
+        return saved
+
+    def _options_in_attributes(self) -> set[str]:
+        constant = (vars(layer).keys() - progress_in(layer).keys() for layer in self.layers)
+        return set(self.kinds.arguments).union(*constant)
+
+    def _unwrapped(self, saved: OptimizerState) -> OptimizerState:
+        """Format version 1 has a wrapper's own state as the slots, and the rest by position."""
+        apart = getattr(self.optimizer, "state", None) is not self.main.state
+        if apart and exported.OWN_KEYS not in saved.shared:
+            raise left_out_inner(saved)
+        saved = moved(saved, self.labels[id(self.optimizer)]) if apart else saved
+        return replace(saved, family=self.family, facts=self.facts)
+
+    def declare(
+        self, param: Tensor, group: ParamGroup, options: ParamGroup, saved: ParamState, shape: Shape
+    ) -> dict[str, ResolvedSlot]:
+        slots = as_saved(Holder(self.optimizer, group, param), saved, shape)
+        slots |= self._declared_by_wrappers(saved.slots, shape, options)
+        layers = {self.labels[id(layer)] for layer in self._holders(param)} | {"", exported.LAYER}
+        slots = {name: slot for name, slot in slots.items() if holder_of(name) in layers}
+        if self.core is None:
+            return slots
+        own = {name: held for name, held in saved.slots.items() if is_plain_name(name)}
+        if own or not saved.slots:
+            group = self._group_in_core(param, group)
+            slots |= self.core.declare(param, group, options, replace(saved, slots=own), shape)
+        return slots
+
+    def _holders(self, param: Tensor) -> list[Any]:
+        if not hasattr(self, "_members"):
+            self._members = [
+                {id(p) for group in layer.param_groups for p in group["params"]}
+                for layer in self.layers
+            ]
+        pairs = zip(self.layers, self._members, strict=True)
+        return [layer for layer, members in pairs if id(param) in members]
+
+    def _group_in_core(self, param: Tensor, group: ParamGroup) -> ParamGroup:
+        groups = self.main.param_groups
+        if any(group is own for own in groups):
+            return group
+        return next(own for own in groups if any(param is other for other in own["params"]))
+
+    def is_frozen(self, param: Tensor) -> bool:
+        return self.core.is_frozen(param) if self.core else super().is_frozen(param)
+
+    def owner_of(self, param: Tensor) -> int | None:
+        return self.core.owner_of(param) if self.core else None
+
+    # Installing
+
+    def may_refuse(self) -> bool:
+        return True
+
+    def clear(self, shared: dict[Any, Any]) -> None:
+        survey, live = self._survey()
+        self._own_keys, self._exported, self._put = shared.get(exported.OWN_KEYS, {}), [], []
+        eager = {self.labels[id(each)] for each in self.layers if allocates_when_built(type(each))}
+        self._first = {
+            param: {name: value for name, value in slots.items() if holder_of(name) in eager}
+            for param, slots in survey.slots.items()
+        }
+        saved, device = shared.get(ATTRIBUTES, {}), next(self.members())[0].device
+        rest = {k: v for k, v in shared.items() if k not in (ATTRIBUTES, exported.OWN_KEYS)}
+        rest.pop(_LEFT_OUT, None)
+        if self.core:
+            self.core.clear({})
+        for (label, own), layer in zip(live.items(), self.layers, strict=True):
+            # What was not saved stays as it is, but for the parameters' entries.
+            attributes = own | saved.get(label, {})
+            if layer is self.main:
+                attributes["state"] = rest
+            survey.set_attributes(layer, attributes, device)
+
+    def put(self, param: Tensor, group: ParamGroup, state: dict[str, Any]) -> None:
+        layers = {holder_of(name) for name in state}
+        first = self._first.get(param, {}).items()
+        fresh = {name: value for name, value in first if holder_of(name) not in layers}
+        fresh = from_portable(fresh, param.device)
+        self._copies += [(value, param) for value in fresh.values() if _is_copy_of(value, param)]
+        state = state | fresh
+        self._put.append((param, group, state))
+        self._assign(param, group, state)
+
+    def _assign(self, param: Tensor, group: ParamGroup, state: dict[str, Any]) -> None:
+        holders = {self.labels[id(layer)]: layer for layer in self._holders(param)}
+        if self.core:
+            own = {name: value for name, value in state.items() if is_plain_name(name)}
+            self.core.put(param, self._group_in_core(param, group), own)
+            state = {name: value for name, value in state.items() if name not in own}
+        for name, value in state.items():
+            label, *place = place_of(name)
+            value = placed(place[-1], value, param, group)
+            if label == exported.LAYER:
+                self._exported.append((param, name, value))
+            else:
+                assign(holders[label], tuple(place), param, value)
+
+    def finish(self) -> None:
+        if self._own_keys or self._exported:
+            entries, self._exported = self._exported, []
+            exported.load(self.optimizer, self.layers, from_portable(self._own_keys), entries)
+            for param, group, state in self._put:  # torch's own load casts them
+                if self.core is None or any(map(is_plain_name, state)):
+                    self._assign(param, group, state)
+        self._own_keys, self._exported, self._put, self._first = {}, [], [], {}
+        vars(self).pop("_members", None)
+        if self.core:
+            self.core.finish()
+
+    def follow_weights(self) -> None:
+        while self._copies:
+            Tensor.copy_(*self._copies.pop())
+
+    def can_regroup(self) -> bool:
+        return not self._twin_labels() and len(self.facts.wrappers) == len(self.layers) - 1
+
+    def regrouped(self) -> None:
+        if self.core:
+            self.core.regrouped()
+
+
+def _is_copy_of(value: Any, param: Tensor) -> bool:
+    alike = type(value) is Tensor and value.shape == param.shape and not is_distributed(param)
+    return alike and bool(value.any()) and torch.equal(value, param.to(value.dtype))
+
+
+def _overlapping(tensors: list[Tensor]) -> list[str]:
+    uses = Counter(address(tensor) for tensor in tensors if tensor.numel() > 1)
+    shared = any(start and count > 1 for start, count in uses.items())
+    return ["which of its tensors share memory"] if shared else []

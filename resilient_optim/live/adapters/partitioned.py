@@ -1,0 +1,83 @@
+"""torch's `ZeroRedundancyOptimizer`: each rank's inner optimizer has some of the parameters."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ...migration.plan import Arrival
+from ...schema.errors import UnstorableValueError
+from ...schema.slots import ResolvedSlot, Shape
+from ...schema.snapshot import OptimizerState, ParamState
+from .base import Adapter, Contents, Held, Labels, ParamGroup, set_options
+
+ELSEWHERE = -1
+"""The owner of a parameter whose state some other rank keeps."""
+
+
+class PartitionedAdapter(Adapter):
+    """It reads and installs this rank's state. A save pools what the ranks have read."""
+
+    def __init__(self, optimizer: Any, adapt: Callable[[Any], Adapter]) -> None:
+        super().__init__(optimizer)
+        if not isinstance(getattr(optimizer, "optim", None), torch.optim.Optimizer):
+            raise UnstorableValueError(
+                "With overlap_with_ddp=True, a ZeroRedundancyOptimizer has no optimizer whose "
+                "state can be read. Build it without that."
+            )
+        self.inner = inner = adapt(optimizer.optim)
+        self.name, self.family, self.facts = inner.name, inner.family, inner.facts
+        self.kinds, self.ndim = inner.kinds, inner.ndim
+        self._local = dict(inner.members())
+        self.is_partial = optimizer.world_size > 1
+
+    def options(self, group: ParamGroup) -> dict[str, Any]:
+        return self.inner.options(group)
+
+    def set_options(self, updates: list[dict[str, Any]]) -> None:
+        self.inner.set_options(updates)
+        own = ({k: v for k, v in each.items() if k not in self.kinds.fixed} for each in updates)
+        set_options(list(zip(self.groups, own, strict=True)))
+
+    def read_params(self, labels: Labels) -> dict[Tensor, Held]:
+        return self.read(labels).params
+
+    def read(self, labels: Labels) -> Contents:
+        params, shared = self.inner.read(labels)
+        return Contents({p: params.get(p, (tuple(p.shape), {})) for p, _ in self.members()}, shared)
+
+    def accept(self, arrival: Arrival) -> OptimizerState:
+        return self.inner.accept(arrival)
+
+    def declare(
+        self, param: Tensor, group: ParamGroup, options: ParamGroup, saved: ParamState, shape: Shape
+    ) -> dict[str, ResolvedSlot]:
+        return self.inner.declare(param, self._local.get(param, group), options, saved, shape)
+
+    def owner_of(self, param: Tensor) -> int | None:
+        if not self.is_partial:
+            return None
+        return dist.get_rank() if param in self._local else ELSEWHERE
+
+    def may_refuse(self) -> bool:
+        return self.inner.may_refuse()
+
+    def clear(self, shared: dict[Any, Any]) -> None:
+        self.inner.clear(shared)
+
+    def put(self, param: Tensor, group: ParamGroup, state: dict[str, Any]) -> None:
+        if param in self._local:
+            self.inner.put(param, self._local[param], state)
+
+    def finish(self) -> None:
+        self.inner.finish()
+
+    def follow_weights(self) -> None:
+        self.inner.follow_weights()
+
+    def can_regroup(self) -> bool:
+        return False
