@@ -200,7 +200,8 @@ def recoded(state: SlotState, storage: Storage) -> SlotState:
         return state
     slot = replace(state.slot, storage=storage)
     if storage == PLAIN:
-        return SlotState(slot, value=decoded(state).read().item())
+        value = decoded(state).read().item()
+        return SlotState(slot, value=int(value) if slot.role is Role.COUNTER else value)
     return encoded(slot, decoded(state))
 
 

@@ -161,6 +161,13 @@ def by_name(name: str) -> Declaration | None:
     return _DECLARED.get(name)
 
 
+def by_saved_name(name: str) -> Declaration | None:
+    """As `by_name`, for a class that is not at hand and may be declared under a shorter path."""
+    *modules, last = name.split(".")
+    paths = (".".join([*modules[:length], last]) for length in range(1, len(modules) + 1))
+    return next(filter(None, map(by_name, paths)), None)
+
+
 def by_class(kind: type) -> Declaration | None:
     """A class's declaration, or else that of its nearest parent."""
     for parent in kind.__mro__:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ..schema.facts import Facts
 from ..schema.snapshot import OptimizerState
-from .registry import UNDECLARED, by_family, by_name
+from .registry import UNDECLARED, by_family, by_saved_name
 
 _OURS_IN_VERSION_1 = {
     "AdamMini": Facts(moments=(1, 2)),
@@ -21,7 +21,7 @@ def facts_in_version_1(family: str) -> Facts:
 
 
 def upgraded(state: OptimizerState) -> OptimizerState:
-    declaration = by_name(state.name) if state.family.startswith(UNDECLARED) else None
+    declaration = by_saved_name(state.name) if state.family.startswith(UNDECLARED) else None
     if declaration is None or state.facts.wrappers:
         return state
     from .describing import redeclared  # it imports torch

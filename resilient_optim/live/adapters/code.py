@@ -29,7 +29,7 @@ class Writes(NamedTuple):
     """Those that are assigned, as in `group["k"] += 1`, in anything not named as state."""
     attributes: frozenset[str]
     mentioned: frozenset[str]
-    """Every string in the code."""
+    """Every string in the code, and every attribute that it reads."""
 
 
 @_remembered
@@ -103,7 +103,7 @@ def writes_of(kind: type, until: type | None = None) -> Writes:
     return Writes(
         frozenset(key for code in codes for key in _assigned(code)),
         frozenset(step.argval for step in steps if step.opname == "STORE_ATTR"),
-        frozenset(value for code in codes for value in code.co_consts if isinstance(value, str)),
+        frozenset(v for c in codes for v in (*c.co_consts, *c.co_names) if isinstance(v, str)),
     )
 
 

@@ -51,7 +51,10 @@ class InspectedAdapter(Adapter):
             self.name += f"({core.name if core else class_name(type(main))})"
         self.family = core.family if core else f"{UNDECLARED}{type(main).__name__}"
         self.ndim, self.keeps_names = (core.ndim, core.keeps_names) if core else (None, False)
-        self._outer = [d for layer in layers if layer is not main and (d := by_class(type(layer)))]
+        others = (layer for layer in layers if layer is not main)
+        self._declarations = {id(each): d for each in others if (d := by_class(type(each)))}
+        self._groups: dict[int, dict[Tensor, ParamGroup]] = {}
+        self._index_groups()
         self.is_partial = bool(core and core.is_partial)
         progress, self.kinds = self._sort_options()
         facts = core.facts if core else Facts()
@@ -66,6 +69,7 @@ class InspectedAdapter(Adapter):
         self._copies: list[tuple[Tensor, Tensor]] = []
 
     def _known(self, layer: Any) -> type | None:
+        """The class of a layer's, if any, whose state a declaration accounts for."""
         return self._until if layer is self.main else None
 
     def _sort_options(self) -> tuple[list[str], OptionKinds]:
@@ -89,7 +93,7 @@ class InspectedAdapter(Adapter):
         }
         present = {key for group in self.groups for key in group}
         progress |= nearby - present
-        progress |= {key for declaration in self._outer for key in declaration.facts.progress}
+        progress |= {key for each in self._declarations.values() for key in each.facts.progress}
         prefixes = [f"{label}/" for label in self._twin_labels()]
         kinds = OptionKinds(
             arguments,
@@ -180,10 +184,10 @@ class InspectedAdapter(Adapter):
         shared = attributes[""].pop("state", {})
         own_keys = exported.take_the_rest(self.optimizer, survey, attributes, inner)
         params = {}
-        for param, group in self.members():
+        for param, _ in self.members():
             shape, slots = inner.get(param, (tuple(param.shape), {}))
             slots |= describe(NOTHING, shape, {}, survey.slots.get(param, {}))
-            for name, slot in self._declared_by_wrappers(slots, shape, group).items():
+            for name, slot in self._declared_by_layers(param, slots, shape).items():
                 if slot.shape == slots[name].slot.shape:
                     slots[name] = replace(slots[name], slot=slot)
             params[param] = shape, slots
@@ -195,16 +199,22 @@ class InspectedAdapter(Adapter):
         }
         return Contents(params, shared | {key: value for key, value in more.items() if value})
 
-    def _declared_by_wrappers(
-        self, slots: dict[str, SlotState], shape: Shape, group: ParamGroup
+    def _declared_by_layers(
+        self, param: Tensor, slots: dict[str, SlotState], shape: Shape
     ) -> dict[str, ResolvedSlot]:
-        """A wrapper's declaration goes by key, whichever layer's `state` that is in."""
-        declared = {k: s for each in self._outer for k, s in each.slots(shape, group).items()}
-        return {
-            name: replace(declared[key].resolve(shape), storage=held.slot.storage)
-            for name, held in (slots.items() if declared else ())
-            if (key := place_of(name)[-1]) in declared and held.parts
-        }
+        """What the other layers declare. A wrapper's slots may lie in the inner `state`."""
+        found: dict[str, ResolvedSlot] = {}
+        for layer in self._holders(param):
+            if declaration := self._declarations.get(id(layer)):
+                declared = declaration.slots(shape, self._group_in(layer, param))
+                found |= {
+                    name: replace(declared[key].resolve(shape), storage=held.slot.storage)
+                    for name, held in slots.items()
+                    if holder_of(name) in ("", self.labels[id(layer)])
+                    and (key := place_of(name)[-1]) in declared
+                    and held.parts
+                }
+        return found
 
     # Planning
 
@@ -255,31 +265,26 @@ class InspectedAdapter(Adapter):
         self, param: Tensor, group: ParamGroup, options: ParamGroup, saved: ParamState, shape: Shape
     ) -> dict[str, ResolvedSlot]:
         slots = as_saved(Holder(self.optimizer, group, param), saved, shape)
-        slots |= self._declared_by_wrappers(saved.slots, shape, options)
+        slots |= self._declared_by_layers(param, saved.slots, shape)
         layers = {self.labels[id(layer)] for layer in self._holders(param)} | {"", exported.LAYER}
         slots = {name: slot for name, slot in slots.items() if holder_of(name) in layers}
         if self.core is None:
             return slots
         own = {name: held for name, held in saved.slots.items() if is_plain_name(name)}
         if own or not saved.slots:
-            group = self._group_in_core(param, group)
+            group = self._groups[id(self.main)].get(param, group)
             slots |= self.core.declare(param, group, options, replace(saved, slots=own), shape)
         return slots
 
-    def _holders(self, param: Tensor) -> list[Any]:
-        if not hasattr(self, "_members"):
-            self._members = [
-                {id(p) for group in layer.param_groups for p in group["params"]}
-                for layer in self.layers
-            ]
-        pairs = zip(self.layers, self._members, strict=True)
-        return [layer for layer, members in pairs if id(param) in members]
+    def _index_groups(self) -> None:
+        for layer in self.layers:
+            self._groups[id(layer)] = {p: g for g in layer.param_groups for p in g["params"]}
 
-    def _group_in_core(self, param: Tensor, group: ParamGroup) -> ParamGroup:
-        groups = self.main.param_groups
-        if any(group is own for own in groups):
-            return group
-        return next(own for own in groups if any(param is other for other in own["params"]))
+    def _holders(self, param: Tensor) -> list[Any]:
+        return [layer for layer in self.layers if param in self._groups[id(layer)]]
+
+    def _group_in(self, layer: Any, param: Tensor) -> ParamGroup:
+        return self._groups[id(layer)][param]
 
     def is_frozen(self, param: Tensor) -> bool:
         return self.core.is_frozen(param) if self.core else super().is_frozen(param)
@@ -326,7 +331,7 @@ class InspectedAdapter(Adapter):
         holders = {self.labels[id(layer)]: layer for layer in self._holders(param)}
         if self.core:
             own = {name: value for name, value in state.items() if is_plain_name(name)}
-            self.core.put(param, self._group_in_core(param, group), own)
+            self.core.put(param, self._group_in(self.main, param), own)
             state = {name: value for name, value in state.items() if name not in own}
         for name, value in state.items():
             label, *place = place_of(name)
@@ -344,7 +349,6 @@ class InspectedAdapter(Adapter):
                 if self.core is None or any(map(is_plain_name, state)):
                     self._assign(param, group, state)
         self._own_keys, self._exported, self._put, self._first = {}, [], [], {}
-        vars(self).pop("_members", None)
         if self.core:
             self.core.finish()
 
@@ -356,6 +360,7 @@ class InspectedAdapter(Adapter):
         return not self._twin_labels() and len(self.facts.wrappers) == len(self.layers) - 1
 
     def regrouped(self) -> None:
+        self._index_groups()
         if self.core:
             self.core.regrouped()
 
@@ -366,6 +371,7 @@ def _is_copy_of(value: Any, param: Tensor) -> bool:
 
 
 def _overlapping(tensors: list[Tensor]) -> list[str]:
-    uses = Counter(address(tensor) for tensor in tensors if tensor.numel() > 1)
+    """Tensors that were never written to, such as a codebook, may as well be copies."""
+    uses = Counter(address(t) for t in tensors if t.numel() > 1 and t._version)
     shared = any(start and count > 1 for start, count in uses.items())
     return ["which of its tensors share memory"] if shared else []

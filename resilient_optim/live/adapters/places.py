@@ -84,14 +84,15 @@ def address(tensor: Tensor) -> int:
 
 def progress_in(holder: Any, until: type | None = None) -> dict[str, Any]:
     """The attributes that its methods assign, and the containers that were no argument."""
-    written, arguments = writes_of(type(holder), until).attributes, arguments_of(type(holder))
+    writes, arguments = writes_of(type(holder), until), arguments_of(type(holder))
     return {
         name: value
         for name, value in vars(holder).items()
         if name not in _NOT_STATE
+        and (until is None or name in writes.mentioned)
         and not name.startswith(("_optimizer_", "_resilient_optim", "_zero_grad", "_warned"))
         and (
-            name in written
+            name in writes.attributes
             or name == "state"
             or (_may_change(value) and (name.lstrip("_") not in arguments or _is_helper(value)))
         )

@@ -7,7 +7,7 @@ from typing import Any
 from ...algos.state_dicts.parsed import refusal
 from ...schema.plain import Tagged
 from ...tensors.portable import MAX_DEPTH, to_portable
-from .parsing.file_tensors import loaded
+from .parsing.file_tensors import FileTensor, loaded
 from .parsing.pickles import Opaque, TensorSubclass, objects
 
 
@@ -30,7 +30,8 @@ def as_plain(state_dict: dict[Any, Any], source: str, notes: list[str]) -> dict[
             return Tagged("subclass", [kind, value.shape, dtype, to_portable(held, kind), None])
         is_object = isinstance(value, Opaque) and isinstance(value.state, dict)
         if is_object and not (value.args or value.entries or value.is_code):
-            return Tagged("object", [kind, to_portable(plain(value.state, where, depth + 1), kind)])
+            held = {k: _laid_out(v) for k, v in plain(value.state, where, depth + 1).items()}
+            return Tagged("object", [kind, to_portable(held, kind)])
         raise refusal(source, f"keeps {where!r} as a pickled {kind}, which is not supported.")
 
     def without_objects(members: dict[Any, Any], title: str) -> dict[Any, Any]:
@@ -45,3 +46,13 @@ def as_plain(state_dict: dict[Any, Any], source: str, notes: list[str]) -> dict[
     rest = {key: value for key, value in state_dict.items() if key not in ("state", "param_groups")}
     state = plain(state_dict.get("state", {}), "state")
     return without_objects(rest, "") | {"state": state, "param_groups": groups}
+
+
+def _laid_out(value: Any) -> Any:
+    """A transposed matrix stays one, since its products round accordingly."""
+    if not isinstance(value, FileTensor):
+        return value
+    order = sorted(range(len(value.shape)), key=value.stride.__getitem__, reverse=True)
+    shape, stride = ([sizes[axis] for axis in order] for sizes in (value.shape, value.stride))
+    base = FileTensor(value.blob, value.dtype, shape, stride, value.offset)
+    return value if order == sorted(order) else Tagged("permuted", [base, order])

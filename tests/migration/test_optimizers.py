@@ -1,0 +1,69 @@
+"""Optimizers are matched by their parameters, and groups that they made themselves may change."""
+
+import pytest
+import torch
+from torch import nn
+
+import resilient_optim as ro
+from tests.others import assert_go_on_alike, fit, net, strict
+from tests.support import assert_same, shake, state_of
+
+pytestmark = strict
+
+
+def one(model, kind):
+    return kind(model.named_parameters())
+
+
+def each(model, kind):
+    return {name: kind([(name, param)]) for name, param in model.named_parameters()}
+
+
+def halves(model, kind, keys="ab"):
+    layers = (layer.named_parameters(name) for name, layer in model.named_children())
+    return dict(zip(keys, map(kind, layers), strict=True))
+
+
+def swapped(model, kind):
+    return halves(model, kind, "ba")
+
+
+@pytest.mark.parametrize("kind", [ro.Adam8bit, torch.optim.AdamW])
+@pytest.mark.parametrize(
+    ("old", "new"), [(each, one), (one, each), (each, halves), (halves, swapped)]
+)
+def test_any_division_into_optimizers_loads_into_any_other(kind, old, new, tmp_path):
+    fit(first := net(), optimizer := old(first, kind))
+    ro.save(tmp_path, optimizer, first)
+    other = new(second := net(1), kind)
+    assert ro.load(tmp_path, other, second).counts() == {"kept": 4}
+    assert_go_on_alike((first, optimizer), (second, other))
+
+
+def test_a_scheduler_follows_into_one_optimizer(tmp_path):
+    optimizers = halves(first := net(), ro.AdamW)
+    schedulers = [torch.optim.lr_scheduler.ExponentialLR(o, 0.5) for o in optimizers.values()]
+    fit(first, optimizers)
+    for scheduler in schedulers:
+        scheduler.step()
+    ro.save(tmp_path, optimizers, first, extras={"scheduler": schedulers[0]})
+    model = net(1)
+    optimizer = ro.AdamW([{"params": layer.parameters()} for layer in model])
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    ro.load(tmp_path, optimizer, model, extras={"scheduler": scheduler})
+    assert [group["lr"] for group in optimizer.param_groups] == [5e-4, 5e-4]
+
+
+def test_trion_follows_a_new_head(tmp_path):
+    model = nn.Sequential(*(nn.Linear(32, 32) for _ in range(3)))
+    shake(model, optimizer := ro.Trion(model, rank=4))
+    ro.save(tmp_path, optimizer, model)
+    before = state_of(optimizer)
+    assert "exp_avg" in before["2.weight"]
+    longer = ro.Trion(model.append(nn.Linear(32, 8)), rank=4)
+    with pytest.warns(ro.ResilientOptimWarning) as caught:
+        ro.load(tmp_path, longer, model, migrate=True)
+    assert "2.weight now has the options of a group with another use_muon" in str(caught[0].message)
+    assert [(g["use_muon"], g["lr"]) for g in longer.param_groups] == [(True, 0.02), (False, 3e-4)]
+    assert_same(state_of(longer)["1.weight"], before["1.weight"])
+    assert "momentum_buffer" in state_of(longer)["2.weight"]
