@@ -99,7 +99,6 @@ declare(
     _came,
     moments=(2,),
     scaling="norm",
-    derivable=False,
     marks=("clip_threshold", "betas", "eps"),
     form=InFloat32(),
 )

@@ -135,14 +135,14 @@ def _declare_all() -> None:
     for name in (f"{paged}{{}}{bits}" for paged in ("", "Paged") for bits in ("", "8bit", "32bit")):
         for kind in ("Adam", "AdamW"):
             cls = f"bitsandbytes.optim.{kind.lower()}.{name.format(kind)}"
-            declare(cls, _adam, moments=(1, 2), family="adam", form=form)
+            declare(cls, _adam, moments=(1, 2), derivable=True, family="adam", form=form)
         cls, lion = f"bitsandbytes.optim.lion.{name.format('Lion')}", Bitsandbytes("exp_avg")
-        declare(cls, _lion, moments=(1,), scaling="sign", family="Lion", form=lion)
+        declare(cls, _lion, moments=(1,), scaling="sign", derivable=True, family="Lion", form=lion)
     for suffix, bits in (("8bit", 8), ("4bit", 4), ("Fp8", None)):
         for kind in ("Adam", "AdamW"):
             codes = Torchao(bits, decoupled_weight_decay=kind == "AdamW", maximize=False)
             cls = f"torchao.optim.adam.{kind}{suffix}"
-            declare(cls, adam, moments=(1, 2), family="adam", form=codes)
+            declare(cls, adam, moments=(1, 2), derivable=True, family="adam", form=codes)
 
 
 _declare_all()

@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from ..schema.errors import InvalidArgumentError
-from ..schema.facts import SCALINGS, Facts
+from ..schema.facts import SCALINGS, UNDECLARED, Facts
 from ..schema.slots import Shape, Slot
 from .form import Form
 
@@ -17,8 +17,6 @@ Options = Mapping[str, Any]
 SlotsOf = Callable[[Shape, Options], Mapping[str, Slot]]
 
 _PACKAGE = __name__.partition(".")[0]
-UNDECLARED = "undeclared:"
-"""How the family of a class with no declaration begins."""
 _SHIPPED = {
     "torch": "torch_optim",
     "transformers": "torch_optim",
@@ -66,7 +64,7 @@ def declare(
     counter: str = "",
     moments: Iterable[int] = (),
     scaling: str = "sqrt",
-    derivable: bool = True,
+    derivable: bool = False,
     flat: Iterable[str] = (),
     train_mode: str = "",
     joint: bool = False,
@@ -89,7 +87,7 @@ def declare(
             converts to another optimizer's through these.
         scaling: what a step is divided by, for `--stats`: the `"sqrt"` or `"cbrt"` of the second
             moment, its own size (`"sign"`), or a `"norm"` or other factor that no slot holds.
-        derivable: False if its state does not follow from the moments, so none converts to it.
+        derivable: `slots` is all its state, which follows from the moments: others convert to it.
         flat: the slots that it keeps flattened. Declare those in the parameter's shape.
         train_mode: of a schedule-free optimizer, the group key that is true while the weights lie
             between their average and the `WEIGHTS` slot. Its `decay` is the average's share.
@@ -126,7 +124,7 @@ def declare(
     by_name(name)  # so that a shipped declaration comes first, and is replaced
     _DECLARED[name] = Declaration(
         name,
-        family or name.rpartition(".")[2],
+        family or f"{name.partition('.')[0]}.{name.rpartition('.')[2]}",
         slots if callable(slots) else lambda shape, group: slots or {},
         facts,
         form or Form(),

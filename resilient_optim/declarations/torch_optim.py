@@ -104,7 +104,8 @@ def _rprop(shape: Shape, group: Options) -> dict[str, Slot]:
 
 
 def _declare(name: str, slots: SlotsOf | dict[str, Slot], marks: str = "", **facts: Any) -> None:
-    facts = {"family": name.lower()} | facts
+    facts.setdefault("family", name.lower())
+    facts.setdefault("derivable", True)
     declare(f"torch.optim.{name}", slots, marks=marks.split(), form=InWeightsDtype(), **facts)
 
 
@@ -150,6 +151,7 @@ declare(
     _transformers_adafactor,
     moments=(2,),
     scaling="norm",
+    derivable=True,
     family="transformers_adafactor",
     marks=("decay_rate", "relative_step"),
     form=InFloat32(),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -20,9 +20,10 @@ from ..migration.remap import remap
 from ..schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
 from ..schema.slots import PLAIN, ResolvedSlot, Shape, part_key
 from ..schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, TensorRef
-from ..tensors.portable import from_portable, to_portable
+from ..tensors.portable import from_portable, in_memory, to_portable
 from ..tensors.refs import dtype_name
 from ..tensors.regions import Region, distributed_like, is_distributed
+from .adapters.base import Adapter
 from .adapters.choosing import adapt, unwrap
 from .adapters.places import is_optimizer
 from .model import LiveModel, shape_of
@@ -44,13 +45,21 @@ class Installation(NamedTuple):
 class LiveOptimizer:
     """An optimizer without its framework's wrappers, with a name for each parameter."""
 
-    def __init__(self, key: str, optimizer: Optimizer, model: LiveModel | None) -> None:
+    def __init__(
+        self,
+        key: str,
+        optimizer: Optimizer,
+        model: LiveModel | None,
+        adapt: Callable[[Any], Adapter] = adapt,
+    ) -> None:
         self.key, self.model = key, model
         self.optimizer: Any = unwrap(optimizer)
-        if isinstance(self.optimizer, Optimizer) and not is_optimizer(self.optimizer):
+        groups = getattr(self.optimizer, "param_groups", ())
+        listed = groups and not any(isinstance(group["params"], Tensor) for group in groups)
+        if not listed and (groups or isinstance(self.optimizer, Optimizer)):
             raise InvalidArgumentError(
-                f"{type(self.optimizer).__name__} has no param_groups, so its state cannot be "
-                "named. Pass the optimizer inside it, or save its state_dict() among the extras."
+                f"{type(self.optimizer).__name__} does not list the model's parameters in "
+                "param_groups. Pass the optimizer inside it, and the rest among the extras."
             )
         if not is_optimizer(self.optimizer):
             raise InvalidArgumentError(
@@ -159,14 +168,18 @@ class LiveOptimizer:
     # Installing
 
     def backup(self) -> Installation:
-        """What puts the optimizer back as it is. An installation changes no state in place."""
+        """What puts the optimizer back as it is. Only shared state is refilled in place."""
         state = self.capture()
+        state.shared = in_memory(state.shared)
         return Installation(state, [from_portable(group.options) for group in state.groups])
 
     def install(self, installation: Installation) -> None:
         """Replace all state, and update each group."""
         (state, updates), optimizer = installation, self.optimizer
         self.adapter.set_options(updates)
+        for group, planned in zip(self.adapter.groups, state.groups, strict=True):
+            for key in group.keys() & set(state.facts.progress) - planned.options.keys():
+                self.adapter.forget(group, key)
         self.adapter.clear(state.shared)
         parking = Parking()
         for name, held in state.params.items():

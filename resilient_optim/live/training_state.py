@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,8 @@ from ..migration.remap import step_of
 from ..schema.errors import InvalidArgumentError
 from ..schema.snapshot import SOLE, Extra, OptimizerState, Snapshot, Weight
 from ..tensors.portable import to_portable
-from .adapters.choosing import unwrap
+from .adapters.base import Adapter
+from .adapters.choosing import adapt, unwrap
 from .extras import Generators, accessor, optimizer_of
 from .model import LiveModel, Model, as_module, describe_weight
 from .optimizer import LiveOptimizer
@@ -43,10 +44,13 @@ class TrainingState:
         optimizer: Optimizers,
         model: Model | None = None,
         extras: Mapping[str, Any] | None = None,
+        adapt: Callable[[Any], Adapter] = adapt,
     ) -> None:
         self.module = None if model is None else as_module(model)
         self.model = None if self.module is None else LiveModel(self.module)
-        self.optimizers = {k: LiveOptimizer(k, o, self.model) for k, o in by_key(optimizer).items()}
+        self.optimizers = {
+            k: LiveOptimizer(k, o, self.model, adapt) for k, o in by_key(optimizer).items()
+        }
         self.extras = {} if extras is None else extras
         if not isinstance(self.extras, Mapping) or not all(isinstance(k, str) for k in self.extras):
             raise InvalidArgumentError("extras must be a dict by name: {'scheduler': scheduler}.")

@@ -178,11 +178,12 @@ def start_new_groups(plans: Sequence[GroupPlan], facts: Facts, kinds: OptionKind
     own = set(facts.per_group)
     if kinds.mentioned is not None:
         own |= {key for key, value in reached.items() if type(simplify(value)) is int}
+        own -= set(PROGRESS)
     reached = {key: value for key, value in reached.items() if key not in own}
     for plan in (plan for plan in plans if plan.source is None and reached):
         plan.updates |= reached
         plan.options |= reached
-        if kinds.mentioned is not None:
+        if kinds.mentioned is not None and reached.keys() - PROGRESS:
             plan.warnings.append(
                 f"A new group takes over {first_few(reached)} from the others, which is a guess. "
                 "resilient_optim.declare(..., progress=..., per_group=...) settles it."

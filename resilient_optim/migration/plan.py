@@ -5,13 +5,14 @@ Planning changes nothing. Its result refers to the saved tensors lazily, and inc
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from ..containers.coding import check_layout
 from ..schema.errors import InvalidArgumentError, MismatchError
-from ..schema.facts import Facts
+from ..schema.facts import UNDECLARED, Facts
 from ..schema.plain import simplify
 from ..schema.slots import ResolvedSlot, Shape
 from ..schema.snapshot import Group, OptimizerState, ParamState, Snapshot, Weight
@@ -42,6 +43,9 @@ from .report_builder import ReportBuilder, amended
 from .rules import Rules
 from .weights import KEEP_CHANGED, WeightPolicy, plan_weights, report_overwritten
 
+BY_RANK = "resilient_optim ranks"
+"""The key in `shared` of each rank's options and shared state, where those differed."""
+
 
 @dataclass
 class Arrival:
@@ -54,6 +58,8 @@ class Arrival:
     edited: Mapping[str, tuple[str, ...]]
     """The saved names behind each parameter that is new, or whose entries are not the same."""
     warnings: list[str]
+    is_live: bool
+    """It is the optimizer's own, as in `rebind`."""
 
 
 class Receiver(Protocol):
@@ -172,6 +178,13 @@ class Planner:
             saved = joined.get(key) or replace(live, groups=[], params={})
             groups[key], optimizers[key] = _OptimizerPlanner(self, key, saved, live).run()
             self._check_joined(origins.get(key, []), groups[key])
+        for key, uses in Counter(k for keys in origins.values() for k in keys).items():
+            facts = self.saved.optimizers[key].facts
+            if uses > 1 and (common := sorted({*facts.progress} - {*facts.per_group, *PROGRESS})):
+                self.report.warnings.append(
+                    f"{self.saved.optimizers[key].name} learnt {first_few(common)} from all its "
+                    f"parameters together. Each of the {uses} optimizers goes on from those alone."
+                )
         for key in self.saved.optimizers.keys() - {k for keys in origins.values() for k in keys}:
             names = [
                 name for name, state in self.saved.optimizers[key].params.items() if state.slots
@@ -292,8 +305,13 @@ class _OptimizerPlanner:
             [self._unchanged_source(name) for name in group.params] for group in live.groups
         ]
         edited = {n: self._sources(n) for n in live.params if not self._unchanged_source(n)}
-        arrival = Arrival(saved, planner.policy, self.in_order, edited, self.report.warnings)
+        warnings, is_live = self.report.warnings, planner.matching.is_live
+        arrival = Arrival(saved, planner.policy, self.in_order, edited, warnings, is_live)
         self.saved = receiver.accept(arrival) if receiver else saved
+        if receiver and BY_RANK in self.saved.shared:
+            shared = {k: v for k, v in self.saved.shared.items() if k != BY_RANK}
+            self.saved = replace(self.saved, shared=shared)
+            warnings.append(f"The progress of {saved.name} differed by rank, and is the first's.")
         self.converting = self.saved.family != live.family
 
     def _unchanged_source(self, name: str) -> str | None:
@@ -327,7 +345,8 @@ class _OptimizerPlanner:
     def _check_fresh(self, plans: list[GroupPlan], params: dict[str, ParamState]) -> None:
         """Empty averages under a group's old step count get no bias correction."""
         facts = self.live.facts
-        if self.kinds.mentioned is None and not (facts.counter and 2 in facts.moments):
+        unknown = self.kinds.mentioned is not None and self.live.family.startswith(UNDECLARED)
+        if not unknown and not (facts.counter and 2 in facts.moments):
             return
         counted = (
             group.params
@@ -402,6 +421,9 @@ class _OptimizerPlanner:
                 facts,
                 OptionKinds() if self.converting else self.kinds,
             )
+            if plan.source is not None and self.saved.name == self.live.name:  # as in a rollback
+                later = {*facts.progress} - {*PROGRESS} - saved[plan.source].options.keys()
+                plan.options = {k: v for k, v in plan.options.items() if k not in later}
             self.report.hyperparameters += plan.changes
             planner.conflicts += plan.conflicts
             plans.append(plan)

@@ -7,6 +7,8 @@ from typing import Any
 
 from .records import count, expect
 
+UNDECLARED = "undeclared:"
+"""How the family of a class with no declaration begins."""
 SCALINGS = ("sqrt", "cbrt", "sign", "norm")
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from enum import Enum
+from inspect import ismemberdescriptor
 from types import SimpleNamespace
 from typing import Any
 
@@ -20,7 +21,7 @@ from ..schema.text import printable
 from .regions import is_distributed
 
 _BEHAVIOUR = (
-    *("__del__", "__call__", "__getattr__", "__getattribute__", "__new__", "__slots__"),
+    *("__del__", "__call__", "__getattr__", "__getattribute__", "__new__"),
     *("__reduce__", "__reduce_ex__", "__setstate__"),
 )
 """A class with one of these is more than its attributes, or acts when it is only looked at."""
@@ -51,7 +52,8 @@ def _is_plain(kind: type) -> bool:
     if kind is SimpleNamespace:
         return True
     own = (name for base in kind.__mro__[:-1] if base.__module__ != "abc" for name in vars(base))
-    if not set(own).isdisjoint(_BEHAVIOUR):
+    is_record = kind.__base__ is tuple and hasattr(kind, "_fields")
+    if not is_record and not set(own).isdisjoint(_BEHAVIOUR):
         return False
     packages = {k.__module__.partition(".")[0] for k in _descendants(torch.optim.Optimizer)}
     return kind.__module__.partition(".")[0] in packages - {"torch", "resilient_optim"}
@@ -80,7 +82,12 @@ def taken_apart(value: Any) -> tuple[str, list[Any]] | None:
         wraps = kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
         data = None if wraps else value.as_subclass(Tensor)
         return "subclass", [name, tuple(value.shape), value.dtype, vars(value), data]
-    return ("object", [name, vars(value)]) if _is_plain(kind) else None
+    if not _is_plain(kind):
+        return None
+    slots = (n for base in kind.__mro__ for n, m in vars(base).items() if ismemberdescriptor(m))
+    names = {*getattr(kind, "_fields", ()), *slots} - {"__dict__"}
+    held = {field: getattr(value, field) for field in sorted(names) if hasattr(value, field)}
+    return "object", [name, held | getattr(value, "__dict__", {})]
 
 
 def _class(name: str, allowed: Callable[[type], bool]) -> Any:
@@ -95,8 +102,14 @@ def _class(name: str, allowed: Callable[[type], bool]) -> Any:
 
 def _object(name: str, attributes: dict[str, Any]) -> Any:
     kind = _class(name, _is_plain)
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, [attributes[field] for field in kind._fields])
     made = kind.__new__(kind)
-    vars(made).update(attributes)
+    for field, value in attributes.items():
+        if ismemberdescriptor(slot := getattr(kind, field, None)):
+            slot.__set__(made, value)
+        else:
+            vars(made)[field] = value
     return made
 
 

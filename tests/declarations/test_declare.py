@@ -110,3 +110,10 @@ def test_a_custom_optimizer_converts_both_ways(tmp_path):
     wanted = state_of(optimizer, model)["0.weight"]["square_avg"]
     assert_same(ro.read_state(tmp_path / "b")["0.weight"]["exp_avg_sq"], wanted)
     assert_same(ro.read_state(tmp_path / "c")["0.weight"]["square_avg"], wanted)
+
+
+def test_nothing_converts_to_a_class_whose_slots_may_not_be_all(tmp_path):
+    ro.declare("pytorch_optimizer.PAdam", adam, moments=(1, 2))
+    saved(tmp_path, torch.optim.AdamW)
+    with pytest.raises(ro.MismatchError, match="does not follow from averages"):
+        loaded(tmp_path, PADAM, migrate=True)

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import resilient_optim as ro
-from tests.others import assert_go_on_alike, fit, net, strict
+from tests.others import assert_go_on_alike, fit, library, net, strict
 from tests.support import assert_same, shake, state_of
 
 pytestmark = strict
@@ -67,3 +67,12 @@ def test_trion_follows_a_new_head(tmp_path):
     assert [(g["use_muon"], g["lr"]) for g in longer.param_groups] == [(True, 0.02), (False, 3e-4)]
     assert_same(state_of(longer)["1.weight"], before["1.weight"])
     assert "momentum_buffer" in state_of(longer)["2.weight"]
+
+
+@pytest.mark.parametrize(("old", "new"), [(each, one), (one, each)])
+def test_a_step_size_that_is_split_or_joined_draws_a_warning(old, new, tmp_path):
+    kind = library("prodigyopt.Prodigy", d0=1e-3)
+    fit(model := net(), optimizer := old(model, kind), range(10))
+    ro.save(tmp_path, optimizer, model)
+    with pytest.warns(ro.ResilientOptimWarning, match="parameters together|progress differs"):
+        ro.load(tmp_path, new(model, kind), model)

@@ -22,6 +22,7 @@ OTHERS = {
     "optimi.AdamW": (1, {"lr": 1e-2}),
     "pytorch_optimizer.Lookahead": (1, {"k": 3}),
     "pytorch_optimizer.Ranger21": (1, {"num_iterations": 20, "lookahead_merge_time": 3}),
+    "resilient_optim.AdamW8bit": (2, {"min_8bit_size": 256}),
     "galore_torch.GaLoreAdamW": (2, {"no_deprecation_warning": True}),
 }
 """The first version that could store each, and its arguments."""

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from ...live.adapters.base import HEADER
+from ...live.adapters.own import OwnAdapter
 from ...live.interrupts import whole_load
 from ...live.optimizer import LiveOptimizer
 from ...live.restore import restore
@@ -36,7 +37,7 @@ def export_state_dict(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def _add_headers(optimizer: Any, packed: dict[str, Any]) -> None:
-    training = TrainingState(optimizer)
+    training = TrainingState(optimizer, adapt=OwnAdapter)
     snapshot = training.capture_optimizers()
     state = snapshot.optimizers[SOLE]
     more = {
@@ -68,14 +69,14 @@ def import_state_dict(
     state_dict = dict(state_dict)
     for hook in optimizer._optimizer_load_state_dict_pre_hooks.values():
         state_dict = hook(optimizer, state_dict) or state_dict
-    training = TrainingState(optimizer)
+    training = TrainingState(optimizer, adapt=OwnAdapter)
     live = training.optimizers[SOLE]
     with well_formed(
         "This is not an optimizer's state_dict ({}). It should hold 'state' and 'param_groups'. "
         "Nothing was changed."
     ):
         parsed = parse(state_dict | {"state": state_dict["state"]}, "The state_dict")
-        saved = _snapshot(parsed, live)
+        saved = _snapshot(parsed, training)
     warn(*saved.notes, *saved.warnings)
     saved.warnings = []
     with whole_load():
@@ -87,18 +88,18 @@ def import_state_dict(
     return report
 
 
-def _snapshot(parsed: ParsedOptimizer, live: LiveOptimizer) -> Snapshot:
-    outline = live.outline()
+def _snapshot(parsed: ParsedOptimizer, training: TrainingState) -> Snapshot:
+    live, target = training.optimizers[SOLE], training.target().snapshot
     names = [entry.name for entry in parsed.entries]
     for entry in parsed.entries if len(set(names)) < len(names) else ():
         entry.name = None
-    identify.recognise(parsed, Snapshot({SOLE: outline}), lazily=True)
+    identify.recognise(parsed, target, lazily=True)
     if parsed.family != live.family and not any(entry.weight for entry in parsed.entries):
         _adopt_namesakes(parsed, live)
     known = {}
-    if not (parsed.named and live.named) and len(names) == len(outline.params):
+    if not (parsed.named and live.named) and len(names) == len(live.members):
         known = dict(zip(parsed.names, live.members, strict=True))
-    shapes = TrainingState(live.optimizer).target().snapshot.weights
+    shapes = target.weights
     hints = {n: shapes[known.get(n, n)] for n in parsed.names if known.get(n, n) in shapes}
     snapshot = Snapshot({SOLE: parsed.as_state(hints)}, source=parsed.source, notes=parsed.notes)
     for name, entry in zip(parsed.names, parsed.entries, strict=True):

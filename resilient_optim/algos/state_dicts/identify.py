@@ -30,7 +30,11 @@ _NOT_ADAM = ("trust_clip", "always_adapt", "max_grad_norm", "delta", "wd_ratio",
 
 def recognise(saved: ParsedOptimizer, live: Snapshot | None, *, lazily: bool = False) -> None:
     """Set the name and family, rename slots and options, and work out the parameters' shapes."""
-    if not (header.recognise(saved, lazily=lazily) or _of_live_class(saved, live)):
+    is_ours = header.recognise(saved, lazily=lazily)
+    fitting = (state for state in (live.optimizers.values() if live else ()) if _fits(saved, state))
+    if (state := next(fitting, None)) and (not is_ours or state.family == saved.family):
+        _take_for(state, saved, described=is_ours)
+    elif not is_ours:
         _by_content(saved, live)
     if saved.beside:
         saved.notes.append(
@@ -39,17 +43,19 @@ def recognise(saved: ParsedOptimizer, live: Snapshot | None, *, lazily: bool = F
         )
 
 
-def _of_live_class(saved: ParsedOptimizer, live: Snapshot | None) -> bool:
-    """Take it to be of another library's live optimizer if it has the same options."""
-    fitting = (state for state in (live.optimizers.values() if live else ()) if _fits(saved, state))
-    if (state := next(fitting, None)) is None:
-        return False
-    _declare(saved, by_family(state.family) or NOTHING)
+def _take_for(state: OptimizerState, saved: ParsedOptimizer, *, described: bool) -> None:
+    """Take it to be of another library's live optimizer, which has the same options."""
+    if not described:
+        _declare(saved, by_family(state.family) or NOTHING)
+    if state.family.startswith(UNDECLARED) and len(state.params) == len(saved.entries):
+        for entry, param in zip(saved.entries, state.params.values(), strict=True):
+            guess, shape = entry.shape or (), param.shape or ()
+            if len(guess) < len(shape) and set(guess) <= set(shape):  # rows and columns
+                entry.shape = None
     saved.name, saved.family, saved.facts = state.name, state.family, state.facts
     if state.family.startswith(UNDECLARED) or state.facts.wrappers:
         own = to_portable(saved.beside, saved.source, objects=True)
         saved.shared, saved.beside = saved.shared | {OWN_KEYS: own, FROM_STATE_DICT: True}, {}
-    return True
 
 
 def _fits(saved: ParsedOptimizer, live: OptimizerState) -> bool:

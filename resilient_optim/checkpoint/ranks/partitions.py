@@ -10,6 +10,7 @@ import torch
 
 from ...live.placement import with_owner
 from ...live.training_state import PARTITIONED
+from ...migration.plan import BY_RANK
 from ...schema.plain import from_json, to_json
 from ...schema.records import slot_from_json, slot_to_json
 from ...schema.snapshot import SlotState, Snapshot, TensorRef
@@ -35,20 +36,38 @@ def own_partition(snapshot: Snapshot, rank: int) -> list[Any]:
         small = {} if held.slot.shape else held.parts
         return [slot_to_json(held.slot), to_json([small, held.value], _inline)]
 
+    optimizers = {key: snapshot.optimizers[key] for key in snapshot.metadata.get(PARTITIONED, ())}
     return [
-        [key, name, rank, {slot: record(held) for slot, held in state.slots.items()}]
-        for key in snapshot.metadata.get(PARTITIONED, ())
-        for name, state in snapshot.optimizers[key].params.items()
-        if state.slots
+        {
+            "key": key,
+            "rank": rank,
+            "rest": to_json([[group.options for group in state.groups], state.shared], _inline),
+            "params": {
+                name: {slot: record(held) for slot, held in param.slots.items()}
+                for name, param in state.params.items()
+            },
+        }
+        for key, state in optimizers.items()
     ]
 
 
 def with_partitions(snapshot: Snapshot, partitions: list[Any], rank: int) -> Snapshot:
     """The snapshot with every rank's slots, each marked as that rank's to write."""
-    for key, name, owner, records in partitions:
-        state = snapshot.optimizers[key].params[name]
-        for slot, (declaration, values) in records.items() if owner != rank else ():
-            state.slots[slot] = SlotState(slot_from_json(declaration), *from_json(values, _tensor))
-        state.slots = {slot: with_owner(held, owner) for slot, held in state.slots.items()}
+    for key in snapshot.metadata.get(PARTITIONED, ()):
+        optimizer, parts = snapshot.optimizers[key], [p for p in partitions if p["key"] == key]
+        for part in parts:
+            for name, records in part["params"].items():
+                slots = optimizer.params[name].slots
+                for slot, (declaration, values) in records.items():
+                    if part["rank"] != rank:
+                        slots[slot] = SlotState(
+                            slot_from_json(declaration), *from_json(values, _tensor)
+                        )
+                    slots[slot] = with_owner(slots[slot], part["rank"])
+        if any(part["rest"] != parts[0]["rest"] for part in parts):
+            rests = [from_json(part["rest"], _tensor) for part in parts]
+            for group, options in zip(optimizer.groups, rests[0][0], strict=True):
+                group.options = options
+            optimizer.shared = rests[0][1] | {BY_RANK: rests}
     metadata = {key: value for key, value in snapshot.metadata.items() if key != PARTITIONED}
     return replace(snapshot, metadata=metadata)

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 from ...migration.groups import undecided
 from ...migration.plan import Arrival
 from ...schema.errors import MismatchError
+from ...schema.plain import Tagged, simplify
 from ...schema.snapshot import OptimizerState, ParamState, TensorRef
-from ...tensors.portable import with_refs
-from .places import By, place_of, slot_name
+from .code import arguments_of
+from .places import By, looks_constant, place_of, slot_name
 
 _WEIGHTS_ALONE = "Nothing was changed. Take the weights alone, with resilient_optim.read_weights."
 
@@ -35,6 +35,13 @@ def moved(saved: OptimizerState, label: str) -> OptimizerState:
     return replace(saved, params={name: param(state) for name, state in saved.params.items()})
 
 
+def not_allocated(saved: OptimizerState) -> MismatchError:
+    return MismatchError(
+        f"{saved.name} allocates state when it is built, and so has none for a new parameter.",
+        advice="Nothing was changed. Save, build it anew, and load with migrate=True.",
+    )
+
+
 def left_out_inner(saved: OptimizerState) -> MismatchError:
     return MismatchError(
         f"The release that saved {saved.name} left out the optimizer inside it.",
@@ -42,23 +49,32 @@ def left_out_inner(saved: OptimizerState) -> MismatchError:
     )
 
 
-def without_arguments(
-    saved: dict[str, Any], live: dict[str, Any], arguments: Collection[str], arrival: Arrival
+def progress_of(
+    layer: Any, saved: dict[str, Any], live: dict[str, Any], arrival: Arrival
 ) -> dict[str, Any]:
-    """By layer, the attributes less those that a step assigns and the constructor takes too."""
-    kept = {}
-    for label, attributes in saved.items():
-        own = live.get(label, {})
-        both = [n for n in attributes if n in arguments and isinstance(own.get(n), int | float)]
-        kept[label] = {name: value for name, value in attributes.items() if name not in both}
-        if unsure := [name for name in both if attributes[name] != own[name]]:
-            arrival.warnings.append(undecided(unsure))
+    """A layer's saved attributes, less those that are options and should stay the live ones."""
+    kept, unsure = dict(saved), []
+    for name in saved.keys() & live.keys():
+        theirs, ours = saved[name], live[name]
+        if looks_constant(layer, name, ours):
+            if arrival.policy == "saved" and arrival.in_order:
+                continue
+            regrouped = isinstance(theirs, list) and len(theirs) != len(ours)
+            unsure += [] if regrouped or simplify(theirs) == simplify(ours) else [name]
+        elif arrival.policy == "current" and name in arguments_of(type(layer)):
+            if not isinstance(ours, int | float):
+                continue
+            unsure += [] if theirs == ours else [name]
+        else:
+            continue
+        del kept[name]
+    arrival.warnings += [undecided(sorted(unsure))] if unsure else []
     return kept
 
 
-def check_follows(saved: OptimizerState, arrival: Arrival, *, declared: bool) -> None:
+def check_follows(saved: OptimizerState, arrival: Arrival, *, declared: bool, groups: int) -> None:
     """Refuse an order or an edit that some of the state cannot follow."""
-    if not arrival.in_order and _is_positional(saved):
+    if not arrival.in_order and _is_positional(saved, groups):
         raise MismatchError(
             f"{saved.name} keeps some state by position, which cannot follow an edit or another "
             "order of the parameters.",
@@ -80,15 +96,26 @@ def check_follows(saved: OptimizerState, arrival: Arrival, *, declared: bool) ->
             )
 
 
-def _is_positional(saved: OptimizerState) -> bool:
-    """Whether a tensor that belongs to no parameter has the size of one, or of a group."""
+def _is_positional(saved: OptimizerState, groups: int) -> bool:
+    """Whether something that belongs to no parameter is as long as one, a group or all of them."""
     sizes = {name: math.prod(state.shape or ()) for name, state in saved.params.items()}
     totals = [sum(sizes[name] for name in group.params) for group in saved.groups]
-    shapes = {state.shape for state in saved.params.values()}
-    refs: list[TensorRef] = []
-    with_refs(saved.shared, refs.append)
-    return any(
-        size > 1 and (ref.shape in shapes or size in (*totals, sum(totals)))
-        for ref in refs
-        for size in [math.prod(ref.shape)]
-    )
+    counts = [len(group.params) for group in saved.groups]
+    lengths = {*totals, sum(totals), *counts, sum(counts)} - {0, 1}
+    shapes = {state.shape for name, state in saved.params.items() if sizes[name] > 1}
+    by_group = len(saved.groups) if groups != len(saved.groups) else None
+
+    def is_positional(value: Any) -> bool:
+        if isinstance(value, TensorRef):
+            return value.shape in shapes or math.prod(value.shape) in lengths
+        if isinstance(value, Tagged):
+            return is_positional(
+                tuple(value.payload) if type(value.payload) is list else value.payload
+            )
+        if isinstance(value, list) and len(value) in (*lengths, by_group):
+            return True
+        members = value.values() if isinstance(value, dict) else value
+        return isinstance(value, dict | list | tuple) and any(map(is_positional, members))
+
+    progress = (group.options.get(key) for group in saved.groups for key in saved.facts.progress)
+    return is_positional((saved.shared, *progress))

@@ -63,6 +63,11 @@ class Adapter(ABC):
     def set_options(self, updates: list[dict[str, Any]]) -> None:
         set_options(list(zip(self.groups, updates, strict=True)))
 
+    def forget(self, group: ParamGroup, key: str) -> None:
+        """Remove progress that a step has added to a group since the save."""
+        if key not in getattr(self.optimizer, "defaults", ()):
+            group.pop(key, None)
+
     @abstractmethod
     def read_params(self, labels: Labels) -> dict[Tensor, Held]:
         """Nothing is allocated or changed. `labels` name the parameters in an error."""
@@ -134,6 +139,10 @@ def set_options(updates: list[tuple[ParamGroup, dict[str, Any]]]) -> None:
     filled: dict[int, float] = {}
 
     def like(old: Any, new: Any) -> Any:
+        if type(new) is list and not isinstance(old, tuple):
+            return [like(None, member) for member in new]
+        if isinstance(new, Tensor) and new.numel() > 1 and (params := group["params"]):
+            return new.to(old.device if isinstance(old, Tensor) else params[0].device)
         number = isinstance(new, int | float) or (isinstance(new, Tensor) and new.numel() == 1)
         if isinstance(old, Tensor) and old.numel() == 1 and number:
             own = filled.setdefault(id(old), float(new)) == float(new)

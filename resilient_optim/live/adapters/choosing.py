@@ -7,6 +7,7 @@ from typing import Any
 
 from ...declarations.registry import by_class
 from .base import Adapter
+from .code import writes_of
 from .declared import DeclaredAdapter
 from .inspected import InspectedAdapter
 from .own import OwnAdapter, is_own
@@ -21,6 +22,10 @@ def _is_a(optimizer: Any, *names: str) -> bool:
     return any(kind.__name__ in names for kind in type(optimizer).__mro__)
 
 
+def _is_partitioned(optimizer: Any) -> bool:
+    return hasattr(optimizer, "consolidate_state_dict") and hasattr(optimizer, "world_size")
+
+
 def unwrap(optimizer: Any) -> Any:
     while _is_a(optimizer, *_FRAMEWORKS):
         optimizer = optimizer.optimizer
@@ -30,7 +35,7 @@ def unwrap(optimizer: Any) -> Any:
 def _inside(optimizer: Any) -> Iterator[Any]:
     """The optimizers among its attributes that step some of its parameters."""
     params = {id(param) for group in optimizer.param_groups for param in group["params"]}
-    is_leaf = is_own(type(optimizer)) or _is_a(optimizer, "ZeroRedundancyOptimizer")
+    is_leaf = is_own(type(optimizer)) or _is_partitioned(optimizer)
     for value in () if is_leaf else vars(optimizer).values():
         members = value.values() if isinstance(value, dict) else value
         for held in members if isinstance(value, dict | list | tuple) else [value]:
@@ -41,7 +46,7 @@ def _inside(optimizer: Any) -> Iterator[Any]:
 
 
 def adapt(optimizer: Any) -> Adapter:
-    if _is_a(optimizer, "ZeroRedundancyOptimizer"):
+    if _is_partitioned(optimizer):
         return PartitionedAdapter(optimizer, adapt)
     layers, leaves = [optimizer], []
     for layer in layers:
@@ -52,8 +57,14 @@ def adapt(optimizer: Any) -> Adapter:
     kind = type(main)
     core: Adapter | None = None
     until = None
-    if is_own(kind) or _is_a(main, "ZeroRedundancyOptimizer"):
-        core, until = OwnAdapter(main) if is_own(kind) else adapt(main), kind
+    if _is_partitioned(main):
+        core, until = adapt(main), kind
+    elif is_own(kind):
+        until = next(
+            base for base in kind.__mro__ if base.__module__.startswith("resilient_optim.")
+        )
+        writes = writes_of(kind, until)
+        core, until = OwnAdapter(main), until if writes.attributes | writes.changed else kind
     elif declaration := by_class(kind):
         core = DeclaredAdapter(main, declaration)
         until = next(base for base in reversed(kind.__mro__) if by_class(base) is declaration)

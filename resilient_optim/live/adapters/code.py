@@ -11,12 +11,26 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
+from itertools import accumulate, groupby
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple, TypeVar, cast
 
 from torch.optim import Optimizer
 
 _NOT_STEPPING = ("__init__", "__setstate__", "add_param_group", "load_state_dict", "state_dict")
+_CHANGES = {
+    *(
+        "STORE_SUBSCR",
+        "DELETE_SUBSCR",
+        "append",
+        "appendleft",
+        "extend",
+        "insert",
+        "pop",
+        "popleft",
+    ),
+    *("remove", "clear", "update", "setdefault", "add", "discard", "sort", "rotate"),
+}
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -28,6 +42,8 @@ class Writes(NamedTuple):
     keys: frozenset[str]
     """Those that are assigned, as in `group["k"] += 1`, in anything not named as state."""
     attributes: frozenset[str]
+    changed: frozenset[str]
+    """The attributes that are named in a line that may change a list or a dict in place."""
     mentioned: frozenset[str]
     """Every string in the code, and every attribute that it reads."""
 
@@ -90,6 +106,19 @@ def _assigned(code: CodeType) -> Iterator[str]:
             yield key.argval
 
 
+def _changed(code: CodeType) -> Iterator[str]:
+    steps = list(dis.get_instructions(code))
+    starts = {offset for offset, _ in dis.findlinestarts(code)}
+    lines = accumulate(step.offset in starts for step in steps)
+    for _, pairs in groupby(zip(lines, steps, strict=True), lambda pair: pair[0]):
+        line = [step for _, step in pairs]
+        names = [step.argval for step in line if step.opname in ("LOAD_ATTR", "LOAD_METHOD")]
+        operations = [step.opname for step in line]
+        aliased = operations[-2:] == ["LOAD_ATTR", "STORE_FAST"]
+        if aliased or not _CHANGES.isdisjoint((*names, *operations)):
+            yield from names
+
+
 @_remembered
 def writes_of(kind: type, until: type | None = None) -> Writes:
     """What the methods that `kind` adds to `until` write once it is built."""
@@ -103,6 +132,7 @@ def writes_of(kind: type, until: type | None = None) -> Writes:
     return Writes(
         frozenset(key for code in codes for key in _assigned(code)),
         frozenset(step.argval for step in steps if step.opname == "STORE_ATTR"),
+        frozenset(name for code in codes for name in _changed(code)),
         frozenset(v for c in codes for v in (*c.co_consts, *c.co_names) if isinstance(v, str)),
     )
 
@@ -121,7 +151,7 @@ def written_nearby(kind: type, until: type | None = None) -> frozenset[str]:
 @_remembered
 def allocates_when_built(kind: type) -> bool:
     """Whether its constructor touches `state`, so that its `step` may expect some to be there."""
-    methods = list(_methods(kind, None))
+    methods = [item for item in _methods(kind, None) if "step" not in item[0]]
     roots = [method for name, method in methods if name in ("__init__", "add_param_group")]
     steps = (step for code in _reached(roots, methods) for step in dis.get_instructions(code))
     return any(step.opname == "LOAD_ATTR" and step.argval == "state" for step in steps)

@@ -27,7 +27,10 @@ _TORCHS = ("state", "param_groups")
 
 
 def has_own_form(optimizer: Any) -> bool:
-    return getattr(type(optimizer), "state_dict", None) not in (None, Optimizer.state_dict)
+    method = getattr(type(optimizer), "state_dict", Optimizer.state_dict)
+    return method is not Optimizer.state_dict and not method.__module__.startswith(
+        "resilient_optim."
+    )
 
 
 def exported_name(key: Any) -> str:
@@ -50,7 +53,11 @@ def take_the_rest(
     optimizer: Any, survey: Survey, attributes: Mapping[str, Any], declared: Mapping[Tensor, Held]
 ) -> dict[Any, Any]:
     """Add the slots that the survey missed, and return whatever else it did."""
-    state_dict = _state_dict(optimizer)
+    try:
+        state_dict = _state_dict(optimizer)
+    except Exception as error:
+        survey.left_out.append(f"what its state_dict() has, which raised {error!r:.80}")
+        return {}
     if not state_dict:
         return {}
     inner = (state for layer in survey.layers for state in getattr(layer, "state", {}).values())
@@ -65,7 +72,9 @@ def take_the_rest(
             for tensor in tensors_in(_without_groups(value))
         )
 
+    names = {name.lstrip("_") for held in attributes.values() for name in held}
     params = _by_position(optimizer, state_dict)
+    loose: dict[Any, Any] = {}
     for key, state in state_dict.get("state", {}).items() if params else ():
         if key in params:
             param = params[key]
@@ -78,13 +87,15 @@ def take_the_rest(
                 f"The state_dict() of {type(optimizer).__name__} has state under {key!r} that is "
                 "neither a parameter's nor held by the optimizer. Nothing was saved."
             )
-    names = {name.lstrip("_") for held in attributes.values() for name in held}
+        elif key not in getattr(optimizer, "state", ()) and str(key).lstrip("_") not in names:
+            loose |= {} if any(True for _ in tensors_in(state)) else {key: state}
     own = {
         key: value
         for key, value in state_dict.items()
         if not (params and key in _TORCHS)
         and (is_missed(value) or not (key in names or _holds_state(value)))
     }
+    own |= {"state": loose} if loose else {}
     return dict(to_portable(own, "The optimizer's state_dict()", objects=True))
 
 
@@ -111,7 +122,7 @@ def to_load(
     optimizer: Any, saved: Mapping[Any, Any], arguments: Collection[str], arrival: Arrival
 ) -> dict[Any, Any]:
     """The saved keys that differ from the live ones, and that the policy loads."""
-    if not saved:
+    if not saved or arrival.is_live:
         return {}
     live = _state_dict(optimizer)
 

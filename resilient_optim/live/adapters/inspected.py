@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,49 +12,39 @@ from torch import Tensor
 
 from ...declarations.describing import describe
 from ...declarations.form import Holder
-from ...declarations.registry import NOTHING, UNDECLARED, by_class, class_name
-from ...migration.groups import OptionKinds
+from ...declarations.registry import NOTHING, UNDECLARED, class_name
 from ...migration.plan import Arrival
-from ...schema.errors import UnstorableValueError
 from ...schema.facts import Facts
 from ...schema.slots import ResolvedSlot, Shape, holder_of, is_plain_name
 from ...schema.snapshot import OptimizerState, ParamState, SlotState
 from ...schema.text import first_few
 from ...tensors.portable import from_portable
+from ...tensors.refs import MemoryRef
 from ...tensors.regions import is_distributed
 from . import exported
-from .admitting import check_follows, is_namesake, left_out_inner, moved, without_arguments
-from .base import STRUCTURE, Adapter, Contents, Held, Labels, ParamGroup, set_options
-from .code import allocates_when_built, arguments_of, writes_of, written_nearby
+from .admitting import check_follows, is_namesake, left_out_inner, moved, not_allocated, progress_of
+from .base import Adapter, Contents, Held, Labels, ParamGroup
+from .code import allocates_when_built, writes_of
 from .declared import as_saved, is_relative, placed
-from .places import Survey, address, assign, place_of, progress_in
+from .nest import Nest
+from .places import Survey, address, assign, looks_constant, place_of, progress_in
 
 ATTRIBUTES = "resilient_optim attributes"
 """The key in `shared` of each layer's attributes."""
 _LEFT_OUT = "resilient_optim left out"
 
 
-class InspectedAdapter(Adapter):
-    """`layers` are the optimizer and those inside it. `core` is the adapter of the innermost one,
-    if there is only one such and it is declared. `until` is the declared class of that.
-    """
-
+class InspectedAdapter(Nest):
     def __init__(
         self, layers: Sequence[Any], main: Any, core: Adapter | None, until: type | None
     ) -> None:
-        super().__init__(layers[0])
-        self.layers, self.main, self.core, self._until = layers, main, core, until
-        self.labels = {id(layer): "" if layer is main else type(layer).__name__ for layer in layers}
+        super().__init__(layers, main, core, until)
         wrappers = tuple(sorted({*self.labels.values()} - {""}))
         self.name = class_name(type(self.optimizer))
         if main is not self.optimizer:
             self.name += f"({core.name if core else class_name(type(main))})"
         self.family = core.family if core else f"{UNDECLARED}{type(main).__name__}"
         self.ndim, self.keeps_names = (core.ndim, core.keeps_names) if core else (None, False)
-        others = (layer for layer in layers if layer is not main)
-        self._declarations = {id(each): d for each in others if (d := by_class(type(each)))}
-        self._groups: dict[int, dict[Tensor, ParamGroup]] = {}
-        self._index_groups()
         self.is_partial = bool(core and core.is_partial)
         progress, self.kinds = self._sort_options()
         facts = core.facts if core else Facts()
@@ -67,91 +57,6 @@ class InspectedAdapter(Adapter):
         self._first: dict[Tensor, dict[str, Any]] = {}
         """What the constructor allocated, which stays where nothing was saved."""
         self._copies: list[tuple[Tensor, Tensor]] = []
-
-    def _known(self, layer: Any) -> type | None:
-        """The class of a layer's, if any, whose state a declaration accounts for."""
-        return self._until if layer is self.main else None
-
-    def _sort_options(self) -> tuple[list[str], OptionKinds]:
-        """A key that the code writes is progress, unless the constructor takes it."""
-        writes = [writes_of(type(layer), self._known(layer)) for layer in self.layers]
-        arguments = frozenset().union(*(arguments_of(type(layer)) for layer in self.layers))
-        written = {key for each in writes for key in each.keys}
-        mentioned = {key for each in writes for key in each.mentioned}
-        held = (item for group in self.groups for item in self.options(group).items())
-        changing = {key for key, value in held if isinstance(value, Tensor | list | dict)}
-        progress = (written | (changing & mentioned & self._from_code())) - arguments - {"params"}
-        nearby = {
-            k for layer in self.layers for k in written_nearby(type(layer), self._known(layer))
-        }
-        nearby -= {
-            *arguments,
-            *getattr(self.main, "defaults", ()),
-            *progress,
-            *STRUCTURE,
-            "initial_lr",
-        }
-        present = {key for group in self.groups for key in group}
-        progress |= nearby - present
-        progress |= {key for each in self._declarations.values() for key in each.facts.progress}
-        prefixes = [f"{label}/" for label in self._twin_labels()]
-        kinds = OptionKinds(
-            arguments,
-            fixed=self.core.kinds.fixed if self.core else frozenset(),
-            written=frozenset(written & arguments | nearby & present),
-            mentioned=frozenset(mentioned) if any(each.mentioned for each in writes) else None,
-            own_form=self.core is None and exported.has_own_form(self.optimizer),
-        )
-        return sorted(prefix + key for prefix in ("", *prefixes) for key in progress), kinds
-
-    def _from_code(self) -> set[str]:
-        """The group keys that no user put there: those that all groups have."""
-        return set.intersection(*(set(group) for group in self.groups)) if self.groups else set()
-
-    # Groups. An inner optimizer may have dicts of its own for them: their twins.
-
-    def _twins(self, group: ParamGroup) -> Iterator[tuple[str, ParamGroup]]:
-        outer, members = set(map(id, self.groups)), set(map(id, group["params"]))
-        for layer in self.layers[1:]:
-            for twin in layer.param_groups:
-                if id(twin) not in outer and not members.isdisjoint(map(id, twin["params"])):
-                    yield type(layer).__name__, twin
-
-    def _twin_labels(self) -> set[str]:
-        return {label for group in self.groups for label, _ in self._twins(group)}
-
-    def _options_of(self, group: ParamGroup) -> dict[str, Any]:
-        options = self.core.options(group) if self.core else Adapter.options(self, group)
-        return {key: value for key, value in options.items() if not self._is_cache(value)}
-
-    def _is_cache(self, value: Any) -> bool:
-        """Whether a value in a group is code, or points at parameters. It stays the live one."""
-        if isinstance(value, dict):
-            return any(map(self._is_cache, (*value, *value.values())))
-        if isinstance(value, list | tuple | set):
-            return any(map(self._is_cache, value))
-        return isinstance(value, torch.nn.Parameter) or callable(value)
-
-    def options(self, group: ParamGroup) -> dict[str, Any]:
-        options = self._options_of(group)
-        for label, twin in self._twins(group):
-            for key, value in self._options_of(twin).items():
-                if repr(options.setdefault(f"{label}/{key}", value)) != repr(value):
-                    raise UnstorableValueError(
-                        f"One group of {self.name} spans several of {label}'s, which differ in "
-                        f"{key!r}. Pass the inner optimizers instead, in a dict."
-                    )
-        return options
-
-    def set_options(self, updates: list[dict[str, Any]]) -> None:
-        targets = []
-        for group, options in zip(self.groups, updates, strict=True):
-            own = {k: v for k, v in options.items() if k not in self.kinds.fixed}
-            targets.append((group, {key: value for key, value in own.items() if "/" not in key}))
-            for label, twin in self._twins(group):
-                theirs = (k for k in own if k.startswith(f"{label}/"))
-                targets.append((twin, {key.partition("/")[2]: own[key] for key in theirs}))
-        set_options(targets)
 
     # Reading
 
@@ -191,7 +96,18 @@ class InspectedAdapter(Adapter):
                 if slot.shape == slots[name].slot.shape:
                     slots[name] = replace(slots[name], slot=slot)
             params[param] = shape, slots
-        left_out = survey.left_out + _overlapping(survey.tensors)
+        left_out, found = survey.left_out + _overlapping(survey.tensors), {*map(id, survey.tensors)}
+        for layer in self.layers:  # which parameter an attribute points at, and a parameter's own
+            written = writes_of(type(layer), self._known(layer)).attributes
+            left_out += [n for n in written if id(vars(layer).get(n)) in survey.params]
+            held = (item for param in survey.params.values() for item in vars(param).items())
+            left_out += sorted(
+                {
+                    n
+                    for n, v in held
+                    if n in written and isinstance(v, Tensor) and id(v) not in found
+                }
+            )
         more = {
             ATTRIBUTES: {label: held for label, held in attributes.items() if held},
             exported.OWN_KEYS: own_keys,
@@ -230,7 +146,8 @@ class InspectedAdapter(Adapter):
             return saved
         shared = dict(saved.shared)
         if shared.pop(exported.FROM_STATE_DICT, False) and self.kinds.own_form:
-            saved = moved(saved, exported.LAYER)
+            own = shared.pop(exported.OWN_KEYS, {}) | ({"state": shared} if shared else {})
+            saved, shared = moved(saved, exported.LAYER), {exported.OWN_KEYS: own}
         if left_out := shared.pop(_LEFT_OUT, None):
             arrival.warnings.append(
                 f"{saved.name} may not resume exactly: the checkpoint does not hold "
@@ -242,12 +159,36 @@ class InspectedAdapter(Adapter):
             self._options_in_attributes(),
             arrival,
         )
-        if arrival.policy == "current":
-            theirs, ours = shared.get(ATTRIBUTES, {}), self._survey()[1]
-            shared[ATTRIBUTES] = without_arguments(theirs, ours, self.kinds.arguments, arrival)
+        live = self._survey()[1]
+        theirs = shared.get(ATTRIBUTES, {})
+        shared[ATTRIBUTES] = {
+            label: progress_of(layer, theirs.get(label, {}), ours, arrival)
+            for (label, ours), layer in zip(live.items(), self.layers, strict=True)
+        }
         saved = replace(saved, shared=shared)
-        check_follows(saved, arrival, declared=self.core is not None)
+        checked = replace(saved, facts=self.facts)
+        check_follows(checked, arrival, declared=self.core is not None, groups=len(self.groups))
+        eager = [n for n in self.layers if allocates_when_built(type(n)) and not self._known(n)]
+        if arrival.is_live and arrival.edited and eager:
+            raise not_allocated(saved)
         return saved
+
+    def _allocated(self, survey: Survey, param: Tensor) -> dict[str, Any]:
+        """A parameter's slots that a constructor has put there, or that are lookups."""
+        layers = {self.labels[id(layer)]: layer for layer in self.layers}
+        tables: dict[Any, dict[str, Any]] = defaultdict(dict)
+        for name, value in survey.slots.get(param, {}).items():
+            tables[place_of(name)[:2]][name] = value
+        found: dict[str, Any] = {}
+        for (label, table), slots in tables.items():
+            if table != "state":
+                kept = looks_constant(layers[label], table, [*slots.values()])
+            else:  # what has been written to since is no first value
+                refs = (value for value in slots.values() if isinstance(value, MemoryRef))
+                is_fresh = all(ref.tensor._version < 2 for ref in refs)
+                kept = is_fresh and allocates_when_built(type(layers[label]))
+            found |= slots if kept else {}
+        return found
 
     def _options_in_attributes(self) -> set[str]:
         constant = (vars(layer).keys() - progress_in(layer).keys() for layer in self.layers)
@@ -276,16 +217,6 @@ class InspectedAdapter(Adapter):
             slots |= self.core.declare(param, group, options, replace(saved, slots=own), shape)
         return slots
 
-    def _index_groups(self) -> None:
-        for layer in self.layers:
-            self._groups[id(layer)] = {p: g for g in layer.param_groups for p in g["params"]}
-
-    def _holders(self, param: Tensor) -> list[Any]:
-        return [layer for layer in self.layers if param in self._groups[id(layer)]]
-
-    def _group_in(self, layer: Any, param: Tensor) -> ParamGroup:
-        return self._groups[id(layer)][param]
-
     def is_frozen(self, param: Tensor) -> bool:
         return self.core.is_frozen(param) if self.core else super().is_frozen(param)
 
@@ -300,11 +231,7 @@ class InspectedAdapter(Adapter):
     def clear(self, shared: dict[Any, Any]) -> None:
         survey, live = self._survey()
         self._own_keys, self._exported, self._put = shared.get(exported.OWN_KEYS, {}), [], []
-        eager = {self.labels[id(each)] for each in self.layers if allocates_when_built(type(each))}
-        self._first = {
-            param: {name: value for name, value in slots.items() if holder_of(name) in eager}
-            for param, slots in survey.slots.items()
-        }
+        self._first = {param: self._allocated(survey, param) for param in survey.slots}
         saved, device = shared.get(ATTRIBUTES, {}), next(self.members())[0].device
         rest = {k: v for k, v in shared.items() if k not in (ATTRIBUTES, exported.OWN_KEYS)}
         rest.pop(_LEFT_OUT, None)
@@ -318,9 +245,9 @@ class InspectedAdapter(Adapter):
             survey.set_attributes(layer, attributes, device)
 
     def put(self, param: Tensor, group: ParamGroup, state: dict[str, Any]) -> None:
-        layers = {holder_of(name) for name in state}
+        tables = {place_of(name)[:2] for name in state}
         first = self._first.get(param, {}).items()
-        fresh = {name: value for name, value in first if holder_of(name) not in layers}
+        fresh = {name: value for name, value in first if place_of(name)[:2] not in tables}
         fresh = from_portable(fresh, param.device)
         self._copies += [(value, param) for value in fresh.values() if _is_copy_of(value, param)]
         state = state | fresh
@@ -356,14 +283,6 @@ class InspectedAdapter(Adapter):
         while self._copies:
             Tensor.copy_(*self._copies.pop())
 
-    def can_regroup(self) -> bool:
-        return not self._twin_labels() and len(self.facts.wrappers) == len(self.layers) - 1
-
-    def regrouped(self) -> None:
-        self._index_groups()
-        if self.core:
-            self.core.regrouped()
-
 
 def _is_copy_of(value: Any, param: Tensor) -> bool:
     alike = type(value) is Tensor and value.shape == param.shape and not is_distributed(param)
@@ -372,6 +291,8 @@ def _is_copy_of(value: Any, param: Tensor) -> bool:
 
 def _overlapping(tensors: list[Tensor]) -> list[str]:
     """Tensors that were never written to, such as a codebook, may as well be copies."""
-    uses = Counter(address(t) for t in tensors if t.numel() > 1 and t._version)
-    shared = any(start and count > 1 for start, count in uses.items())
+    written = [(address(t), t) for t in tensors if t._version]
+    # Scalars are often cut from one vector, and then never written to again.
+    uses = Counter((at, t.storage_offset() if t.numel() == 1 else None) for at, t in written if at)
+    shared = any(count > 1 for count in uses.values())
     return ["which of its tensors share memory"] if shared else []

@@ -1,18 +1,19 @@
-"""torch's `ZeroRedundancyOptimizer`: each rank's inner optimizer has some of the parameters."""
+"""As in `ZeroRedundancyOptimizer`, each rank's inner optimizer has some of the parameters."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...migration.plan import Arrival
+from ...migration.plan import BY_RANK, Arrival
 from ...schema.errors import UnstorableValueError
 from ...schema.slots import ResolvedSlot, Shape
-from ...schema.snapshot import OptimizerState, ParamState
+from ...schema.snapshot import Group, OptimizerState, ParamState
 from .base import Adapter, Contents, Held, Labels, ParamGroup, set_options
 
 ELSEWHERE = -1
@@ -51,7 +52,12 @@ class PartitionedAdapter(Adapter):
         return Contents({p: params.get(p, (tuple(p.shape), {})) for p, _ in self.members()}, shared)
 
     def accept(self, arrival: Arrival) -> OptimizerState:
-        return self.inner.accept(arrival)
+        saved, ranks = arrival.saved, arrival.saved.shared.get(BY_RANK, ())
+        if arrival.in_order and len(ranks) == self.optimizer.world_size:
+            options, shared = ranks[self.optimizer.rank]
+            groups = [Group(g.params, own) for g, own in zip(saved.groups, options, strict=True)]
+            saved = replace(saved, groups=groups, shared=shared)
+        return self.inner.accept(replace(arrival, saved=saved))
 
     def declare(
         self, param: Tensor, group: ParamGroup, options: ParamGroup, saved: ParamState, shape: Shape

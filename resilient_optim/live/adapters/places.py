@@ -1,16 +1,19 @@
 """Find an undeclared optimizer's state wherever it keeps it, and put it back there.
 
 A *place* is the path from an optimizer to a value: an attribute, then keys. Where a key is a
-parameter, its `id` or its position, the value is a slot of that parameter, named by its place.
+parameter, its `id` or its address, the value is a slot of that parameter, named by its place.
 """
 
 from __future__ import annotations
 
 import ast
+import inspect
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import suppress
 from enum import Enum
+from functools import partial
+from types import ModuleType
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -20,7 +23,14 @@ from torch import Tensor, nn
 from ...schema.errors import UnstorableValueError
 from ...schema.plain import Tagged
 from ...schema.slots import is_plain_name
-from ...tensors.portable import MAX_DEPTH, STATE_OF, from_portable, state_to_portable, to_portable
+from ...tensors.portable import (
+    MAX_DEPTH,
+    STATE_OF,
+    from_portable,
+    state_to_portable,
+    to_portable,
+    with_refs,
+)
 from ...tensors.regions import local_of
 from ..extras import accessor
 from .code import arguments_of, writes_of
@@ -31,6 +41,7 @@ class By(Enum):
 
     TENSOR = "*"
     ID = "*id"
+    ADDRESS = "*data"
 
 
 Place = tuple[Any, ...]
@@ -94,14 +105,34 @@ def progress_in(holder: Any, until: type | None = None) -> dict[str, Any]:
         and (
             name in writes.attributes
             or name == "state"
-            or (_may_change(value) and (name.lstrip("_") not in arguments or _is_helper(value)))
+            or (
+                _may_change(value) and (name.lstrip("_") not in arguments or _acts_by_itself(value))
+            )
         )
     }
 
 
+def looks_constant(holder: Any, name: str, value: Any) -> bool:
+    """Whether an attribute, given as a portable value, is plain data that no method changes."""
+    writes = writes_of(type(holder))
+    refs: list[Any] = []
+    with_refs(value, refs.append)
+    plain = not refs and isinstance(value, list | set | dict)
+    return plain and name != "state" and name not in writes.attributes | writes.changed
+
+
+def _is_code(value: Any) -> bool:
+    return inspect.isroutine(value) or isinstance(value, type | partial | ModuleType)
+
+
 def _is_helper(value: Any) -> bool:
-    plain = isinstance(value, type | Tensor | Enum | dict) or callable(value)
+    plain = isinstance(value, Tensor | Enum | dict | nn.Module) or _is_code(value)
     return hasattr(value, "__dict__") and not plain
+
+
+def _acts_by_itself(value: Any) -> bool:
+    """Whether it may change though it was an argument, as a generator does."""
+    return _is_helper(value) or (accessor(value) is not None and not isinstance(value, nn.Module))
 
 
 def _may_change(value: Any) -> bool:
@@ -121,20 +152,25 @@ class Survey:
         self.left_out: list[str] = []
         self._structure = {id(item) for item in (*layers, *groups)} | self.params.keys()
         self._weights = set(map(address, self.params.values())) - {0}
+        self._numbers = {_key(by, p): (p, by) for p in self.params.values() for by in list(By)[1:]}
+        self._numbers.pop(0, None)
         self._open: set[int] = set()
+        self._filled: dict[int, Tensor] = {}
 
     def is_link(self, value: Any) -> bool:
         """Whether it is code, or points at what is saved elsewhere. It stays as it is."""
         if isinstance(value, Tensor):
             return id(value) in self._structure or address(value) in self._weights
         if isinstance(value, list | tuple | set):
-            return any(map(self.is_link, value))
-        return id(value) in self._structure or (callable(value) and not isinstance(value, Enum))
+            return any(callable(member) or self.is_link(member) for member in value)
+        if isinstance(value, nn.Module):
+            return any(map(self.is_link, value.parameters()))
+        return id(value) in self._structure or _is_code(value)
 
     def _owner(self, key: Any) -> tuple[Tensor, By] | None:
         if isinstance(key, Tensor):
             return (key, By.TENSOR) if id(key) in self.params else None
-        return (self.params[key], By.ID) if type(key) is int and key in self.params else None
+        return self._numbers.get(key) if type(key) is int else None
 
     def split(self, value: Any, place: Place, *, whole: bool) -> Any:
         """Take the slots out of a value, and return the rest as a portable one.
@@ -148,21 +184,19 @@ class Survey:
         try:
             if isinstance(value, dict):
                 return self._table(value, place, whole)
-            if not whole and (access := accessor(value)):
-                return Tagged(STATE_OF, self._leaf(access.get(), place))
-            if (
-                not whole
-                and _is_helper(value)
-                and type(value).__module__.partition(".")[0] != "torch"
-            ):
+            is_torchs = type(value).__module__.partition(".")[0] in ("torch", "logging")
+            access = None if whole else accessor(value)
+            if not (whole or access or is_torchs) and _is_helper(value):
                 return Tagged(STATE_OF, self._table(progress_in(value), place, whole))
-            return self._leaf(value, place)
-        except UnstorableValueError:
-            if whole:
-                raise
-            if str(type(value).__module__).partition(".")[0] not in ("torch", "logging"):
-                self.left_out.append(".".join(map(str, place)).lstrip("."))
-            return _SKIPPED
+            try:
+                leaf = self._leaf(access.get() if access else value, place)
+            except UnstorableValueError:
+                if whole and not callable(value):
+                    raise
+                if access or not is_torchs:
+                    self.left_out.append(".".join(map(str, place)).lstrip("."))
+                return _SKIPPED
+            return Tagged(STATE_OF, leaf) if access else leaf
         finally:
             self._open.discard(id(value))
 
@@ -179,7 +213,7 @@ class Survey:
 
     def add(self, param: Tensor, value: Any, place: Place) -> None:
         """Make slots of a parameter's value, one for each entry if it is a dict."""
-        if self.is_link(value):
+        if self.is_link(value) or callable(value):
             return
         is_table = isinstance(value, dict) and (value or isinstance(place[-1], By))
         if is_table and len(place) < MAX_DEPTH and all(map(_is_literal, value)):
@@ -211,8 +245,17 @@ class Survey:
             for key, member in saved.items():
                 table[key] = self.merge(table.get(key), member, device)
             return table
+        if type(live) is type(saved) is list and len(live) == len(saved):
+            live[:] = (self.merge(*pair, device) for pair in zip(live, saved, strict=True))
+            return live
         if isinstance(live, Tensor):
-            return from_portable(saved, live.device)
+            value = from_portable(saved, live.device)
+            alike = type(value) is Tensor and (value.shape, value.dtype) == (live.shape, live.dtype)
+            if not alike or self.is_link(live) or 0 in live.stride() or id(live) in self._filled:
+                return value
+            self._filled[id(live)] = live
+            live.detach().copy_(value)
+            return live
         return from_portable(saved, device if getattr(saved, "shape", True) else None)
 
     def _keep_links(self, table: Any, key: Any) -> bool:
@@ -225,13 +268,19 @@ class Survey:
 
     def set_attributes(self, holder: Any, saved: dict[str, Any], device: torch.device) -> None:
         for name, value in saved.items():
-            if name not in _NOT_STATE and not callable(getattr(holder, name, None)):
+            if name not in _NOT_STATE and not _is_code(getattr(holder, name, None)):
                 vars(holder)[name] = self.merge(vars(holder).get(name), value, device)
+
+
+def _key(by: By, param: Tensor) -> Any:
+    if by is By.ADDRESS:
+        return address(param) and local_of(param).data_ptr()
+    return param if by is By.TENSOR else id(param)
 
 
 def assign(holder: Any, place: Place, param: Tensor, value: Any) -> None:
     """Set the value at a place in an object or a dict."""
-    *path, last = ({By.TENSOR: param, By.ID: id(param)}.get(key, key) for key in place)
+    *path, last = (_key(key, param) if isinstance(key, By) else key for key in place)
     for key in path:
         table = holder if isinstance(holder, dict) else vars(holder)
         if table.get(key) is None:
@@ -255,6 +304,8 @@ def tensors_in(value: Any, depth: int = 0) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif depth < MAX_DEPTH and (isinstance(value, dict | list | tuple) or _is_helper(value)):
+        if callable(value):
+            return
         members = vars(value) if _is_helper(value) else value
         for member in members.values() if isinstance(members, dict) else members:
             yield from tensors_in(member, depth + 1)

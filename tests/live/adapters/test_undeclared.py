@@ -162,12 +162,17 @@ def test_it_loads_its_own_file(name, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["Ranger21", "SPAM", "Magma", "GSAM", "TRAC", "ScheduleFreeWrapper", "DAdaptAdam", "Kron"],
+    ["Ranger21", "SPAM", "Magma", "GSAM", "ScheduleFreeWrapper", "DAdaptAdam", "Kron"],
 )
 def test_the_campaign_finds_nothing_wrong(name):
     verdicts = {k: outcome.verdict for k, outcome in judge(f"pytorch_optimizer.{name}").items()}
     assert [verdicts[scenario] for scenario in RESUMES] == ["exact"] * 4
     assert set(verdicts.values()) <= {"exact", "warned", "refused", "n/a"}
+
+
+def test_a_table_within_one_entry_of_the_state_resumes_and_cannot_grow():
+    verdicts = {k: outcome.verdict for k, outcome in judge("pytorch_optimizer.TRAC").items()}
+    assert [verdicts[k] for k in ("saved", "current", "grown")] == ["exact", "exact", "refused"]
 
 
 def test_the_campaign_sees_a_wrong_load():
