@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..migration.groups import GroupRef, assign_groups
 from ..migration.matching.by_slices import is_derived_from
 from ..migration.matching.links import Link
 from ..migration.matching.match import match
 from ..migration.matching.pairing import renamed
 from ..migration.names import without_wrappers
 from ..migration.plan import Planner, start_matching
-from ..migration.regroup import GroupRef, assign_groups
 from ..migration.remap import step_of
 from ..migration.report import Report
 from ..migration.rules import Rules

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ..migration.plan import Target
+from ..migration.optimizer_plan import Target
 from ..migration.remap import step_of
 from ..schema.errors import InvalidArgumentError
 from ..schema.snapshot import SOLE, Extra, OptimizerState, Snapshot, Weight

@@ -1,4 +1,4 @@
-"""Decide each live group's options from the saved groups that its parameters were in."""
+"""Decide each live group's options from the saved groups, and the groups of an edited model."""
 
 from __future__ import annotations
 
@@ -8,10 +8,13 @@ from typing import Any, Literal
 
 from ..schema.facts import Facts
 from ..schema.plain import simplify
-from ..schema.snapshot import Group
-from ..schema.text import first_few
+from ..schema.snapshot import Group, Snapshot, Weight
+from ..schema.text import first_few, fold_names, split_indices
+from .matching.links import Link
 from .report import Change
 
+GroupRef = tuple[str, int]
+"""An optimizer's key, and the position of one of its groups."""
 Policy = Literal["saved", "current"]
 
 LIVE_OPTIONS = frozenset(
@@ -188,3 +191,38 @@ def start_new_groups(plans: Sequence[GroupPlan], facts: Facts, kinds: OptionKind
                 f"A new group takes over {first_few(reached)} from the others, which is a guess. "
                 "resilient_optim.declare(..., progress=..., per_group=...) settles it."
             )
+
+
+def assign_groups(
+    saved: Snapshot, links: dict[str, Link], weights: dict[str, Weight], notes: list[str]
+) -> dict[str, GroupRef]:
+    """Where no live optimizer has grouped them, a group for each parameter:
+    its source's, or else that of the most similar parameter.
+    """
+    old = {
+        name: (key, index)
+        for key, optimizer in saved.optimizers.items()
+        for index, group in enumerate(optimizer.groups)
+        for name in group.params
+    }
+    group_of = {name: old[link.source] for name, link in links.items() if link.source in old}
+
+    def likeness(name: str) -> list[object]:
+        rank = len(weights[name].shape)
+        return [split_indices(name)[0], (name.rpartition(".")[2], rank), rank, None]
+
+    examples: dict[object, str] = {}
+    for name in weights:
+        for trait in likeness(name) if name in group_of else ():
+            examples.setdefault(trait, name)
+    joined: dict[GroupRef, list[str]] = {}
+    for name, weight in weights.items():
+        if name not in group_of and not (weight.buffer or weight.frozen):
+            alike = (examples[trait] for trait in likeness(name) if trait in examples)
+            group_of[name] = group_of.get(next(alike, ""), (next(iter(saved.optimizers)), 0))
+            joined.setdefault(group_of[name], []).append(name)
+    for (key, index), names in joined.items():
+        folded = [name for name, _, _ in fold_names((name, 0) for name in names)]
+        listed = ", ".join(folded[:6]) + (", ..." if folded[6:] else "")
+        notes.append(f"Added to group {index} of {key}: {listed}.")
+    return {name: group_of[name] for name in weights if name in group_of}

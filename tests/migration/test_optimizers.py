@@ -76,3 +76,12 @@ def test_a_step_size_that_is_split_or_joined_draws_a_warning(old, new, tmp_path)
     ro.save(tmp_path, optimizer, model)
     with pytest.warns(ro.ResilientOptimWarning, match="parameters together|progress differs"):
         ro.load(tmp_path, new(model, kind), model)
+
+
+def test_a_whole_group_that_was_sorted_otherwise_becomes_what_it_was(tmp_path):
+    shake(model := nn.Sequential(nn.Linear(32, 32)), optimizer := ro.Trion(model, rank=4))
+    ro.save(tmp_path, optimizer, model)
+    other = ro.Trion(model.named_parameters(), rank=4)
+    assert [group["use_muon"] for group in other.param_groups] == [True, False]
+    ro.load(tmp_path, other, model)
+    assert_same(state_of(other), state_of(optimizer))

@@ -9,11 +9,12 @@ from torch import nn
 
 from ...live.model import LiveModel, Model, as_module
 from ...migration.copies import Edit, held_in
+from ...migration.groups import assign_groups
 from ...migration.matching.fingerprint import fingerprint_of
 from ...migration.matching.links import Matching
 from ...migration.matching.match import match
-from ...migration.plan import Planner, Target, start_matching
-from ...migration.regroup import assign_groups
+from ...migration.optimizer_plan import Target
+from ...migration.plan import Planner, start_matching
 from ...migration.report import Report
 from ...migration.rules import Rules
 from ...migration.weights import KEEP_CHANGED

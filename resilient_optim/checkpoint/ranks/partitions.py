@@ -10,7 +10,7 @@ import torch
 
 from ...live.placement import with_owner
 from ...live.training_state import PARTITIONED
-from ...migration.plan import BY_RANK
+from ...migration.optimizer_plan import BY_RANK
 from ...schema.plain import from_json, to_json
 from ...schema.records import slot_from_json, slot_to_json
 from ...schema.snapshot import SlotState, Snapshot, TensorRef

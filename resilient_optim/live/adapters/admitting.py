@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from ...migration.groups import undecided
-from ...migration.plan import Arrival
+from ...migration.optimizer_plan import Arrival
 from ...schema.errors import MismatchError
 from ...schema.plain import Tagged, simplify
 from ...schema.snapshot import OptimizerState, ParamState, TensorRef

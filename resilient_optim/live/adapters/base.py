@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...migration.groups import OptionKinds
-from ...migration.plan import Arrival
+from ...migration.optimizer_plan import Arrival
 from ...schema.facts import Facts
 from ...schema.slots import ResolvedSlot, Shape
 from ...schema.snapshot import OptimizerState, ParamState, SlotState

@@ -14,7 +14,7 @@ from ...declarations.describing import describe, redeclared, shape_of
 from ...declarations.form import Holder
 from ...declarations.registry import UNDECLARED, Declaration, class_name
 from ...migration.groups import OptionKinds
-from ...migration.plan import Arrival
+from ...migration.optimizer_plan import Arrival
 from ...migration.remap import redeclare
 from ...schema.slots import PLAIN, STEP, ResolvedSlot, Role, Shape, is_plain_name
 from ...schema.snapshot import OptimizerState, ParamState

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...migration.plan import Arrival
+from ...migration.optimizer_plan import Arrival
 from ...schema.errors import UnstorableValueError
 from ...schema.plain import simplify
 from ...tensors.portable import to_portable

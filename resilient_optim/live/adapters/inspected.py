@@ -13,7 +13,7 @@ from torch import Tensor
 from ...declarations.describing import describe
 from ...declarations.form import Holder
 from ...declarations.registry import NOTHING, UNDECLARED, class_name
-from ...migration.plan import Arrival
+from ...migration.optimizer_plan import Arrival
 from ...schema.facts import Facts
 from ...schema.slots import ResolvedSlot, Shape, holder_of, is_plain_name
 from ...schema.snapshot import OptimizerState, ParamState, SlotState

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...declarations.registry import class_name
 from ...migration.groups import OptionKinds
-from ...migration.plan import Arrival
+from ...migration.optimizer_plan import Arrival
 from ...migration.remap import redeclare
 from ...schema.facts import Facts
 from ...schema.slots import ResolvedSlot, Role, Shape

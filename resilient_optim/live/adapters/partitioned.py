@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ...migration.plan import BY_RANK, Arrival
+from ...migration.optimizer_plan import BY_RANK, Arrival
 from ...schema.errors import UnstorableValueError
 from ...schema.slots import ResolvedSlot, Shape
 from ...schema.snapshot import Group, OptimizerState, ParamState
