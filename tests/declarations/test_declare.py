@@ -18,7 +18,9 @@ PADAM = library("pytorch_optimizer.PAdam")
 @pytest.fixture(autouse=True)
 def _undeclared_afterwards(monkeypatch):
     registry.by_marks(())
-    monkeypatch.setattr(registry, "_DECLARED", dict(registry._DECLARED))
+    # The manual's snippet declares a class too, and may have run in this process.
+    others = {k: v for k, v in registry._DECLARED.items() if not k.startswith("pytorch_optimizer")}
+    monkeypatch.setattr(registry, "_DECLARED", others)
 
 
 def adam(shape, group):

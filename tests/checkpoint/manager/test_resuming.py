@@ -81,7 +81,7 @@ def test_a_mismatch_does_not_fall_back(subject, disk):
 
 def test_a_newer_format_is_neither_passed_over_nor_replaced(subject, disk, root):
     filled(disk, 2)
-    edit_manifest(root / "step-2", lambda document: document.update(format_version=2))
+    edit_manifest(root / "step-2", lambda document: document.update(format_version=99))
     with subject.manager(disk) as run:
         with pytest.raises(ro.UnsupportedFormatError, match="Upgrade"):
             run.resume()
