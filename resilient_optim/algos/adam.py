@@ -12,7 +12,6 @@ from __future__ import annotations
 
 import math
 import sys
-import warnings
 from dataclasses import replace
 from typing import ClassVar
 
@@ -21,7 +20,7 @@ from typing_extensions import Unpack
 
 from ..kernels.ops import Value, maximum, sqrt
 from ..kernels.update import Operand
-from ..schema.errors import InvalidArgumentError, ResilientOptimWarning
+from ..schema.errors import InvalidArgumentError, warn
 from ..schema.slots import Fill, ResolvedSlot, Role, Shape, Slot
 from .base import CommonOptions, Group, Params, ResilientOptimizer
 from .core.state import State
@@ -232,4 +231,4 @@ def _overridden_in_bitsandbytes() -> set[int]:
 
 
 def _warn(message: str) -> None:
-    warnings.warn(f"AdamW8bit: {message}", ResilientOptimWarning, stacklevel=3)
+    warn(f"AdamW8bit: {message}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..schema.slots import FP32, PLAIN, ResolvedSlot, Shape, Storage
+from ..schema.slots import FP32, FP64, PLAIN, ResolvedSlot, Shape, Storage
 from ..schema.snapshot import DTYPES, TensorRef
 
 if TYPE_CHECKING:
@@ -78,4 +78,4 @@ class InFloat32(Form):
     ) -> Storage:
         if slot.axes == ():
             return PLAIN if slot.storage == PLAIN else held or FP32
-        return Storage("dense", "float64") if holder.dtype == "float64" else FP32
+        return FP64 if holder.dtype == "float64" else FP32

@@ -176,7 +176,8 @@ class LiveOptimizer:
     def install(self, installation: Installation) -> None:
         """Replace all state, and update each group."""
         (state, updates), optimizer = installation, self.optimizer
-        self.adapter.set_options(updates)
+        fixed = self.adapter.kinds.fixed
+        self.adapter.set_options([{k: v for k, v in u.items() if k not in fixed} for u in updates])
         for group, planned in zip(self.adapter.groups, state.groups, strict=True):
             for key in group.keys() & set(state.facts.progress) - planned.options.keys():
                 self.adapter.forget(group, key)

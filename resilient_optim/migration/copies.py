@@ -22,14 +22,12 @@ from ..schema.snapshot import Snapshot, TensorRef, Weight
 from ..tensors.refs import MemoryRef, torch_dtype
 from .matching.fingerprint import recorded
 from .matching.routes import Route
-from .matching.similarity import Array
+from .matching.similarity import SIGNIFICANT, Array
 from .names import strip_wrappers
 
 Path = tuple[Any, ...]
 """The keys and indices that lead from a state to a dict or a list in it."""
 
-_BITS = 24
-"""The evidence that a likeness needs, as in `matching.similarity`."""
 _DEPTH = 3
 """The most words that may stand before a weight's name in a key, as `ema_model.` does."""
 _RIVALS = 16
@@ -91,7 +89,7 @@ def _correlated(pairs: Iterable[tuple[Values, Values]], least: float = 0.5) -> b
             total += float(a.direction @ b.direction) * (len(a.sample) - 2)
             count += len(a.sample) - 2
     r = total / max(count, 1)
-    return r > least and -count / 2 * math.log2(max(1 - r * r, 1e-15)) > _BITS
+    return r > least and -count / 2 * math.log2(max(1 - r * r, 1e-15)) > SIGNIFICANT
 
 
 def _distance(a: Array, b: Array) -> Any:

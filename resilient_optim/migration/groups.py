@@ -122,7 +122,10 @@ def plan_group(
         plan.warnings.append(
             f"{where} joins groups whose progress differs, and takes that of {first_name}'s."
         )
-    (_check_saved if policy == "saved" else _check_current)(where, plan, shown, live, kinds)
+    if policy == "saved":
+        _check_saved(where, plan, shown, live, kinds)
+    else:
+        _check_current(plan, shown, live, kinds)
     return plan
 
 
@@ -141,9 +144,7 @@ def _check_saved(
         )
 
 
-def _check_current(
-    where: str, plan: GroupPlan, saved: dict[str, Any], live: Group, kinds: OptionKinds
-) -> None:
+def _check_current(plan: GroupPlan, saved: dict[str, Any], live: Group, kinds: OptionKinds) -> None:
     if kinds.mentioned is None:
         return
     scheduled = "initial_lr" in saved or "initial_lr" in live.options

@@ -96,9 +96,10 @@ def _declare(saved: ParsedOptimizer, declaration: Declaration) -> None:
     for group in saved.groups:
         for entry in group.entries:
             entry.values = declaration.form.unpack(entry.values)
-            entry.shape = shape_of(declaration, group.options, entry.values)
             if declaration is NOTHING:
                 entry.shape = _only_shape(entry)
+            else:
+                entry.shape = shape_of(declaration, group.options, entry.values)
 
 
 def _only_shape(entry: ParsedParam) -> Any:

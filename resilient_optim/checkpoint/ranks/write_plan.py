@@ -44,10 +44,11 @@ def refuse_partial(snapshot: Snapshot) -> None:
     refs = [(name, weight.live) for name, weight in snapshot.weights.items() if weight.live]
     refs += [(name, ref) for name, held in _slots(snapshot) for ref in held.parts.values()]
     spread = [f"The {key}" for key in snapshot.metadata.get(PARTITIONED, ())]
-    for name in spread + [name for name, ref in refs if not is_whole(ref)]:
+    spread += [name for name, ref in refs if not is_whole(ref)]
+    if spread:
         raise InvalidArgumentError(
-            f"{name}, or its state, is spread over several ranks, so one process cannot save "
-            "it. Save on every rank, without process_group='alone'."
+            f"{spread[0]}, or its state, is spread over several ranks, so one process cannot "
+            "save it. Save on every rank, without process_group='alone'."
         )
 
 

@@ -78,9 +78,9 @@ class Adapter(ABC):
             self.read_params(labels), to_portable(shared, "optimizer.state", objects=True)
         )
 
+    @abstractmethod
     def accept(self, arrival: Arrival) -> OptimizerState:
         """The saved optimizer, in this one's family if its state is of this one's kind."""
-        return arrival.saved
 
     @abstractmethod
     def declare(

@@ -18,25 +18,22 @@ _FRAMEWORKS = ("AcceleratedOptimizer", "LightningOptimizer", "FabricOptimizer")
 """Wrappers whose attributes are a trainer's, and no part of the optimizer's state."""
 
 
-def _is_a(optimizer: Any, *names: str) -> bool:
-    return any(kind.__name__ in names for kind in type(optimizer).__mro__)
-
-
 def _is_partitioned(optimizer: Any) -> bool:
     return hasattr(optimizer, "consolidate_state_dict") and hasattr(optimizer, "world_size")
 
 
 def unwrap(optimizer: Any) -> Any:
-    while _is_a(optimizer, *_FRAMEWORKS):
+    while any(kind.__name__ in _FRAMEWORKS for kind in type(optimizer).__mro__):
         optimizer = optimizer.optimizer
     return optimizer
 
 
 def _inside(optimizer: Any) -> Iterator[Any]:
     """The optimizers among its attributes that step some of its parameters."""
+    if is_own(type(optimizer)) or _is_partitioned(optimizer):
+        return
     params = {id(param) for group in optimizer.param_groups for param in group["params"]}
-    is_leaf = is_own(type(optimizer)) or _is_partitioned(optimizer)
-    for value in () if is_leaf else vars(optimizer).values():
+    for value in vars(optimizer).values():
         members = value.values() if isinstance(value, dict) else value
         for held in members if isinstance(value, dict | list | tuple) else [value]:
             if is_optimizer(held) and held is not optimizer:

@@ -20,7 +20,7 @@ from ...schema.slots import PLAIN, STEP, ResolvedSlot, Role, Shape, is_plain_nam
 from ...schema.snapshot import OptimizerState, ParamState
 from ...tensors.portable import from_portable, state_to_portable
 from ...tensors.refs import torch_dtype
-from .base import Adapter, Held, Labels, ParamGroup, set_options
+from .base import Adapter, Held, Labels, ParamGroup
 from .code import allocates_when_built, arguments_of
 
 
@@ -62,10 +62,6 @@ class DeclaredAdapter(Adapter):
 
     def options(self, group: ParamGroup) -> dict[str, Any]:
         return super().options(group) | self.form.fixed
-
-    def set_options(self, updates: list[dict[str, Any]]) -> None:
-        own = ({k: v for k, v in each.items() if k not in self.form.fixed} for each in updates)
-        set_options(list(zip(self.groups, own, strict=True)))
 
     def _links_in(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """The entries that only point at a group, as optimi's do under gradient release."""

@@ -88,7 +88,7 @@ def take_the_rest(
                 "neither a parameter's nor held by the optimizer. Nothing was saved."
             )
         elif key not in getattr(optimizer, "state", ()) and str(key).lstrip("_") not in names:
-            loose |= {} if any(True for _ in tensors_in(state)) else {key: state}
+            loose |= {} if _has_tensors(state) else {key: state}
     own = {
         key: value
         for key, value in state_dict.items()
@@ -105,11 +105,15 @@ def _without_groups(value: Any) -> Any:
     return list(map(_without_groups, value)) if isinstance(value, list) else value
 
 
+def _has_tensors(value: Any) -> bool:
+    return any(True for _ in tensors_in(value))
+
+
 def _holds_state(value: Any) -> bool:
     """Whether it is the state of parameters, or that of an inner optimizer."""
     members = value if isinstance(value, list) else [value]
     nested = any(isinstance(member, dict) and "param_groups" in member for member in members)
-    return nested or value == {} if not any(True for _ in tensors_in(value)) else True
+    return _has_tensors(value) or nested or value == {}
 
 
 def _is_copy(tensor: Tensor, other: Tensor) -> bool:
@@ -149,7 +153,7 @@ def _is_record(value: Mapping[Any, Any]) -> bool:
 
 
 def _is_equal(saved: Any, live: Any) -> bool:
-    if any(True for _ in tensors_in(live)):
+    if _has_tensors(live):
         return False
     return bool(simplify(saved) == simplify(to_portable(live, "state_dict()", objects=True)))
 

@@ -119,8 +119,7 @@ class Nest(Adapter):
 
     def set_options(self, updates: list[dict[str, Any]]) -> None:
         targets = []
-        for group, options in zip(self.groups, updates, strict=True):
-            own = {k: v for k, v in options.items() if k not in self.kinds.fixed}
+        for group, own in zip(self.groups, updates, strict=True):
             targets.append((group, {key: value for key, value in own.items() if "/" not in key}))
             for label, twin in self._twins(group):
                 theirs = (k for k in own if k.startswith(f"{label}/"))

@@ -14,7 +14,7 @@ from ...migration.optimizer_plan import BY_RANK, Arrival
 from ...schema.errors import UnstorableValueError
 from ...schema.slots import ResolvedSlot, Shape
 from ...schema.snapshot import Group, OptimizerState, ParamState
-from .base import Adapter, Contents, Held, Labels, ParamGroup, set_options
+from .base import Adapter, Contents, Held, Labels, ParamGroup
 
 ELSEWHERE = -1
 """The owner of a parameter whose state some other rank keeps."""
@@ -41,8 +41,7 @@ class PartitionedAdapter(Adapter):
 
     def set_options(self, updates: list[dict[str, Any]]) -> None:
         self.inner.set_options(updates)
-        own = ({k: v for k, v in each.items() if k not in self.kinds.fixed} for each in updates)
-        set_options(list(zip(self.groups, own, strict=True)))
+        super().set_options(updates)
 
     def read_params(self, labels: Labels) -> dict[Tensor, Held]:
         return self.read(labels).params
