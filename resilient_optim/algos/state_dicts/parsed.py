@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from ...containers.coding import check_layout
 from ...declarations.describing import describe
+from ...declarations.form import Coded
 from ...declarations.registry import NOTHING, Declaration
 from ...live.adapters.places import named_by_key
 from ...live.optimizer import portable_options
@@ -125,7 +127,11 @@ def _dtype(entry: ParsedParam) -> str:
 def declared_slots(
     declaration: Declaration, entry: ParsedParam, options: dict[str, Any]
 ) -> dict[str, SlotState]:
-    return describe(declaration, entry.shape or (), options, entry.values)
+    slots = describe(declaration, entry.shape or (), options, entry.values)
+    for name, value in entry.values.items():
+        if isinstance(value, Coded):
+            check_layout(slots[name], f"The quantised {name} of {entry.name or 'a parameter'}")
+    return slots
 
 
 def counter(steps: int) -> TensorRef:

@@ -158,6 +158,17 @@ def test_malformed_state(tmp_path, groups):
     assert_refused(tmp_path / "a.pt", ResilientOptimError, "malformed|twice")
 
 
+@pytest.mark.parametrize("part", ["absmax1", "qmap2"])
+def test_quantised_parts_that_do_not_fit_are_refused_before_any_value_is_read(tmp_path, part):
+    saved = torch.load(FIXTURES / "bnb_adamw8bit" / "optimizer.pt", weights_only=True)
+    states = (s.get("__bnb_optimizer_quant_state__", s) for s in saved["state"].values())
+    state = next(state for state in states if part in state)
+    state[part] = state[part][:-3].clone()
+    torch.save(saved, tmp_path / "a.pt")
+    with pytest.raises(CorruptCheckpointError, match="quantised exp_avg"):
+        foreign.read(tmp_path / "a.pt")
+
+
 def test_any_damage_to_a_zip_is_refused_or_harmless(tmp_path):
     file = tmp_path / "a.pt"
     torch.save(train(torch.optim.AdamW(Twins().named_parameters())).state_dict(), file)
