@@ -12,7 +12,7 @@ from torch import Tensor
 from ...containers.coding import initial
 from ...declarations.describing import describe, redeclared, shape_of
 from ...declarations.form import Holder
-from ...declarations.registry import UNDECLARED, Declaration, class_name
+from ...declarations.registry import NOTHING, UNDECLARED, Declaration, class_name
 from ...migration.groups import OptionKinds
 from ...migration.optimizer_plan import Arrival
 from ...migration.remap import redeclare
@@ -20,8 +20,9 @@ from ...schema.slots import PLAIN, STEP, ResolvedSlot, Role, Shape, is_plain_nam
 from ...schema.snapshot import OptimizerState, ParamState
 from ...tensors.portable import from_portable, state_to_portable
 from ...tensors.refs import torch_dtype
-from .base import Adapter, Held, Labels, ParamGroup
+from .base import Adapter, Contents, Held, Labels, ParamGroup
 from .code import allocates_when_built, arguments_of
+from .places import is_entry, named_by_key, place_of
 
 
 def placed(key: Any, value: Any, param: Tensor, group: ParamGroup) -> Any:
@@ -70,6 +71,16 @@ class DeclaredAdapter(Adapter):
     def read_params(self, labels: Labels) -> dict[Tensor, Held]:
         return {param: self._held(param, group, labels[param]) for param, group in self.members()}
 
+    def read(self, labels: Labels) -> Contents:
+        """With the entries whose keys are no plain names, which `read_params` leaves out."""
+        contents = super().read(labels)
+        for param, (shape, slots) in contents.params.items():
+            live = self.optimizer.state.get(param, {})
+            if odd := named_by_key({k: v for k, v in live.items() if not is_plain_name(k)}):
+                odd = state_to_portable(odd, f"The state of {labels[param]}")
+                slots |= describe(NOTHING, shape, {}, odd)
+        return contents
+
     def _held(self, param: Tensor, group: ParamGroup, label: str) -> Held:
         live, shape = self.optimizer.state.get(param, {}), tuple(param.shape)
         links = self._links_in(live)
@@ -89,7 +100,7 @@ class DeclaredAdapter(Adapter):
         self, param: Tensor, group: ParamGroup, options: ParamGroup, saved: ParamState, shape: Shape
     ) -> dict[str, ResolvedSlot]:
         holder = Holder(self.optimizer, group, param)
-        slots = {n: s for n, s in as_saved(holder, saved, shape).items() if is_plain_name(n)}
+        slots = {n: s for n, s in as_saved(holder, saved, shape).items() if is_entry(n)}
         for name, declared in self.declaration.slots(shape, options).items():
             slot, held = declared.resolve(shape), saved.slots.get(name)
             if held and held.slot.storage == PLAIN and slot.axes != ():
@@ -116,8 +127,9 @@ class DeclaredAdapter(Adapter):
         if self.facts.counter and not isinstance(state.get(STEP), Tensor):
             state.pop(STEP, None)  # it stood for the group's count
         state |= {key: state[key].reshape(-1) for key in self.facts.flat if key in state}
-        state = (state and self.form.pack(holder, state)) | self._links.get(param, {})
-        if state:
+        packed = state and self.form.pack(holder, state)
+        state = {place_of(name)[-1]: value for name, value in packed.items()}
+        if state := state | self._links.get(param, {}):
             self.optimizer.state[param] = state
 
     def _initial(self, holder: Holder) -> dict[str, Any]:

@@ -80,6 +80,11 @@ def place_of(name: str) -> Place:
     return tuple(map(key, name.split("/")))
 
 
+def is_entry(name: str) -> bool:
+    """Whether a slot is an entry of a parameter's `state` in the innermost optimizer."""
+    return place_of(name)[:-1] == _MAIN
+
+
 def is_optimizer(value: Any) -> bool:
     """Not every wrapper derives from torch's class."""
     has = all(callable(getattr(type(value), name, None)) for name in ("step", "zero_grad"))
