@@ -36,6 +36,8 @@ def open_store(url: Location, storage_options: StorageOptions = None) -> Store:
     location = os.fsdecode(url)
     if prefix := _FILE_URL.match(location):
         location = location[prefix.end() :]
+        if location.startswith("/") and os.path.splitdrive(location[1:])[0].endswith(":"):
+            location = location[1:]  # file:///C:/runs, on Windows
     elif _URL.match(location):
         from .urls import open_remote, without_cache
 

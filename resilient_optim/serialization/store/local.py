@@ -13,6 +13,7 @@ from ...schema.errors import StorageError
 from ...schema.text import printable
 from . import syscalls
 from .base import DirEntry, Store, byte_view, checked_name, slices, temporary_name
+from .syscalls import is_in_use, when_free
 
 WRITEBACK_BYTES = 8 << 20
 STALE_CLAIM_SECONDS = 30.0
@@ -89,7 +90,7 @@ class LocalStore(Store):
                 self._write_file(path, [data], len(data))
         finally:
             with suppress(OSError):
-                os.unlink(temporary)
+                when_free(os.unlink, temporary)
         with _reporting("write", path):
             syscalls.sync_directory(self.path)
             # Whoever made this directory may have died before syncing its parent.
@@ -98,7 +99,7 @@ class LocalStore(Store):
     def remove(self, name: str) -> None:
         path = self._path(name)
         with _reporting("remove", path), suppress(*_ABSENT):
-            os.unlink(path)
+            when_free(os.unlink, path)
             # A power cut must not bring a manifest back after its shards have gone.
             syscalls.sync_directory(self.path)
 
@@ -107,7 +108,8 @@ class LocalStore(Store):
             try:
                 os.rmdir(self.path)
             except OSError as error:
-                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY):
+                stays = error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.EBUSY)
+                if not (stays or is_in_use(error)):
                     raise
 
     def is_link(self) -> bool:
@@ -204,7 +206,7 @@ def _replace(temporary: str, path: str) -> bool:
     """Rename over whatever is there. False if the file system cannot rename."""
     identity = os.stat(temporary)
     try:
-        os.replace(temporary, path)
+        when_free(os.replace, temporary, path)
     except OSError as error:
         if error.errno in syscalls.UNSUPPORTED:
             return False
@@ -230,15 +232,15 @@ def _rename_under_claim(temporary: str, path: str) -> None:
             break
         with suppress(FileNotFoundError):
             if abs(time.time() - os.stat(claim).st_mtime) > STALE_CLAIM_SECONDS:
-                os.unlink(claim)  # Its owner was killed.
+                when_free(os.unlink, claim)  # Its owner was killed.
         time.sleep(0.01)
     try:
         if os.path.lexists(path):
             raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
-        os.rename(temporary, path)
+        when_free(os.rename, temporary, path)
     finally:
         with suppress(OSError):
-            os.unlink(claim)
+            when_free(os.unlink, claim)
 
 
 @contextmanager
@@ -247,7 +249,7 @@ def _removed_on_failure(path: str) -> Iterator[None]:
         yield
     except BaseException:
         with suppress(OSError):
-            os.unlink(path)
+            when_free(os.unlink, path)
         raise
 
 
@@ -261,4 +263,6 @@ def _reporting(action: str, path: str, *expected: type[OSError]) -> Iterator[Non
         reason = error.strerror or str(error)
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             reason = f"the disk is full ({reason}). Free some space, or save elsewhere"
+        elif is_in_use(error):
+            reason = f"it is open in another program, or read-only ({reason.rstrip('.')})"
         raise StorageError(f"Cannot {action} {printable(path)}: {reason}.") from error

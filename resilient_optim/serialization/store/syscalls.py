@@ -5,11 +5,16 @@ from __future__ import annotations
 import errno
 import os
 import sys
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from typing import Any
 
 UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP})
+IN_USE_SECONDS = 10.0
+# ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION and ERROR_LOCK_VIOLATION
+_WINDOWS_IN_USE = frozenset({5, 32, 33})
 _AT_FDCWD = -100
 _RENAME_NOREPLACE = 1
 _SYNC_FILE_RANGE_WRITE = 2
@@ -63,10 +68,28 @@ def start_writeback(descriptor: int, offset: int, length: int) -> None:
         call(descriptor, c_int64(offset), c_int64(length), _SYNC_FILE_RANGE_WRITE)
 
 
+def is_in_use(error: OSError) -> bool:
+    """Windows neither renames nor removes what a reader or a virus scanner has open."""
+    return getattr(error, "winerror", None) in _WINDOWS_IN_USE
+
+
+def when_free(call: Callable[..., None], *paths: str) -> None:
+    """Rename or remove a file, waiting a while for other processes to close it."""
+    pause, deadline = 0.005, time.monotonic() + IN_USE_SECONDS
+    while True:
+        try:
+            return call(*paths)
+        except OSError as error:
+            if not is_in_use(error) or time.monotonic() >= deadline:
+                raise
+        time.sleep(pause)
+        pause = min(2 * pause, 0.5)
+
+
 def rename_exclusively(source: str, target: str) -> None:
     """Rename, unless `target` exists. Raises one of `UNSUPPORTED` where that cannot be atomic."""
     if os.name == "nt":
-        os.rename(source, target)
+        when_free(os.rename, source, target)
         return
     call = _linux_call("renameat2")
     if call is None:

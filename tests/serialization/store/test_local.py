@@ -1,6 +1,7 @@
 """The local store is durable, and stays correct on mounts that lack links or renames."""
 
 import errno
+import ntpath
 import os
 import re
 import subprocess
@@ -32,6 +33,27 @@ def test_spellings_of_a_path(tmp_path, monkeypatch):
     assert {(store.url, store.name) for store in stores} == {(str(path), name)}
     put(stores[1], "a", b"a")
     assert (path / "a").read_bytes() == b"a"
+
+
+@pytest.mark.parametrize(
+    ("url", "path"),
+    [
+        ("file:///C:/runs/a", r"C:\runs\a"),
+        (r"FILE:///c:\runs\a", r"c:\runs\a"),
+        ("file://localhost/C:/runs/a/", r"C:\runs\a"),
+        ("file://C:/runs/a", r"C:\runs\a"),
+        ("file:////server/share/a", r"\\server\share\a"),
+    ],
+)
+def test_file_urls_on_windows(monkeypatch, url, path):
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "path", ntpath)
+        found = open_store(url).url
+    assert found == path
+
+
+def test_a_drive_letter_is_a_plain_name_elsewhere():
+    assert open_store("file:///C:/runs/a").url == "/C:/runs/a"
 
 
 @pytest.mark.parametrize("location", ["", None, "a\0b", "s3:/bucket/run"])
@@ -132,6 +154,47 @@ def test_a_full_disk_is_named_and_loses_nothing(tmp_path, monkeypatch, call):
         with pytest.raises(StorageError, match="disk is full"):
             store.commit("m", b"new", overwrite=True)
     assert (names(store), store.read("m", 9)) == (["m"], b"old")
+
+
+def in_use(real, times, code=32):
+    """`real`, after failing some times as it does on Windows while a file is open."""
+    errors = [PermissionError(errno.EACCES, "Access is denied.") for _ in range(times)]
+
+    def call(*paths):
+        if errors:
+            errors[-1].winerror = code
+            raise errors.pop()
+        real(*paths)
+
+    return call
+
+
+def test_windows_waits_for_a_file_that_is_open_elsewhere(tmp_path, monkeypatch):
+    store = open_store(tmp_path / "step")
+    monkeypatch.setattr(os, "unlink", in_use(os.unlink, 3))
+    store.commit("m", b"old", overwrite=False)
+    monkeypatch.setattr(os, "replace", in_use(os.replace, 3, code=5))
+    store.commit("m", b"new", overwrite=True)
+    assert (names(store), store.read("m", 9)) == (["m"], b"new")
+    monkeypatch.setattr(os, "unlink", in_use(os.unlink, 3))
+    monkeypatch.setattr(os, "rmdir", in_use(os.rmdir, 1))
+    store.remove("m")
+    store.remove_if_empty()
+    assert os.listdir(tmp_path / "step") == []
+
+
+def test_a_file_that_stays_open_is_named_and_kept(tmp_path, monkeypatch):
+    store = open_store(tmp_path)
+    store.commit("m", b"old", overwrite=False)
+    monkeypatch.setattr(syscalls, "IN_USE_SECONDS", 0.02)
+    monkeypatch.setattr(os, "replace", in_use(os.replace, 99, code=5))
+    with pytest.raises(StorageError, match="open in another program"):
+        store.commit("m", b"new", overwrite=True)
+    assert (names(store), store.read("m", 9)) == (["m"], b"old")
+    monkeypatch.undo()
+    monkeypatch.setattr(os, "unlink", in_use(os.unlink, 1, code=None))
+    with pytest.raises(StorageError, match="Access is denied"):  # POSIX's refusals are final
+        store.remove("m")
 
 
 def test_short_writes_and_reads_are_continued(tmp_path, monkeypatch):
