@@ -20,6 +20,7 @@ from ..live.interrupts import whole_load
 from ..migration.copies import held_in
 from ..migration.groups import Policy
 from ..migration.report import Report
+from ..migration.weights import WeightPolicy
 from ..schema.errors import CheckpointNotFoundError, InvalidArgumentError, warn
 from ..serialization.opening import open_checkpoint
 from ..serialization.rules_file import Migrate
@@ -85,6 +86,7 @@ class ResilientAccelerator(Accelerator):
         input_dir: Location | None = None,
         *,
         migrate: Migrate = False,
+        weights: WeightPolicy = True,
         hyperparameters: Policy = "saved",
         extras: dict[str, Any] | None = None,
         storage_options: StorageOptions = None,
@@ -116,6 +118,7 @@ class ResilientAccelerator(Accelerator):
                 named.optimizers,
                 model,
                 extras=_joined(objects | (self._registered() if ours else {}), extras),
+                weights=weights,
                 migrate=migrate,
                 hyperparameters=hyperparameters,
                 storage_options=storage_options,

@@ -30,7 +30,8 @@ from ..migration.matching.match import match
 from ..migration.matching.router import Router
 from ..migration.report import Report
 from ..migration.rules import Rules
-from ..schema.errors import InvalidArgumentError, UnsupportedFormatError
+from ..migration.weights import WeightPolicy
+from ..schema.errors import InvalidArgumentError, UnsupportedFormatError, warn
 from ..schema.snapshot import Snapshot
 from ..serialization.opening import locate, open_checkpoint, passing_over_damage
 from ..serialization.rules_file import Migrate, as_policy
@@ -56,7 +57,7 @@ class ResilientStrategyMixin(_Base):
     """Put it before a strategy that keeps whole parameters. It adds these arguments.
 
     Args:
-        migrate, hyperparameters: as in `resilient_optim.load`, for `fit(ckpt_path=...)`.
+        migrate, weights, hyperparameters: as in `resilient_optim.load`, for `fit(ckpt_path=...)`.
         storage_options: passed to fsspec.
     """
 
@@ -64,6 +65,7 @@ class ResilientStrategyMixin(_Base):
         self,
         *args: Any,
         migrate: Migrate = False,
+        weights: WeightPolicy = True,
         hyperparameters: Policy = "saved",
         storage_options: StorageOptions = None,
         **kwargs: Any,
@@ -72,7 +74,7 @@ class ResilientStrategyMixin(_Base):
         self.resume_report: Report | None = None
         """What the last resume did with each parameter."""
         self._migrate, self._hyperparameters = as_policy(migrate), hyperparameters
-        self._storage_options = storage_options
+        self._weights, self._storage_options = weights, storage_options
         self._source: Location = ""
         self._weights_pending = False
         self._callbacks: dict[str, Any] | None = None
@@ -155,7 +157,7 @@ class ResilientStrategyMixin(_Base):
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         """The weights of an edited model wait for the optimizers, so that both follow one plan."""
         resuming = self._module.trainer.state.fn == TrainerFn.FITTING
-        steered = not isinstance(self._migrate, bool)
+        steered = not isinstance(self._migrate, bool) or self._weights is not True
         self._weights_pending = resuming and (
             steered
             or not _fits(checkpoint["state_dict"], self._module.state_dict(), strict)
@@ -182,7 +184,7 @@ class ResilientStrategyMixin(_Base):
                 named.optimizers,
                 self._module,
                 extras=extras,
-                weights=self._weights_pending,
+                weights=self._weights_pending and self._weights,
                 migrate=self._migrate,
                 hyperparameters=self._hyperparameters,
                 storage_options=self._storage_options,
@@ -212,6 +214,12 @@ class ResilientStrategyMixin(_Base):
             average, current = loaded[_EXTRA]["others"], loaded[_EXTRA]["rest"][_CURRENT]
         else:  # the weights of a plain file are the average
             average, current = {}, loaded[_CURRENT].state
+        if not self._weights:
+            current = self._module_state()
+            if not self._is_ours and _fits(checkpoint["state_dict"], current, strict=False):
+                average = checkpoint["state_dict"]
+            elif not self._is_ours:
+                warn("The saved average does not fit, and starts again from the model's weights.")
         checkpoint["state_dict"] = self._module_state() | average
         checkpoint[_CURRENT], checkpoint["callbacks"] = current, self._callbacks
         self._callbacks = None

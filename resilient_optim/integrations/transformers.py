@@ -27,6 +27,7 @@ from ..checkpoint.saving import save
 from ..live.extras import Generators
 from ..migration.groups import Policy
 from ..migration.report import Report
+from ..migration.weights import WeightPolicy
 from ..schema.errors import (
     CheckpointNotFoundError,
     InvalidArgumentError,
@@ -49,7 +50,7 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
     Args:
         optimizer: an optimizer's class, or a `functools.partial` of one with options. Without it
             the Trainer chooses as always, and only the checkpoints are ours.
-        migrate, hyperparameters: as in `resilient_optim.load`, for `resume_from_checkpoint`.
+        migrate, weights, hyperparameters: as in `resilient_optim.load`, for a resume.
         checkpoint_url: keep the checkpoints there. `output_dir` then gets only the model's files.
         storage_options: passed to fsspec.
     """
@@ -62,6 +63,7 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         *args: Any,
         optimizer: Callable[..., Optimizer] | None = None,
         migrate: Migrate = False,
+        weights: WeightPolicy = True,
         hyperparameters: Policy = "saved",
         checkpoint_url: Location | None = None,
         storage_options: StorageOptions = None,
@@ -70,7 +72,11 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         super().__init__(*args, **kwargs)
         self.resume_report: Report | None = None
         """What the last resume did with each parameter."""
-        self._load_options = {"migrate": as_policy(migrate), "hyperparameters": hyperparameters}
+        self._load_options: dict[str, Any] = {
+            "migrate": as_policy(migrate),
+            "weights": weights,
+            "hyperparameters": hyperparameters,
+        }
         self._storage_options = storage_options
         self._remote = (
             TrainerFolder(os.fspath(checkpoint_url), storage_options) if checkpoint_url else None
@@ -241,11 +247,14 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             self.model,
             extras=self._extras(),
             storage_options=source.options,
-            **self._load_options,  # type: ignore[arg-type]
+            **self._load_options,
         )
         if source.saved:
             # The Trainer wants them later, once it has skipped the batches that it has seen.
-            generators = Generators(param.device for param in self.model.parameters())
+            # Offloaded parameters are on the CPU, while dropout draws on `args.device`.
+            generators = Generators(
+                [self.args.device, *(p.device for p in self.model.parameters())]
+            )
             self._restore_generators = partial(generators.load_state_dict, generators.state_dict())
         self._forget_best_if_edited(report)
         self.accelerator.wait_for_everyone()
@@ -258,7 +267,8 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             print(report)
 
     def _forget_best_if_edited(self, report: Report) -> None:
-        edited = any(e.action not in ("kept", "converted") for e in report.weights.values())
+        entries = (report.weights or report.entries).values()
+        edited = any(entry.action not in ("kept", "converted", "parked") for entry in entries)
         if edited and self.state.best_global_step:
             warnings.warn(
                 f"The model was edited, so the best checkpoint so far, of step "
