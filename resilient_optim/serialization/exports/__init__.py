@@ -1,1 +1,1 @@
-"""Write snapshots in the formats that stock PyTorch loads."""
+"""Write the formats of stock PyTorch and of Transformers."""
