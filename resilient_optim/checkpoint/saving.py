@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -17,11 +18,13 @@ from ..schema.errors import InvalidArgumentError, MismatchError, ResilientOptimW
 from ..schema.snapshot import Snapshot
 from ..serialization.format.document import flatten
 from ..serialization.format.index import Index
-from ..serialization.store import Location, StorageOptions, open_store
+from ..serialization.store import Location, StorageOptions, Store, open_store
 from ..serialization.writing.writer import Draft, check_destination, write_checkpoint
-from .ranks.coordinator import TIMEOUT, ProcessGroup, find_peers
+from .background import Job
+from .ranks.coordinator import TIMEOUT, Peers, ProcessGroup, find_peers
 from .ranks.saving import JointSave
 from .ranks.write_plan import refuse_partial
+from .staging import Staging, finish
 
 
 def save(
@@ -55,25 +58,52 @@ def save(
             default group if there is one. `"alone"` means this process only.
         timeout: the seconds to wait for another rank, at each stage.
     """
-    store = open_store(url, storage_options)
-    peers = find_peers(process_group, timeout)
+    start_save(
+        open_store(url, storage_options),
+        lambda: capture(TrainingState(optimizer, model, extras), step, weights),
+        find_peers(process_group, timeout),
+        state_format=state_format,
+        overwrite=overwrite,
+    )()
+
+
+def start_save(
+    store: Store,
+    take: Callable[[], Snapshot],
+    peers: Peers | None,
+    *,
+    state_format: str | None = None,
+    overwrite: bool = False,
+    staging: Staging | None = None,
+    begin: Callable[[], None] = lambda: None,
+) -> Job:
+    """Capture now, and return the job that writes. With `staging`, training may go on meanwhile.
+
+    The job starts with `begin`, on the first rank.
+    """
     if peers is None:
-        snapshot = capture(TrainingState(optimizer, model, extras), step, weights)
-        write_checkpoint(
-            store, flatten(for_single_process(snapshot, state_format)), overwrite=overwrite
-        )
-        return
+        snapshot = for_single_process(take(), state_format)
+        flat = staging.copy(snapshot) if staging else flatten(snapshot)
+
+        def job() -> list[str]:
+            begin()
+            write_checkpoint(store, finish(flat), overwrite=overwrite)
+            return []
+
+        return job
 
     def commit(draft: Draft, document: dict[str, Any], index: Index) -> list[str]:
         draft.commit(document, index, overwrite=overwrite)
         return []
 
-    JointSave(
+    joint = JointSave(
         peers.coordinator_for(f"save to {store.url}"),
-        lambda: capture(TrainingState(optimizer, model, extras), step, weights),
+        take,
         state_format,
         check=lambda: check_destination(store, overwrite),
-    ).write(store, commit)
+        staging=staging,
+    )
+    return partial(joint.write, store, commit, begin=begin)
 
 
 def checked_step(step: Any) -> int:
