@@ -20,6 +20,7 @@ from ..tensors.regions import is_distributed
 Model = nn.Module | Mapping[str, nn.Module]
 
 _REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_TUNED = "_resilient_optim_tuned"
 
 
 class _Dequantised(TensorRef):
@@ -31,6 +32,36 @@ class _Dequantised(TensorRef):
     def read(self, rows: range | None = None) -> Tensor:
         with torch.no_grad():
             return MemoryRef(self._tensor.dequantize()).read(rows)
+
+
+class _Unpacked(TensorRef):
+    """The values of a weight that bitsandbytes has quantised."""
+
+    borrowed = True
+    dtype = "float32"
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor, self._state = tensor, getattr(tensor, "quant_state", None)
+        self.shape = tuple((tensor if self._state is None else self._state).shape)
+
+    def read(self, rows: range | None = None) -> Tensor:
+        codes = self._tensor.data
+        if self._state is None:
+            values = codes * (self._tensor.SCB[:, None] / 127)
+        else:
+            values = sys.modules["bitsandbytes"].functional.dequantize_4bit(codes, self._state)
+        return MemoryRef(values.float()).read(rows)
+
+
+def _unpacked(tensor: Tensor) -> Weight | None:
+    if not type(tensor).__module__.startswith("bitsandbytes") or tensor.is_meta:
+        return None
+    if getattr(tensor, "quant_state", None) is None and tensor.dtype != torch.int8:
+        return None
+    values = _Unpacked(tensor)
+    # Once an 8-bit layer has run, its scales are no longer on its weight.
+    readable = getattr(tensor, "SCB", True) is not None
+    return Weight(values.shape, values.dtype, frozen=True, live=values if readable else None)
 
 
 def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
@@ -68,6 +99,8 @@ def describe_weight(name: str, tensor: Tensor, *, values: bool, **more: Any) -> 
     }
     if not (tensor.is_meta or tensor.is_sparse):
         live = (parts.get("") or MemoryRef(tensor, name)) if "" in inner else _Dequantised(tensor)
+    unpacked = _unpacked(tensor)
+    more |= {"unpacked": unpacked, "quantised": unpacked is not None or "" not in inner}
     return Weight(shape, dtype_name(tensor.dtype), parts, live=live, **more)
 
 
@@ -131,6 +164,7 @@ class LiveModel:
         self.stateful: dict[str, nn.Module] = {}
         """The modules that save more than their parameters and buffers."""
         modules = list(_modules(as_module(model)))
+        self.modules = {strip_wrappers(prefix).rstrip("."): module for prefix, module in modules}
         _reshard(module for _, module in modules)
         for prefix, module in modules:
             persistent = {
@@ -159,9 +193,18 @@ class LiveModel:
                 aliases=tuple(self.names[id(tensor)][1:]),
                 buffer=name in self.buffers,
                 frozen=not tensor.requires_grad,
+                tuned=name.rpartition(".")[2] in vars(self._holder(name)).get(_TUNED, ()),
             )
             for name, tensor in self.tensors.items()
         }
+
+    def _holder(self, name: str) -> nn.Module:
+        return self.modules[name.rpartition(".")[0]]
+
+    def mark_tuned(self, names: Iterable[str]) -> None:
+        """Have later checkpoints say that these frozen weights are not the published ones."""
+        for name in names:
+            vars(self._holder(name)).setdefault(_TUNED, set()).add(name.rpartition(".")[2])
 
     def module_states(self) -> dict[str, ModuleState]:
         return {name: ModuleState(module) for name, module in self.stateful.items()}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,8 +13,9 @@ from torch.optim import Optimizer
 from ..migration.optimizer_plan import Target
 from ..migration.remap import step_of
 from ..schema.errors import InvalidArgumentError
-from ..schema.snapshot import SOLE, Extra, OptimizerState, Snapshot, Weight
+from ..schema.snapshot import SOLE, Extra, OptimizerState, Snapshot
 from ..tensors.portable import to_portable
+from .adapted import live_adapters, live_configs
 from .adapters.base import Adapter
 from .adapters.choosing import adapt, unwrap
 from .extras import Generators, accessor, optimizer_of
@@ -54,8 +56,7 @@ class TrainingState:
         self.extras = {} if extras is None else extras
         if not isinstance(self.extras, Mapping) or not all(isinstance(k, str) for k in self.extras):
             raise InvalidArgumentError("extras must be a dict by name: {'scheduler': scheduler}.")
-        members = (m for live in self.optimizers.values() for m in live.members.values())
-        self.generators = Generators(param.device for param, _ in members)
+        self.generators = Generators(tensor.device for tensor in self.tensors().values())
         self.fingerprints: dict[str, str] = {}
         """The fingerprints of sharded weights, which the ranks compute together."""
 
@@ -69,7 +70,7 @@ class TrainingState:
         optimizer = unwrap(optimizer_of(item))
         return next((k for k, live in self.optimizers.items() if live.optimizer is optimizer), None)
 
-    def _weights(self, *, values: bool) -> dict[str, Weight]:
+    def _snapshot(self, optimizers: dict[str, OptimizerState], *, values: bool) -> Snapshot:
         weights = self.model.weights(values=values) if self.model else {}
         for live in self.optimizers.values():
             for name, (param, _) in live.members.items():
@@ -82,13 +83,17 @@ class TrainingState:
                     )
         for name, fingerprint in self.fingerprints.items():
             weights[name].fingerprint = fingerprint
-        return weights
+        snapshot = Snapshot(optimizers, weights=weights)
+        if self.model:
+            snapshot.adapters = live_adapters(self.model, weights)
+            snapshot.adapter_configs = live_configs(self.model)
+        return snapshot
 
     def target(self, *, weights: bool = False) -> Target:
         """The names, shapes and options to load into."""
         outlines = {key: live.outline() for key, live in self.optimizers.items()}
         return Target(
-            Snapshot(outlines, weights=self._weights(values=weights)),
+            self._snapshot(outlines, values=weights),
             receivers=self.optimizers,
             has_model=self.model is not None,
             renames=None if self.module is None else partial(load_renames, self.module),
@@ -100,7 +105,7 @@ class TrainingState:
         }
         counts = [g.options.get("optim_steps") for state in states.values() for g in state.groups]
         step = max((count for count in counts if count is not None), default=None)
-        return Snapshot(states, step, self._weights(values=weights))
+        return replace(self._snapshot(states, values=weights), step=step)
 
     def capture(self, *, step: int | None = None, weights: bool = True) -> Snapshot:
         """Everything to save, by reference. No tensor is copied and nothing is changed."""

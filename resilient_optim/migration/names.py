@@ -5,14 +5,11 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
+from ..adapters.names import file_key, unwrapped
 from ..schema.text import split_indices
 
 WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
-_PREFIXES = re.compile(r"^(?:module\.|base_model\.model\.)+")
-_ADAPTER = re.compile(
-    r"(\.lora_(?:embedding_)?[AB]|\.lora_magnitude_vector)\.(?!(?:weight|bias)$)[^.]+"
-)
-_TRAINED_COPY = re.compile(r"\.modules_to_save\.[^.]+\.")
+_REPLICATED = re.compile(r"^(?:module\.)+")
 
 
 def strip_wrappers(name: str) -> str:
@@ -25,14 +22,12 @@ def strip_wrappers(name: str) -> str:
 
 def without_wrappers(name: str) -> str:
     """Also remove DDP's prefix, and what PEFT puts around the base model's own parameters."""
-    name = _PREFIXES.sub("", strip_wrappers(name))
-    return name.replace(".base_layer.", ".")
+    return _REPLICATED.sub("", unwrapped(strip_wrappers(name)))
 
 
 def without_adapter_name(name: str) -> str:
     """Also remove the adapter's name, as PEFT does when it saves."""
-    name = _ADAPTER.sub(r"\1", without_wrappers(name))
-    return _TRAINED_COPY.sub(".", name)
+    return file_key(without_wrappers(name))
 
 
 def module_of(name: str) -> str:

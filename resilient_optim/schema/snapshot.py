@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from .adapters import AdaptedWeight
 from .facts import Facts
 from .slots import ResolvedSlot, Shape
 
@@ -124,6 +125,9 @@ class Weight:
     `parts` is `{"": tensor}`, the inner tensors of a quantised weight, or empty if the values
     were not saved. `fingerprint` is empty until it is computed. `live` gives the values of
     a tensor that is in memory, dequantised if need be; it is never saved.
+
+    `unpacked` describes the values of a `quantised` weight whose own tensor holds only codes, as
+    in bitsandbytes. A `tuned` weight is frozen, but was trained or had an adapter merged into it.
     """
 
     shape: Shape
@@ -134,6 +138,13 @@ class Weight:
     frozen: bool = False
     fingerprint: str = ""
     live: TensorRef | None = None
+    quantised: bool = False
+    unpacked: Weight | None = None
+    tuned: bool = False
+
+    @property
+    def dequantised(self) -> Weight:
+        return self.unpacked or self
 
     @property
     def values(self) -> TensorRef | None:
@@ -161,6 +172,10 @@ class Snapshot:
     `runtime` holds what is always saved: `"rng"`, the global random generators, and `"modules"`,
     module state other than parameters and buffers. `metadata` is JSON for the writer's own use.
     `notes` and `warnings` say what a reader repaired or inferred, and end up in the report.
+
+    `adapters` is empty if none were recorded; `adapters.finding.adapters_of` works without.
+    `adapter_configs` has PEFT's, by the prefix of their model and the adapter's name, and `models`
+    describes each model of a known library, by its prefix. Both are JSON.
     """
 
     optimizers: dict[str, OptimizerState]
@@ -172,3 +187,6 @@ class Snapshot:
     source: str = "the saved state"
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    adapters: list[AdaptedWeight] = field(default_factory=list)
+    adapter_configs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
 
+from ...adapters import finding
+from ...schema.adapters import AdaptedWeight
 from ...schema.errors import InvalidArgumentError, NamingError
 from ...schema.plain import simplify
 from ...schema.snapshot import Group, OptimizerState, Snapshot, TensorRef, Weight
@@ -53,8 +55,20 @@ def union(
             known = result.weights.get(name)
             if name in won or known is None or (owners[name] < index and _fills(known, weight)):
                 result.weights[name] = weight
+    result.adapters = list(_adapters(snapshots, owners))
+    result.adapter_configs = {k: v for s in snapshots[::-1] for k, v in s.adapter_configs.items()}
+    result.models = {k: v for snapshot in snapshots[::-1] for k, v in snapshot.models.items()}
     _merge_progress(result, snapshots)
     return result
+
+
+def _adapters(snapshots: Sequence[Snapshot], owners: dict[str, int]) -> Iterator[AdaptedWeight]:
+    """Each input's record of the adapters whose tensors it won. None, unless all have a record."""
+    if all(snapshot.adapters or not any(finding.group(snapshot.weights)) for snapshot in snapshots):
+        for index, snapshot in enumerate(snapshots):
+            for each in snapshot.adapters:
+                if owners[min(each.tensors.values())] == index:
+                    yield each
 
 
 def _fills(known: Weight, weight: Weight) -> bool:
@@ -75,7 +89,14 @@ def _prefixed(snapshot: Snapshot, prefix: str) -> Snapshot:
         prefix + name: replace(weight, aliases=tuple(prefix + alias for alias in weight.aliases))
         for name, weight in snapshot.weights.items()
     }
-    return replace(snapshot, optimizers=optimizers, weights=weights)
+    return replace(
+        snapshot,
+        optimizers=optimizers,
+        weights=weights,
+        adapters=[each.renamed(lambda name: prefix + name) for each in snapshot.adapters],
+        adapter_configs={prefix + key: held for key, held in snapshot.adapter_configs.items()},
+        models={prefix + key: held for key, held in snapshot.models.items()},
+    )
 
 
 def _owners(snapshots: Sequence[Snapshot], rule: str) -> tuple[dict[str, int], list[str]]:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ...declarations.upgrading import facts_in_version_1, upgraded
+from ...schema.adapters import AdaptedWeight
 from ...schema.errors import CorruptCheckpointError
 from ...schema.facts import Facts
 from ...schema.plain import from_json, to_json
@@ -112,6 +113,7 @@ def flatten(snapshot: Snapshot) -> FlatSnapshot:
         }
 
     def weight(name: str, held: Weight) -> dict[str, Any]:
+        unpacked = held.unpacked and weight(name, held.unpacked)
         return {
             "shape": held.shape,
             "dtype": held.dtype,
@@ -120,6 +122,7 @@ def flatten(snapshot: Snapshot) -> FlatSnapshot:
             "frozen": held.frozen,
             "fingerprint": fingerprint_of(held),
             "parts": {p: put("model", part_key(name, p), ref) for p, ref in held.parts.items()},
+            **_unless_empty(quantised=held.quantised, unpacked=unpacked, tuned=held.tuned),
         }
 
     def extra(key: str, held: Extra) -> dict[str, Any]:
@@ -140,14 +143,27 @@ def flatten(snapshot: Snapshot) -> FlatSnapshot:
         "runtime": {
             name: extra(f"runtime/{name}", held) for name, held in snapshot.runtime.items()
         },
+        **_unless_empty(
+            adapters=[each.to_json() for each in snapshot.adapters],
+            adapter_configs=snapshot.adapter_configs,
+            models=snapshot.models,
+        ),
     }
     return FlatSnapshot(document | {"declarations": declarations.to_json()}, sections)
+
+
+def _unless_empty(**keys: Any) -> dict[str, Any]:
+    return {key: value for key, value in keys.items() if value}
 
 
 def unflatten(document: dict[str, Any], get: Get, source: str) -> Snapshot:
     """Raises one of `MALFORMED` if the document is not of the right structure."""
     slots = [slot_from_json(data) for data in document["declarations"]]
     step = document["step"]
+    adapters = [AdaptedWeight.from_json(data) for data in document.get("adapters", [])]
+    listed = {name for each in adapters for name in (*each.tensors.values(), each.base)}
+    if listed - {None} - document["weights"].keys():
+        raise ValueError("an adapter lists an unknown weight")
     return Snapshot(
         optimizers={k: _optimizer(data, slots, get) for k, data in document["optimizers"].items()},
         step=None if step is None else count(step),
@@ -156,7 +172,14 @@ def unflatten(document: dict[str, Any], get: Get, source: str) -> Snapshot:
         runtime={name: _extra(data, get, source) for name, data in document["runtime"].items()},
         metadata=expect(document["metadata"], dict),
         source=source,
+        adapters=adapters,
+        adapter_configs={k: _dicts(v) for k, v in document.get("adapter_configs", {}).items()},
+        models=_dicts(document.get("models", {})),
     )
+
+
+def _dicts(data: Any) -> dict[str, dict[str, Any]]:
+    return {key: expect(value, dict) for key, value in data.items()}
 
 
 def _names(data: Any) -> list[str]:
@@ -202,6 +225,9 @@ def _weight(data: Any, get: Get) -> Weight:
         expect(data["buffer"], bool),
         expect(data["frozen"], bool),
         expect(data["fingerprint"], str),
+        quantised=expect(data.get("quantised", False), bool),
+        unpacked=_weight(data["unpacked"], get) if "unpacked" in data else None,
+        tuned=expect(data.get("tuned", False), bool),
     )
     if "" in weight.parts and weight.parts[""].shape != weight.shape:
         raise ValueError("a weight's tensor is not of its shape")

@@ -6,14 +6,17 @@ import json
 import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from ...adapters import names as adapter_names
 from ...schema.errors import CorruptCheckpointError
 from ...schema.records import MALFORMED, count, expect, shape_from_json
 from ...schema.snapshot import DTYPES, Snapshot, TensorRef
 from ..progress import Advance, no_progress
 from ..store import Store
+from ..store.base import is_plain_name
 from .document import unflatten
 from .filenames import section_of
 from .manifest import MANIFEST, SPREAD, checksum, read_manifest
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 _SPARE_BLOCKS = 8
+_MAX_CONFIG_BYTES = 1 << 24
 
 
 class StoredChunk(NamedTuple):
@@ -231,7 +235,7 @@ class SplitTensor(StoredTensor):
 
 
 class Checkpoint:
-    """A committed checkpoint. Opening it fetches the manifest and nothing else.
+    """A committed checkpoint. Opening it fetches the manifest, and no tensor.
 
     Raises `FileNotFoundError` if there is no manifest. The errors of a `stand_in` for a run are
     marked as such.
@@ -265,6 +269,17 @@ class Checkpoint:
             self.snapshot: Snapshot = unflatten(self.document, self.tensors.__getitem__, store.url)
         except MALFORMED as error:
             raise self.malformed(error) from None
+        if not (self.snapshot.adapters or self.snapshot.adapter_configs):
+            self._add_adapter_configs()
+
+    def _add_adapter_configs(self) -> None:
+        """Where no adapters are recorded, PEFT's configs in the same folder can tell of them."""
+        parts = filter(None, map(adapter_names.parse, self.snapshot.weights))
+        for name in filter(is_plain_name, {part.adapter for part in parts}):
+            with suppress(OSError, *MALFORMED):
+                folder = self.store if name == "default" else self.store.child(name)
+                config = json.loads(folder.read(adapter_names.CONFIG, _MAX_CONFIG_BYTES))
+                self.snapshot.adapter_configs.setdefault("", {})[name] = expect(config, dict)
 
     def listing(self, rank: int) -> dict[str, Any]:
         """The pieces that one rank wrote, by tensor. A bad index raises one of `MALFORMED`."""

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from ....adapters.names import PREFIX
 from .model_info import ModelInfo
 
-PREFIX = "base_model.model."
 _PARAMETER_PREFIXES = {"LOHA": ("hada_",), "ADALORA": ("lora_",), "VERA": ("vera_lambda_",)}
 
 
@@ -15,7 +15,7 @@ def with_live_names(
     saved: ModelInfo, config: dict[str, Any], adapter: str = "default"
 ) -> ModelInfo:
     names = {key: _live_name(key, config, adapter) for key in saved.all_names()}
-    info = saved.renamed(names)
+    info = replace(saved.renamed(names), adapter_configs={"": {adapter: config}})
     for name, weight in info.weights.items():
         # PEFT also saves embeddings that were resized or adapted, though it does not train them.
         bias = name.endswith("bias") and config.get("bias", "none") != "none"

@@ -35,6 +35,8 @@ class ModelInfo:
     notes: list[str] = field(default_factory=list)
     gaps: list[str] = field(default_factory=list)
     """Sentences on what could not be found out, for an error message."""
+    adapter_configs: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """As in a `Snapshot`."""
 
     @property
     def parameters(self) -> dict[str, Weight]:

@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, cmp_to_key, partial
 from itertools import combinations, pairwise
 
+from ....adapters.names import MEMBERS
 from ....schema.slots import Shape
 
 ShapeSequence = Sequence[Shape | None]
@@ -21,10 +22,7 @@ Tree = dict[str, "Tree"]
 _CONVENTIONS = (
     ("weight", "bias"),
     ("in_proj_weight", "in_proj_bias"),
-    (
-        *("base_layer", "lora_A", "lora_B", "lora_E"),
-        *("lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector"),
-    ),
+    MEMBERS,
 )
 _MAX_STATES = 200_000
 
