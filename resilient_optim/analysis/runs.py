@@ -1,4 +1,4 @@
-"""What a run holds, from its manifests alone."""
+"""What a run holds, from its manifests and listings alone."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from ..schema.text import format_bytes, format_table, plural, printable
-from ..serialization.runs.listing import list_run, newest
+from ..serialization.runs.listing import newest
+from ..serialization.runs.trainer_folders import list_any_run
 from ..serialization.store import Location, StorageOptions
 
 
@@ -23,7 +24,7 @@ def summarise_run(
         replace(saved, status="damaged", problem=damaged[saved.url])
         if damaged and saved.url in damaged
         else saved
-        for saved in list_run(url, storage_options)
+        for saved in list_any_run(url, storage_options)
     ]
     if not run:
         return None

@@ -14,7 +14,7 @@ from ..live.model import Model
 from ..live.training_state import Optimizers, TrainingState
 from ..schema.errors import NamingError
 from ..schema.plain import Tagged
-from ..schema.slots import PLAIN, Role
+from ..schema.slots import PLAIN, Role, Slot, Storage
 from ..schema.snapshot import SlotState, Snapshot, TensorRef
 from ..serialization.format.reader import StoredTensor
 from ..serialization.opening import locate, open_snapshot, passing_over_damage
@@ -77,9 +77,18 @@ def _by_name(snapshot: Snapshot, advice: str) -> dict[str, Mapping[str, Tensor]]
         if not optimizer.named:
             raise NamingError(snapshot.metadata.get("unnamed") or advice)
         for name, state in optimizer.params.items():
-            if state.slots:
-                result[f"{name} ({key})" if name in result else name] = Slots(name, state.slots)
+            if slots := state.slots | _master(snapshot, name):
+                result[f"{name} ({key})" if name in result else name] = Slots(name, slots)
     return result
+
+
+def _master(snapshot: Snapshot, name: str) -> dict[str, SlotState]:
+    """DeepSpeed's master weights, which a snapshot holds as its weights."""
+    if not snapshot.metadata.get("masters"):
+        return {}
+    weight = snapshot.weights[name]
+    slot = Slot(Role.WEIGHTS, storage=Storage("dense", weight.dtype)).resolve(weight.shape)
+    return {"master": SlotState(slot, weight.parts)}
 
 
 def _verify_state(snapshot: Snapshot) -> None:

@@ -6,14 +6,16 @@ a function that reads them is wrapped in `passing_over_damage`, and starts again
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from functools import wraps
+from itertools import chain
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 from ..schema.errors import CorruptCheckpointError, warn
 from ..schema.snapshot import Snapshot
-from .format.filenames import SHARD_NAME, STEP_NAME, numbered_folders
+from .format.filenames import SHARD_NAME, STEP_NAME
 from .format.manifest import MANIFEST, NewerFormatError
 from .format.reader import Checkpoint
 from .store import ListingUnsupportedError, Location, StorageOptions, Store, open_store
@@ -28,6 +30,8 @@ class Findings(NamedTuple):
     damaged: dict[str, str]
     """The problem of each checkpoint that failed, by URL."""
     told: set[str]
+    foreign: set[str]
+    """The URLs of other tools' checkpoints that stand for a run. Their errors name only a file."""
 
 
 class Candidate(NamedTuple):
@@ -36,13 +40,14 @@ class Candidate(NamedTuple):
     title: str
     store: Store
     problem: str
+    foreign: bool = False
 
 
 _findings: ContextVar[Findings] = ContextVar("findings")
 
 
 def findings() -> Findings:
-    return _findings.get(Findings({}, set()))
+    return _findings.get(Findings({}, set(), set()))
 
 
 def passing_over_damage(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -50,16 +55,18 @@ def passing_over_damage(function: Callable[Arguments, Result]) -> Callable[Argum
 
     @wraps(function)
     def repeating(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        damaged: dict[str, str] = {}
-        token = _findings.set(Findings(damaged, set()))
+        damaged, _, foreign = learnt = Findings({}, set(), set())
+        token = _findings.set(learnt)
         try:
             while True:
                 try:
                     return function(*args, **kwargs)
                 except CorruptCheckpointError as error:
-                    if error._stand_in is None or error._stand_in in damaged:
+                    named = (u for u in foreign if re.search(re.escape(u) + "[/ ]", str(error)))
+                    at = error._stand_in or next(named, None)
+                    if at is None or at in damaged:
                         raise
-                    damaged[error._stand_in] = str(error)
+                    damaged[at] = str(error)
         finally:
             _findings.reset(token)
 
@@ -88,6 +95,18 @@ def open_checkpoint(url: Location, storage_options: StorageOptions = None) -> Ch
 
 def choose_checkpoint(store: Store) -> tuple[Checkpoint | None, list[str]]:
     """As `open_checkpoint`, but the warnings are returned."""
+    chosen, skipped = _choose(store)
+    return (chosen, skipped) if isinstance(chosen, Checkpoint) else (None, [])
+
+
+def choose(store: Store) -> Checkpoint | Store:
+    """Our checkpoint at a location or in the run there, or else where another tool's may be."""
+    chosen, skipped = _choose(store)
+    tell(skipped)
+    return chosen or store
+
+
+def _choose(store: Store) -> tuple[Checkpoint | Store | None, list[str]]:
     try:
         return Checkpoint(store), []
     except FileNotFoundError:
@@ -103,10 +122,10 @@ def choose_checkpoint(store: Store) -> tuple[Checkpoint | None, list[str]]:
         if skipped:
             raise _none_usable(store, skipped)
     _refuse_uncommitted(store, names)
-    checkpoint, skipped = _first_usable(store, numbered(store, names))
-    if checkpoint is None and any(not folder.problem for folder in numbered(store, names)):
+    checkpoint, skipped = _first_usable(store, _folders(store))
+    if checkpoint is None and skipped:
         raise _none_usable(store, skipped)
-    return checkpoint, skipped if checkpoint else []
+    return checkpoint, skipped
 
 
 def _steps(store: Store) -> Iterator[Candidate]:
@@ -118,25 +137,35 @@ def _steps(store: Store) -> Iterator[Candidate]:
         yield Candidate(f"step {saved.step}", saved.store, saved.problem)
 
 
-def numbered(store: Store, names: list[str]) -> Iterator[Candidate]:
-    """A trainer's `checkpoint-N` folders from the newest, as far as one of a stock trainer."""
-    for _, name in reversed(numbered_folders(names)):
-        files = {entry.name for entry in store.child(name).entries()}
-        if MANIFEST in files:
-            yield Candidate(name, store.child(name), "")
-        elif {"optimizer.pt", "optimizer.bin"}.isdisjoint(map(str.lower, files)):
-            yield Candidate(name, store.child(name), f"It has no {MANIFEST}.")
-        else:
-            return
+def _folders(store: Store) -> Iterator[Candidate]:
+    """A trainer's folders. In a run that saves only the model, the newest serves all the same."""
+    from .runs.trainer_folders import is_foreign, newest_folders
+
+    run = newest_folders(store)
+    passed = []
+    for saved in run:
+        passed.append(saved)
+        if saved.status not in ("weights-only", "unfinished"):
+            break
+    stateless = all(saved.status in ("weights-only", "unfinished") for saved in passed)
+    for saved in chain(passed, run):
+        if saved.status == "unsupported":
+            raise NewerFormatError(saved.problem)
+        if saved.history != "abandoned":
+            problem = "" if stateless and saved.id else saved.problem
+            yield Candidate(saved.store.name, saved.store, problem, is_foreign(saved))
 
 
 def _first_usable(
     run: Store, candidates: Iterator[Candidate]
-) -> tuple[Checkpoint | None, list[str]]:
+) -> tuple[Checkpoint | Store | None, list[str]]:
     skipped: list[str] = []
     damaged = findings().damaged
-    for title, store, problem in candidates:
+    for title, store, problem, foreign in candidates:
         if not (problem := problem or damaged.get(store.url, "")):
+            if foreign:
+                findings().foreign.add(store.url)
+                return store, skipped
             try:
                 checkpoint = Checkpoint(store, stand_in=True)
                 checkpoint.check_sizes(shared=False)  # a load may do without a shared file
@@ -145,12 +174,14 @@ def _first_usable(
             except FileNotFoundError:
                 problem = "It was removed while being opened."
             else:
-                checkpoint.snapshot.notes.append(
-                    f"{run.url} is a run, and {title} is its newest usable checkpoint."
-                )
+                checkpoint.snapshot.notes.append(_standing_in(run, title))
                 return checkpoint, skipped
         skipped.append(f"Skipped {title}. {problem}")
     return None, skipped
+
+
+def _standing_in(run: Store, title: str) -> str:
+    return f"{run.url} is a run, and {title} is its newest usable checkpoint."
 
 
 def _none_usable(run: Store, skipped: list[str]) -> CorruptCheckpointError:
@@ -181,9 +212,12 @@ def open_snapshot(
     `model` and `live` help to name state that was saved by position. `repair` mends the known
     faults of other tools' state, for callers that will train on it.
     """
-    if checkpoint := open_checkpoint(url, storage_options):
-        return checkpoint.snapshot
+    store = locate(url, storage_options)
+    if isinstance(chosen := choose(store), Checkpoint):
+        return chosen.snapshot
     from . import foreign
 
-    snapshot = foreign.read(url, storage_options=storage_options, model=model, live=live)
+    snapshot = foreign.read(chosen, storage_options=storage_options, model=model, live=live)
+    if chosen is not store:
+        snapshot.notes.insert(0, _standing_in(store, chosen.name))
     return foreign.repaired(snapshot) if repair else snapshot

@@ -1,13 +1,13 @@
-"""`verify`, `copy` and `prune`. None of them imports torch."""
+"""`copy` and `prune`, which rest on `verify`. Only other tools' files make them import torch."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from ...schema.errors import (
+    CheckpointExistsError,
     CheckpointNotFoundError,
     CorruptCheckpointError,
     InvalidArgumentError,
@@ -17,101 +17,37 @@ from ...schema.errors import (
 from ...schema.snapshot import TensorRef
 from ...serialization.format.document import FlatSnapshot
 from ...serialization.format.filenames import SECTIONS, STEP_NAME, step_name
-from ...serialization.format.manifest import MANIFEST
 from ...serialization.format.reader import Checkpoint
-from ...serialization.opening import locate, numbered, open_checkpoint, passing_over_damage
-from ...serialization.progress import progress
+from ...serialization.opening import choose, locate, passing_over_damage
+from ...serialization.runs import trainer_folders
 from ...serialization.runs.holds import hold, is_held, release_hold
 from ...serialization.runs.listing import (
     CheckpointInfo,
-    describe,
     latest_written,
-    list_run,
     newest_first,
-    read_info,
 )
 from ...serialization.runs.pruning import (
+    Leftover,
     apply_verdicts,
     collect_garbage,
     leftovers_in,
     step_directories,
 )
-from ...serialization.runs.retention import Retention
+from ...serialization.runs.retention import Retention, Verdict
+from ...serialization.runs.trainer_folders import folder_info, is_trainers, list_any_run
 from ...serialization.store import (
-    ListingUnsupportedError,
     Location,
     StorageOptions,
     Store,
     open_store,
 )
+from ...serialization.writing.guards import check_apart
 from ...serialization.writing.writer import write_as_it_is, write_checkpoint
+from .verifying import verify, verify_alone, verify_step
+
+__all__ = ["copy", "prune", "verify"]
 
 _ORIGINAL = "copy_of"
-
-
-def verify(url: Location, *, storage_options: StorageOptions = None) -> dict[str, Any]:
-    """Check every byte of a checkpoint, or of each one in a run, in bounded memory.
-
-    Returns JSON data: `"ok"`, and under `"checkpoints"` the status and problems of each. Damage
-    and non-finite values are findings. A store that fails, or holds no checkpoint, raises.
-    """
-    store = locate(url, storage_options)
-    if run := list_run(url, storage_options):
-        results = [_verify(s.store, s.step) if s.id else _unreadable(s) for s in run]
-    else:
-        results = [_verify(_newest_numbered(store) or store, None)]
-    statuses = {result["status"] for result in results} - {"unfinished"}
-    return {"ok": bool(statuses) and statuses <= {"ok", "weights-only"}, "checkpoints": results}
-
-
-def _newest_numbered(store: Store) -> Store | None:
-    """The last checkpoint that was committed in a Trainer's `output_dir`, damaged or not."""
-    with suppress(ListingUnsupportedError):
-        names = [entry.name for entry in store.entries()]
-        for folder in numbered(store, names) if MANIFEST not in names else ():
-            if not folder.problem:
-                return folder.store
-            warn(f"Skipped {folder.title}. {folder.problem}")
-    return None
-
-
-def _result(
-    store: Store, step: int | None, status: str, problems: list[str], size: int = 0
-) -> dict[str, Any]:
-    return {"url": store.url, "step": step, "status": status, "problems": problems, "bytes": size}
-
-
-def _unreadable(saved: CheckpointInfo) -> dict[str, Any]:
-    return _result(saved.store, saved.step, saved.status, [saved.problem])
-
-
-def _verify(store: Store, step: int | None) -> dict[str, Any]:
-    """`step` is None for a checkpoint that is not being verified as part of a run."""
-    try:
-        checkpoint = Checkpoint(store)
-        with progress(f"Verifying {store.name}", checkpoint.nbytes) as checkpoint.advance:
-            faults = [str(error) for error in checkpoint.problems()]
-    except CorruptCheckpointError as error:
-        return _result(store, step, "damaged", [str(error)])
-    except FileNotFoundError:
-        if step is not None:
-            return _result(store, step, "unfinished", ["It was pruned meanwhile."])
-        with suppress(ListingUnsupportedError):
-            if saved := read_info(store, 0):
-                return _result(store, step, saved.status, [saved.problem])
-        raise _not_found(store) from None
-    saved = describe(store, 0, checkpoint.document)
-    remarks = [saved.problem] if saved.status not in ("ok", "weights-only") else []
-    step = checkpoint.snapshot.step if step is None else step
-    status = "damaged" if faults else saved.status
-    return _result(store, step, status, faults + remarks, checkpoint.nbytes)
-
-
-def _not_found(store: Store) -> CheckpointNotFoundError:
-    return CheckpointNotFoundError(
-        f"{store.url} holds no checkpoint or run of this package. Other tools' files have no "
-        "checksums; `roptim convert` makes a checkpoint of them."
-    )
 
 
 @passing_over_damage
@@ -140,9 +76,9 @@ def copy(
     options = storage_options if destination_options is None else destination_options
     target = open_store(destination, options)
     if not all_steps:
-        checkpoint = open_checkpoint(source, storage_options)
-        if checkpoint is None:
-            raise _not_found(locate(source, storage_options))
+        checkpoint = choose(locate(source, storage_options))
+        if not isinstance(checkpoint, Checkpoint):
+            return [_copy_folder(checkpoint, verify_alone(checkpoint), target, overwrite)]
         write_checkpoint(target, _as_flat(checkpoint), overwrite=overwrite)
         if STEP_NAME.fullmatch(target.name) and len(step_directories(target.parent())) > 1:
             warn(
@@ -155,23 +91,59 @@ def copy(
         if not saved.id:
             warn(f"Step {saved.step} was not copied. {saved.problem}")
         elif not _is_copied(saved, directory := target.child(saved.store.name)):
-            checkpoint = Checkpoint(saved.store)
-            flat = _as_flat(checkpoint)
-            flat.document["metadata"] = flat.document["metadata"] | {_ORIGINAL: saved.id}
             try:
-                write_as_it_is(directory, flat, overwrite)
-                copies.append(_copied(checkpoint, directory))
+                copies.append(_copy_step(saved, directory, overwrite))
             except CorruptCheckpointError as error:
                 damaged.append(f"Step {saved.step} was not copied: {error}")
                 continue
             if saved.held:
                 hold(directory, f"It was held in {saved.store.parent().url}.")
+    run = open_store(source, storage_options)
+    if (tag := trainer_folders.named_tag(run)) and target.child(tag).entries():
+        target.commit(trainer_folders.TAGS[0], tag.encode(), overwrite=True)
     if damaged:
         raise CorruptCheckpointError(" ".join([*damaged, "The sound steps were copied."]))
     return copies
 
 
+def _copy_step(saved: CheckpointInfo, target: Store, overwrite: bool) -> dict[str, Any]:
+    if is_trainers(saved):
+        return _copy_folder(saved.store, verify_step(saved), target, overwrite)
+    checkpoint = Checkpoint(saved.store)
+    flat = _as_flat(checkpoint)
+    flat.document["metadata"] = flat.document["metadata"] | {_ORIGINAL: saved.id}
+    write_as_it_is(target, flat, overwrite)
+    return _copied(checkpoint, target)
+
+
+def _copy_folder(
+    store: Store, verified: dict[str, Any], target: Store, overwrite: bool
+) -> dict[str, Any]:
+    """Copy a trainer's or another tool's folder as it is, unless it failed its verification."""
+    check_apart(store, target)
+    if verified["status"] in ("damaged", "unfinished"):
+        raise CorruptCheckpointError(f"{store.url} is not sound. {' '.join(verified['problems'])}")
+    if not (files := folder_info(store, 0).files):
+        raise UnsupportedFormatError(
+            f"{store.url} is one file of another tool. Copy its folder, or use `roptim convert`."
+        )
+    there = folder_info(target, 0)
+    if (others := there.files.keys() - files.keys()) or (there.id and not overwrite):
+        way_out = "remove it first" if others else "pass --overwrite (overwrite=True)"
+        raise CheckpointExistsError(
+            f"{target.url} already exists, and was left as it is. Choose another location, or "
+            f"{way_out}."
+        )
+    trainer_folders.copy_paths(store, target, files)
+    size = sum(files.values())
+    return {"step": verified["step"], "source": store.url, "destination": target.url, "bytes": size}
+
+
 def _is_copied(saved: CheckpointInfo, directory: Store) -> bool:
+    if is_trainers(saved):
+        there, state = folder_info(directory, 0), trainer_folders.trainer_state
+        same = (there.id, there.files) == (saved.id, saved.files)
+        return same and there.created >= saved.created and state(directory) == state(saved.store)
     try:
         return Checkpoint(directory).snapshot.metadata.get(_ORIGINAL) == saved.id
     except (FileNotFoundError, CorruptCheckpointError):
@@ -195,11 +167,11 @@ def _copied(checkpoint: Checkpoint, target: Store) -> dict[str, Any]:
 
 
 def _run_at(url: Location, storage_options: StorageOptions) -> list[CheckpointInfo]:
-    if run := list_run(url, storage_options):
+    if run := list_any_run(url, storage_options):
         return run
     raise CheckpointNotFoundError(
         f"{open_store(url, storage_options).url} is not a run: no checkpoint lies in a directory "
-        "step-<N> below it."
+        "step-<N> or checkpoint-<N> below it."
     )
 
 
@@ -237,16 +209,10 @@ def prune(
                 f"Step {step!r} of {store.url} is not held, so nothing was changed. Held: {held}."
             )
     run = [replace(saved, held=False) if saved.step in released else saved for saved in run]
-    verdicts = rules.judge(run)
-    if any(verdict.action != "keep" for verdict in verdicts):
-        verdicts = rules.judge(run, _damaged_newest(run))
-    kept = [verdict.saved for verdict in verdicts if verdict.action != "remove"]
-    if dry_run:
-        leftovers = leftovers_in(store, step_directories(store), kept)
+    if is_trainers(run[0]):
+        verdicts, leftovers = _prune_folders(store, run, rules, dry_run)
     else:
-        for step in released:
-            release_hold(store.child(step_name(step)))
-        leftovers = collect_garbage(store, kept, apply_verdicts(verdicts), thorough=True)
+        verdicts, leftovers = _prune_steps(store, run, rules, released, dry_run)
     return {
         "run": store.url,
         "dry_run": dry_run,
@@ -256,14 +222,53 @@ def prune(
     }
 
 
-def _damaged_newest(run: list[CheckpointInfo]) -> set[str]:
+def _judge(run: list[CheckpointInfo], rules: Retention, healthy: str = "ok") -> list[Verdict]:
+    damaged = {saved.id for saved in run if saved.id and saved.status == "damaged"}
+    judged = [replace(saved, status="ok") if saved.status == healthy else saved for saved in run]
+    verdicts = rules.judge(judged, damaged)
+    if any(verdict.action != "keep" for verdict in verdicts):
+        verdicts = rules.judge(judged, damaged | _damaged_newest(run, healthy))
+    return verdicts
+
+
+def _prune_folders(
+    store: Store, run: list[CheckpointInfo], rules: Retention, dry_run: bool
+) -> tuple[list[Verdict], list[Leftover]]:
+    if {saved.status for saved in run if saved.id} == {"weights-only"}:  # save_only_model
+        rules = replace(rules, keep_optimizer_last=None)
+        verdicts = _judge(run, rules, healthy="weights-only")
+    else:
+        verdicts = _judge(run, rules)
+    verdicts = trainer_folders.spared(verdicts)
+    kept = [verdict.saved for verdict in verdicts if verdict.action != "remove"]
+    leftovers = leftovers_in(store, [saved.store for saved in kept], kept)
+    if not dry_run:
+        trainer_folders.thin(verdicts)
+        for directory, entry in leftovers:
+            directory.remove(entry.name)
+    return verdicts, leftovers
+
+
+def _prune_steps(
+    store: Store, run: list[CheckpointInfo], rules: Retention, released: list[int], dry_run: bool
+) -> tuple[list[Verdict], list[Leftover]]:
+    verdicts = _judge(run, rules)
+    kept = [verdict.saved for verdict in verdicts if verdict.action != "remove"]
+    if dry_run:
+        return verdicts, leftovers_in(store, step_directories(store), kept)
+    for step in released:
+        release_hold(store.child(step_name(step)))
+    return verdicts, collect_garbage(store, kept, apply_verdicts(verdicts), thorough=True)
+
+
+def _damaged_newest(run: list[CheckpointInfo], healthy: str) -> set[str]:
     """The ids of the newest checkpoints that fail verification, up to the first that passes."""
     damaged = set()
     for saved in newest_first(run):
         if saved.status == "unsupported":
             raise UnsupportedFormatError(f"{saved.problem} Nothing was pruned.")
-        if saved.status == "ok":
-            if _verify(saved.store, saved.step)["status"] == "ok":
+        if saved.status == healthy:
+            if verify_step(saved)["status"] == healthy:
                 break
             damaged.add(saved.id)
     return damaged

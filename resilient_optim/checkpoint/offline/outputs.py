@@ -11,7 +11,7 @@ from ...serialization.store import Location, StorageOptions
 from ...serialization.writing.guards import output_folder
 from ...serialization.writing.writer import write_checkpoint
 
-_OF_THE_SOURCE = ("stored", "unnamed")
+_OF_THE_SOURCE = ("stored", "unnamed", "masters")
 """Metadata that describes another tool's file, and would be false of ours."""
 
 

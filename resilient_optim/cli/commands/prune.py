@@ -40,6 +40,7 @@ def command(run: str, leftovers: bool, as_json: bool, **options: Any) -> None:
     """Remove a run's old checkpoints, and what dead saves left.
 
     A checkpoint stays if any rule keeps it. The newest one that verifies always stays.
+    In a Trainer's output_dir, whole folders are removed, but never the Trainer's best.
 
     \b
     Example:

@@ -17,6 +17,8 @@ from ..options import echo_json, json_option, storage_option
 def command(checkpoint: str, as_json: bool, storage_options: Any) -> None:
     """Check every byte of a checkpoint, or of a whole run.
 
+    A Trainer's output_dir is a run. Other tools' files are checked as far as they allow.
+
     The exit status is 1 if one is damaged, or holds non-finite weights or state.
 
     \b
@@ -34,5 +36,7 @@ def command(checkpoint: str, as_json: bool, storage_options: Any) -> None:
             click.echo(printable(f"{each['url']}: {each['status']}{size}"))
             for problem in each["problems"]:
                 click.echo(printable(f"  {problem}"))
+        for note in dict.fromkeys(n for each in result["checkpoints"] for n in each["notes"]):
+            click.echo(printable(note))
     if not result["ok"]:
         raise SystemExit(1)

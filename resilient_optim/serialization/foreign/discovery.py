@@ -5,17 +5,26 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ...algos.state_dicts.parsed import is_optimizer
-from ...schema.errors import ResilientOptimError, UnsupportedFormatError
+from ...migration.names import strip_wrappers
+from ...schema.errors import CorruptCheckpointError, ResilientOptimError, UnsupportedFormatError
 from ...schema.snapshot import SOLE, TensorRef
-from ...schema.text import first_few
+from ...schema.text import first_few, printable
 from ..format.filenames import numbered_folders
+from ..runs.trainer_folders import (
+    SHARDED_OPTIMIZER,
+    TAGS,
+    TRAINER_STATE,
+    deepspeed_steps,
+    named_tag,
+)
+from . import toolkit
 from .models import weights
-from .models.model_info import ModelInfo
-from .parsing import archives, dcp
+from .models.model_info import ModelInfo, joined
+from .parsing import archives, dcp, zero
 from .parsing.files import ForeignFile, ForeignFolder, nothing_at
 from .parsing.pickles import Opaque, calls, objects
 
@@ -26,8 +35,9 @@ _COMPANION = re.compile(
     r"(?:\w*pytorch|adapter)_model|training_args|scheduler|scaler|rng_state|random_states"
 )
 _UNFINISHED = (".part", ".partial", ".crdownload", ".incomplete", ".download", ".tmp")
-_STEP_KEYS = ("global_step", "step", "steps", "iteration", "iter_num", "iter")
+_STEP_KEYS = ("global_step", "global_steps", "step", "steps", "iteration", "iter_num", "iter")
 _MODEL_ONLY = "holds only a model's weights, and no optimizer state."
+_NO_METADATA = f"lacks {dcp.METADATA}: the save did not finish, or the copy skipped hidden files."
 _MAX_DEPTH = 3
 
 
@@ -44,7 +54,11 @@ class Discovered:
     others: dict[str, Any] = field(default_factory=dict)
     step: int | None = None
     trainer: bool = False
+    toolkit: bool = False
+    masters: bool = False
+    """The trained weights are DeepSpeed's master copies. Frozen ones may have been left out."""
     notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 def find(place: ForeignFile | ForeignFolder) -> Discovered:
@@ -55,9 +69,12 @@ def find(place: ForeignFile | ForeignFolder) -> Discovered:
 
 def _in_folder(folder: ForeignFolder, depth: int) -> Discovered:
     run = numbered_folders(folder.names(folders=True))
-    files = _checkpoint_files(folder, only_optimizers=bool(run))
-    if files:
+    if files := _optimizer_files(folder):
         return _in_files(files, folder.url)
+    if found := _in_deepspeed(folder):
+        return found
+    if not run and (file := _only_file(folder)):
+        return _in_files([file], folder.url)
     if run:
         _, newest = max(run, key=lambda folder: folder[0])
         found = _in_folder(folder.child(newest), depth)
@@ -82,19 +99,72 @@ def _some(names: list[str]) -> str:
 
 def _holds_one(folder: ForeignFolder, name: str) -> bool:
     names = map(str.lower, folder.child(name).names())
-    return any(n == dcp.METADATA or _OPTIMIZER.fullmatch(n) or n.endswith(".ckpt") for n in names)
+    marks = (dcp.METADATA, *TAGS)
+    endings = (".ckpt", "_model_states.pt")
+    return any(n in marks or _OPTIMIZER.fullmatch(n) or n.endswith(endings) for n in names)
 
 
-def _checkpoint_files(folder: ForeignFolder, *, only_optimizers: bool) -> list[ForeignFile]:
+def _optimizer_files(folder: ForeignFolder) -> list[ForeignFile]:
     names = [name for name in folder.names() if _OPTIMIZER.fullmatch(name)]
     if names:
         return [file for name in names if (file := folder.find(name))]
     if file := folder.find(*_USUAL, dcp.METADATA, "last.ckpt"):
         return [file]
+    return _distributed(folder, "optimizer")
+
+
+def _distributed(folder: ForeignFolder, stem: str) -> list[ForeignFile]:
+    """The `.metadata` of each folder that Accelerate's sharded FSDP writes, as `optimizer_0`."""
+    files: list[ForeignFile] = []
+    while (name := f"{stem}_{len(files)}") in folder.listing or not folder.listing:
+        inner = folder.child(name)
+        if file := inner.find(dcp.METADATA):
+            files.append(file)
+        elif any(other.endswith(".distcp") for other in inner.names()):
+            raise CorruptCheckpointError(f"{inner.url} {_NO_METADATA}")
+        else:
+            break
+    return files
+
+
+def _only_file(folder: ForeignFolder) -> ForeignFile | None:
     names = [n for n in folder.names() if _WHOLE.fullmatch(n) and not _COMPANION.match(n)]
-    if len(names) > 1 and not only_optimizers:
+    if len(names) > 1:
         raise UnsupportedFormatError(f"{folder.url} holds several files: {_some(names)}. Pass one.")
-    return [] if only_optimizers else [file for name in names if (file := folder.find(name))]
+    return folder.find(*names)
+
+
+def _in_deepspeed(folder: ForeignFolder) -> Discovered | None:
+    """A step's own folder, or the one above it, which may be a Trainer's checkpoint."""
+    file, outer, notes = zero.model_file(folder), folder.parent(), []
+    if file is None:
+        tag, outer = named_tag(folder.store), folder
+        if tag is None and (steps := deepspeed_steps(folder.names(folders=True))):
+            _, tag = steps[-1]
+            notes.append(f"Took {tag}, the newest in {folder.url}.")
+        if not (tag and (file := zero.model_file(folder.child(tag)))):
+            return None
+    if (saved := zero.load(file)) is None:
+        return _in_files([file], folder.url)
+    found = Discovered(folder.url, masters=True, notes=notes + saved.notes)
+    tree = saved.rest | {"state_dict": saved.tensors}
+    _check_readable(saved.optimizer, file)
+    found.optimizers[SOLE] = saved.optimizer, ForeignFolder(file.store).url
+    with file.parsing("DeepSpeed state"):
+        found.notes += _objects_beside(tree, (), [("optimizer",)], [saved.tensors])
+        _add_contents(found, tree, file, set())
+    assert found.info is not None
+    buffers = set(map(strip_wrappers, saved.buffers))
+    trained = set(map(strip_wrappers, saved.optimizer["state"]))
+    for name, weight in found.info.weights.items():
+        frozen = name not in buffers and trained.isdisjoint((name, *weight.aliases))
+        found.info.weights[name] = replace(weight, buffer=name in buffers, frozen=frozen)
+    # A Trainer's or Accelerate's files lie above the step's folder, and a run's do not.
+    if outer is folder or outer.find(TRAINER_STATE, "random_states_0.pkl"):
+        folder = outer
+        _add_companions(found, folder)
+    found.info = weights.completed(found.info, folder)
+    return found
 
 
 def _no_optimizer(folder: ForeignFolder) -> ResilientOptimError:
@@ -102,9 +172,9 @@ def _no_optimizer(folder: ForeignFolder) -> ResilientOptimError:
     if unfinished := [name for name in names if name.lower().endswith(_UNFINISHED)]:
         cause = f"holds an unfinished download or save, {_some(unfinished)}. Get it again."
     elif any(name.lower().endswith(".distcp") for name in names):
-        cause = f"lacks {dcp.METADATA}: the save did not finish, or the copy skipped hidden files."
-    elif any(re.fullmatch(r"global_step\d+", name) for name in folder.listing):
-        cause = "is a DeepSpeed checkpoint, whose partitioned state is not supported."
+        cause = _NO_METADATA
+    elif tag := named_tag(folder.store):
+        cause = f"lacks DeepSpeed's files in {printable(tag)!r}, the folder that `latest` names."
     elif folder.find(*weights.FILES):
         cause = _MODEL_ONLY
     elif folder.listing:
@@ -119,6 +189,7 @@ def _in_files(files: list[ForeignFile], source: str) -> Discovered:
     for file in files:
         tree = dcp.load(file) if file.kind == dcp.METADATA else archives.load(file)
         with file.parsing("optimizer state"):
+            _refuse_partitions(tree, file)
             held = dict(_optimizers(tree, (), 0))
             if not held:
                 raise _why_none(tree, file)
@@ -126,7 +197,8 @@ def _in_files(files: list[ForeignFile], source: str) -> Discovered:
                 _check_readable(state_dict, file)
                 words = list(map(str, path))
                 if len(files) > 1:
-                    words.insert(0, file.name.rpartition(".")[0])
+                    stem = file.name.rpartition(".")[0]
+                    words = [stem, *words] if stem else [file.store.name]
                 alone = len(files) == len(held) == 1
                 found.optimizers[SOLE if alone else ".".join(words)] = state_dict, file.url
             models = []
@@ -134,9 +206,11 @@ def _in_files(files: list[ForeignFile], source: str) -> Discovered:
                 models = _add_contents(found, tree, file, {path[0] for path in held})
             found.notes += _objects_beside(tree, (), [*held], models)
     folder, name = ForeignFolder(files[0].store), files[0].kind
-    if name == dcp.METADATA:  # It saves tied weights as if they were two.
-        found.info = found.info and weights.completed(found.info, folder)
-        return found
+    if name == dcp.METADATA:
+        if found.info or not SHARDED_OPTIMIZER.fullmatch(folder.store.name):
+            found.info = found.info and weights.completed(found.info, folder)  # to find the ties
+            return found
+        folder, name = folder.parent(), _USUAL[0]
     try:
         if found.info is None:
             _add_neighbours(found, folder, owned=name in _USUAL)
@@ -148,6 +222,21 @@ def _in_files(files: list[ForeignFile], source: str) -> Discovered:
         # Only the one file was asked for, and may be all that its URL gives access to.
         found.notes.append(f"Not all that lies beside the file could be read: {error}")
     return found
+
+
+def _refuse_partitions(tree: Any, file: ForeignFile) -> None:
+    """Inside is a `state_dict` of flat partitions, which looks like a whole optimizer's."""
+    for node in (tree, *(tree.values() if isinstance(tree, dict) else ())):
+        if zero.is_partition(node):
+            raise file.unsupported(
+                "is only a part of a DeepSpeed checkpoint. Pass the folder that has all its ranks' "
+                "files and the model_states.pt, such as global_step100, or the folder above that."
+            )
+        if isinstance(node, dict) and "fp32_groups_flat" in node:
+            raise file.unsupported(
+                "is from DeepSpeed's mixed precision without ZeRO, which saves flat state and not "
+                "its layout. Save it with ZeRO stage 1, 2 or 3."
+            )
 
 
 def _optimizers(node: Any, path: tuple[Any, ...], depth: int) -> Iterator[tuple[Any, Any]]:
@@ -195,8 +284,6 @@ def _why_none(tree: Any, file: ForeignFile) -> ResilientOptimError:
                 f"is a pickle with code: it holds a whole {kind}, which was not built. "
                 "Save the optimizer's state_dict() instead."
             )
-    if isinstance(tree, dict) and any(key in tree for key in ("zero_stage", "ds_version")):
-        return file.unsupported("is from DeepSpeed, whose partitioned state is not supported.")
     if weights.in_tree(tree, file.url):
         return file.unsupported(_MODEL_ONLY)
     return file.unsupported("holds no optimizer state: nothing in it has param_groups.")
@@ -235,7 +322,11 @@ def _add_neighbours(found: Discovered, folder: ForeignFolder, *, owned: bool) ->
     """Add the weights and config beside the optimizer. `owned` if they are surely of its step."""
     info = None
     try:
-        info = weights.in_folder(folder)
+        info = _sharded_weights(folder) or weights.in_folder(folder)
+        first, _ = next(iter(found.optimizers.values()))
+        if info is None and owned and (save := toolkit.weights_for(folder, first)):
+            info, found.step, found.toolkit = save.info, save.step, True
+            found.warnings += save.warnings
     except UnsupportedFormatError as error:
         found.notes.append(f"The weights are left behind: {error}")
     found.info = weights.completed(info or ModelInfo(folder.url, {}), folder)
@@ -246,13 +337,20 @@ def _add_neighbours(found: Discovered, folder: ForeignFolder, *, owned: bool) ->
         found.info = None
 
 
+def _sharded_weights(folder: ForeignFolder) -> ModelInfo | None:
+    files = _distributed(folder, "pytorch_model_fsdp")
+    keys = (f"model_{index}" if index else "model" for index in range(len(files)))
+    return joined(dict(zip(keys, map(weights.of_file, files), strict=True))) if files else None
+
+
 def _add_companions(found: Discovered, folder: ForeignFolder) -> None:
     """Add what the Trainer and Accelerate write beside the optimizer."""
-    if file := folder.find("trainer_state.json"):
+    if file := folder.find(TRAINER_STATE):
         found.trainer = True
         with suppress(KeyError, TypeError, ValueError):
             found.step = int(file.json()["global_step"])
-    file = folder.find("scheduler.pt", "scheduler.bin")
+    if file := folder.find("scheduler.pt", "scheduler.bin"):
+        found.schedulers = []  # DeepSpeed may hold the same one
     while file:
         state = archives.load(file)
         if not isinstance(state, dict) or any(objects(state)):

@@ -11,11 +11,12 @@ from ...algos.state_dicts import identify
 from ...algos.state_dicts.parsed import ParsedOptimizer, parse, well_formed
 from ...containers.coding import decoded
 from ...migration.names import without_wrappers
+from ...schema.errors import warn
 from ...schema.slots import STEP
 from ...schema.snapshot import Extra, Snapshot, Weight
 from ...schema.text import printable
 from ...tensors.portable import to_portable
-from . import discovery, naming
+from . import discovery, naming, toolkit
 from .discovery import Discovered
 from .models import adapters, weights
 from .models.model_info import ModelInfo, alignment, is_state_dict
@@ -51,6 +52,8 @@ def _snapshot(found: Discovered, given: ModelInfo | None, live: Snapshot | None)
             plain = as_plain(state_dict, source, found.notes)
             optimizers[key] = replace(parse(plain, source), step=found.step)
             identify.recognise(optimizers[key], live)
+    if found.toolkit and found.info and given:
+        found.info = toolkit.with_live_spelling(found.info, given)
     own = naming.combined(found.info, given)
     positional = not any(saved.named for saved in optimizers.values())
     unnamed = naming.give_names(optimizers, own, given, live, found.trainer)
@@ -58,13 +61,17 @@ def _snapshot(found: Discovered, given: ModelInfo | None, live: Snapshot | None)
         _with_live_prefix(list(optimizers.values()), live)
     snapshot = Snapshot({}, source=found.source, notes=[*found.notes, *(own.notes if own else ())])
     snapshot.metadata = {"unnamed": unnamed} if unnamed else {}
+    snapshot.metadata |= {"masters": True} if found.masters else {}
+    snapshot.notes += found.warnings
+    warn(*found.warnings)
     if own is not None and found.owns_weights:
         snapshot.weights = weights.in_order(own)
     infos = [info for info in (own, given, naming.of_optimizers(live)) if info]
     for key, saved in _with_live_keys(optimizers, live).items():
         with _well_formed(saved.source):
             _add_optimizer(snapshot, key, saved, infos)
-    if live and not unnamed and (adapters.is_adapted(own) if own else positional):
+    partial = found.masters or found.toolkit or (adapters.is_adapted(own) if own else positional)
+    if live and not unnamed and partial:
         _add_frozen(snapshot, live)
     _add_extras(snapshot, found)
     snapshot.step = _last_step(snapshot) if found.step is None else found.step

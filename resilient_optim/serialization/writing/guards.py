@@ -48,18 +48,20 @@ def _apart_from(
     inputs: Iterable[Location], url: Location, storage_options: StorageOptions
 ) -> Store:
     store = open_store(url, storage_options)
-    here = _canonical(store)
     for location in inputs:
         source = open_store(location, storage_options)
-        source = source.parent() if source.name in (MANIFEST, ".metadata") else source
-        there = _canonical(source)
-        if here.startswith(there) or there.startswith(here):
-            relation = "is" if here == there else "lies in" if len(here) > len(there) else "holds"
-            raise InvalidArgumentError(
-                f"The output {store.url} {relation} the input {source.url}, and an input is never "
-                "changed. Choose another location."
-            )
+        check_apart(source.parent() if source.name in (MANIFEST, ".metadata") else source, store)
     return store
+
+
+def check_apart(source: Store, output: Store) -> None:
+    here, there = _canonical(output), _canonical(source)
+    if here.startswith(there) or there.startswith(here):
+        relation = "is" if here == there else "lies in" if len(here) > len(there) else "holds"
+        raise InvalidArgumentError(
+            f"The output {output.url} {relation} the input {source.url}, and an input is never "
+            "changed. Choose another location."
+        )
 
 
 def _canonical(store: Store) -> str:

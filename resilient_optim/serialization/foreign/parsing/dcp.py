@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import math
-from functools import cache, cached_property
-from typing import Any
+from collections.abc import Callable
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,15 +21,34 @@ from .pickles import Opaque, TensorSubclass, odd_tensor, unpickle
 METADATA = ".metadata"
 
 
-class _Chunk:
-    """A box within a tensor, saved as a `torch.save` archive of its own."""
+class _Place(NamedTuple):
+    """Where an item lies. `packed` is the rest of its file from there on, read as safetensors."""
 
-    def __init__(self, file: ForeignFile, corner: Shape, shape: Shape) -> None:
-        self.file, self.corner, self.shape = file, corner, shape
+    file: ForeignFile
+    packed: Callable[[], archives.Safetensors]
+
+
+class _Chunk:
+    """A box within a tensor: a `torch.save` archive of its own, or an entry of safetensors."""
+
+    def __init__(self, key: str, place: _Place, corner: Shape, shape: Shape, dtype: str) -> None:
+        self.file, self.corner, self.shape = place.file, corner, shape
+        self._key, self._place, self._dtype = key, place, dtype
+
+    def _load(self) -> Any:
+        # An archive is longer than its values.
+        if self.file.size != math.prod(self.shape) * torch_dtype(self._dtype).itemsize:
+            return archives.load(self.file)
+        with self.file.parsing("safetensors"):
+            tensors = self._place.packed()
+            corner = json.loads(tensors.metadata["DCP_SHARDING_INFO"])[self._key]["saved_offsets"]
+        if tuple(corner) != self.corner:  # of a rank's several chunks, torch keeps only the last
+            raise self.file.corrupt(f"lacks a part of {self._key} that {METADATA} lists.")
+        return tensors.get(self._key)
 
     @cached_property
     def tensor(self) -> TensorRef:
-        tensor = archives.load(self.file)
+        tensor = self._load()
         if isinstance(tensor, Opaque | TensorSubclass):
             raise self.file.unsupported(f"holds shards of {tensor.kind}, which are not supported.")
         if not isinstance(tensor, TensorRef) or tensor.shape != self.shape:
@@ -90,27 +111,28 @@ def load(file: ForeignFile) -> dict[Any, Any]:
 
 def _places(
     storage_data: dict[Opaque, Opaque], file: ForeignFile
-) -> dict[tuple[str, Shape], ForeignFile]:
+) -> dict[tuple[str, Shape], _Place]:
     """Where each chunk lies, by its flat key and its corner."""
     shard = cache(lambda name: ForeignFolder(file.store).require(name, file))
+    packed = cache(lambda name, at: archives.load(shard(name).window(at, shard(name).size - at)))
     places = {}
     for index, info in storage_data.items():
         if info.state.get("transform_descriptors"):
             raise file.unsupported("was saved with compression or another stream transform.")
-        whole = shard(info.state["relative_path"])
-        if whole.size < info.state["offset"] + info.state["length"]:
+        name, offset, length = (info.state[key] for key in ("relative_path", "offset", "length"))
+        if (whole := shard(name)).size < offset + length:
             whole.head()  # Tells a Git LFS pointer from a file that is cut short.
         key = index.state["fqn"], tuple(index.state.get("offset") or ())
-        places[key] = whole.window(info.state["offset"], info.state["length"])
+        places[key] = _Place(whole.window(offset, length), partial(packed, name, offset))
     return places
 
 
-def _value(key: str, entry: Opaque, places: dict[tuple[str, Shape], ForeignFile]) -> Any:
+def _value(key: str, entry: Opaque, places: dict[tuple[str, Shape], _Place]) -> Any:
     if entry.kind.endswith(".BytesStorageMetadata"):
-        return archives.load(places[key, ()])
+        return archives.load(places[key, ()].file)
     boxes = [(tuple(c.state["offsets"]), tuple(c.state["sizes"])) for c in entry.state["chunks"]]
-    chunks = [_Chunk(places[key, corner], corner, shape) for corner, shape in boxes if all(shape)]
     dtype = dtype_name(entry.state["properties"].state[0])
+    chunks = [_Chunk(key, places[key, at], at, shape, dtype) for at, shape in boxes if all(shape)]
     tensor = _Sharded(tuple(entry.state["size"]), dtype, chunks)
     return tensor if dtype in DTYPES else odd_tensor(dtype)
 

@@ -7,7 +7,7 @@ import struct
 import threading
 import zipfile
 import zlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,8 @@ from ....schema.snapshot import TensorRef
 from ....tensors.refs import read_owned, torch_dtype
 from .files import ForeignFile
 
+_CHUNK_BYTES = 8 << 20
+
 
 class Blob:
     """A run of bytes that one or more tensors view."""
@@ -29,6 +31,13 @@ class Blob:
     def read(self, offset: int, size: int) -> Tensor:
         return self.file.read(self.start + offset, size)
 
+    def chunks(self) -> Iterator[Tensor]:
+        for offset in range(0, self.size, _CHUNK_BYTES):
+            yield self.read(offset, min(_CHUNK_BYTES, self.size - offset))
+
+    def verify(self) -> None:
+        """Raise if the bytes are known to be damaged. Bare ones have no checksum."""
+
 
 class ZipMember(Blob):
     """A member of a zip archive. Its CRC is checked once it has been read from end to end."""
@@ -36,8 +45,9 @@ class ZipMember(Blob):
     def __init__(self, file: ForeignFile, info: zipfile.ZipInfo) -> None:
         super().__init__(file, info.file_size)
         self._info = info
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._checked = self._crc = 0
+        self._verified = not info.CRC  # Zero if torch was told to compute none.
 
     @cached_property
     def _data(self) -> ForeignFile:
@@ -54,9 +64,16 @@ class ZipMember(Blob):
                 whole = bytearray(archive.read(self._info.filename))
             return torch.frombuffer(whole, dtype=torch.uint8)[offset : offset + size].clone()
         data = self._data.read(offset, size)
-        if self._info.CRC:  # Zero if torch was told to compute none.
+        if not self._verified:
             self._check(offset, data)
         return data
+
+    def verify(self) -> None:
+        with self._lock:
+            if not self._verified:
+                for _ in self.chunks():
+                    pass
+                self._verified = True
 
     def _check(self, offset: int, data: Tensor) -> None:
         with self._lock:

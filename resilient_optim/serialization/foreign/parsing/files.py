@@ -187,7 +187,7 @@ class ForeignFolder:
 
 
 def locate(url: Any, storage_options: dict[str, Any] | None) -> ForeignFile | ForeignFolder:
-    folder = ForeignFolder(open_store(url, storage_options))
+    folder = ForeignFolder(url if isinstance(url, Store) else open_store(url, storage_options))
     if folder.listing or folder.store.parent().url == folder.store.url:
         return folder
     return folder.parent().file(folder.store.name) or folder
