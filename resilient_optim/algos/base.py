@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, ClassVar, TypedDict
 
 import torch
@@ -89,7 +90,7 @@ class ResilientOptimizer(DeclaredOptimizer):
     scaling: ClassVar[str] = "sqrt"
     """What a step is divided by, as for `resilient_optim.declare`."""
     sparse_gradients: ClassVar[bool] = False
-    steps_shards = True
+    steps_shards = steps_elementwise = True
     _model: weakref.ref[nn.Module] | None
     _launch_cache: LaunchCache | None
 
@@ -216,6 +217,7 @@ class ResilientOptimizer(DeclaredOptimizer):
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        self._refuse_capture()
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -230,6 +232,17 @@ class ResilientOptimizer(DeclaredOptimizer):
             self.step_hook()
             self.optimizer_step()
         return loss
+
+    def _refuse_capture(self) -> None:
+        capturing = False
+        if any(param.is_cuda for group in self.param_groups for param in group["params"]):
+            with suppress(RuntimeError):  # from a build of torch that has no CUDA graphs
+                capturing = torch.cuda.is_current_stream_capturing()
+        if capturing:
+            raise InvalidArgumentError(
+                f"{type(self).__name__} cannot be captured in a CUDA graph: "
+                f"{_REFUSED['capturable']}. No weight was changed."
+            )
 
     def _prepare(self) -> None:
         """Validate options and gradients and allocate state, so errors come before any update."""

@@ -59,7 +59,7 @@ class MADGRAD(ResilientOptimizer):
     scaling = "cbrt"
     rule = staticmethod(madgrad_rule)
     sparse_gradients = True
-    steps_shards = True
+    steps_shards = steps_elementwise = True
     limits: ClassVar[Limits] = {
         "lr": POSITIVE,
         "momentum": FRACTION,

@@ -1,4 +1,4 @@
-"""Which rows of a parameter this rank holds, and the collectives that its statistics need.
+"""Which part of a parameter this rank holds, and the collectives that its statistics need.
 
 An algorithm reaches them through `state.shard`. For a parameter that is not sharded that is
 `WHOLE`, whose collectives return their argument, so the same code runs in one process and many.
@@ -8,29 +8,27 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..containers import Container, container_type
+from ..containers import Auto8bit, Container, Dense, Tiled8bit, container_type
+from ..containers.coding import encode
+from ..containers.tiled8bit import tiled, untiled
 from ..kernels.update import working_dtype
 from ..schema.errors import InvalidArgumentError
-from ..schema.slots import ResolvedSlot, Role, Shape
-from ..tensors.regions import (
-    NOT_CHUNKED,
-    PlacementError,
-    RowSplit,
-    is_distributed,
-    local_of,
-    row_split,
-)
+from ..schema.slots import BLOCK, ResolvedSlot, Role, Shape
+from ..tensors import grids
+from ..tensors.grids import NOT_CHUNKED, Grid, PlacementError
+from ..tensors.regions import checked_grid, distributed_like, is_distributed, local_of, region_like
 
 
 def gradient(param: Any) -> Tensor:
-    """The gradient of this rank's rows. A `Partial` gradient is reduced first."""
+    """The gradient of this rank's shard. A `Partial` gradient is reduced first."""
     grad = param.grad
     if grad.dtype != param.dtype and torch.float64 in (grad.dtype, param.dtype):
         grad = grad.to(working_dtype(param))  # under `grad_dtype`; the weights set the precision
@@ -69,7 +67,7 @@ class RankGroup:
 
 
 class Shard:
-    """What this rank holds of a parameter. This base class holds all of it; see `RowShard`.
+    """What this rank holds of a parameter. This base class holds all of it; see `TileShard`.
 
     Every rank must call the collectives in the same order, even if it holds no rows.
     """
@@ -77,10 +75,10 @@ class Shard:
     ranks: RankGroup | None = None
     """The ranks that hold the other rows."""
     offset = 0
-    """The index, in the flattened parameter, of the first element that is here."""
+    """The number of elements in the shards before this one."""
 
-    def cut(self, whole: Tensor) -> Tensor:
-        """This rank's rows of something that has the parameter's first axis."""
+    def cut(self, whole: Tensor, axis: int = 0) -> Tensor:
+        """This rank's part of something whose first axis is that axis of the parameter."""
         return whole
 
     def gather(self, rows: Tensor, to: int | None = None) -> Tensor:
@@ -103,26 +101,100 @@ class Shard:
         return values.unflatten(-1, (segments, -1)).sum(-1)
 
     def cuts(self, slot: ResolvedSlot) -> bool:
-        """Whether a slot is sharded with the rows. If not, every rank has all of it."""
+        """Whether a slot is sharded with the parameter. If not, every rank has all of it."""
         return False
 
 
 WHOLE = Shard()
 
 
-class RowShard(Shard):
+class TileShard(Shard):
+    """A shard of any placements. It has no collectives, and so suits elementwise rules alone."""
+
+    def __init__(self, param: Any, grid: Grid) -> None:
+        self.param, self.tile, self.length = param, grid.own, len(param)
+        shape = grids.shape_of(self.tile)
+        for axis, (span, spans) in enumerate(zip(self.tile, grid.spans, strict=True)):
+            before = sum(map(grids.length, spans[: spans.index(span)]))
+            self.offset += math.prod(shape[:axis]) * before * math.prod(param.shape[axis + 1 :])
+
+    def cut(self, whole: Tensor, axis: int = 0) -> Tensor:
+        return grids.cut(whole, self.tile[axis : axis + 1])
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise InvalidArgumentError(
+            f"state.shard has no collectives for a parameter placed as {self.param.placements}. "
+            "They need Shard(0) on one axis of the mesh, and Replicate() on the others."
+        )
+
+    gather = sum = max = mean = sum_segments = _refuse  # type: ignore[assignment]
+
+    def cuts(self, slot: ResolvedSlot) -> bool:
+        axes = () if slot.axes == "opaque" else slot.axes
+        follows = axes[:1] == (0,) and slot.shape[0] == self.length
+        # Births are replicated: they are small, and a block that spans ranks needs them all.
+        return follows and slot.role is not Role.BIRTH and container_type(slot.storage).rowwise
+
+    def can_cut(self, slot: ResolvedSlot) -> bool:
+        kinds = (Dense.kind, Auto8bit.kind, Tiled8bit.kind)
+        elementwise = slot.is_elementwise(self.param.shape) and slot.storage.kind in kinds
+        return elementwise or not self.cuts(slot)
+
+    def local_slot(self, slot: ResolvedSlot) -> ResolvedSlot:
+        """A slot that it `cuts`, as this rank's container has it."""
+        return replace(slot, shape=self._local_shape(slot.shape), storage=untiled(slot.storage))
+
+    def _local_shape(self, shape: Shape) -> Shape:
+        region = region_like(self.param, shape)
+        return region.local_shape(shape) if region else shape
+
+    def matches(self, tensor: Any) -> bool:
+        """Whether a DTensor is sharded as the parameter is."""
+        placements = grids.placements_like(self.param, tensor.shape)
+        return (tensor.device_mesh, tensor.placements) == (self.param.device_mesh, placements)
+
+    def take(self, whole: Container) -> Container:
+        """This rank's part of a container whose parts are DTensors, or whole plain tensors."""
+        shape, plain = (
+            self._local_shape(whole.shape),
+            not any(map(is_distributed, whole.parts.values())),
+        )
+        if plain and shape[1:] != whole.shape[1:]:
+            return encode(untiled(whole.storage), grids.cut(whole.decode(), self.tile))
+        parts = {
+            name: local_of(part) if is_distributed(part) else self.cut(part).clone()
+            for name, part in whole.parts.items()
+        }
+        if isinstance(whole, Tiled8bit):
+            return whole.shard(whole.storage, **parts)
+        return type(whole)(whole.storage, shape, parts)
+
+    def distribute(self, slot: ResolvedSlot, local: Container) -> dict[str, Tensor]:
+        """The parts of a slot as DTensors, which share their memory with this rank's container."""
+        layout, parts = container_type(slot.storage).layout(slot.storage, slot.shape), local.parts
+        if slot.storage.kind == Tiled8bit.kind:
+            scales = parts["scales"]
+            parts = parts | {"scales": scales.new_zeros(self._local_shape(layout["scales"][0]))}
+            local.parts = Tiled8bit.shard(slot.storage, **parts).parts
+            local.parts["scales"].copy_(scales)
+        return {
+            name: distributed_like(self.param, part, layout[name][0], by_rows=True)
+            for name, part in parts.items()
+        }
+
+
+class RowShard(TileShard):
     """One of the chunks of rows that `torch.chunk` makes. The last ones may be short or empty."""
 
     ranks: RankGroup
 
-    def __init__(self, param: Any, split: RowSplit) -> None:
-        self.mesh, self.placements, self.length = param.device_mesh, param.placements, len(param)
-        self.ranks = RankGroup(self.mesh.get_group(split.mesh_axis), self.mesh.device_type)
-        self.chunk, self.start, self.stop = split.chunk, split.rows.start, split.rows.stop
+    def __init__(self, param: Any, grid: Grid, mesh_axis: int) -> None:
+        super().__init__(param, grid)
+        mesh = param.device_mesh
+        self.ranks = RankGroup(mesh.get_group(mesh_axis), mesh.device_type)
+        self.chunk = grid.chunk or self.length
+        self.start = min(self.chunk * self.ranks.index, self.length)
         self.offset = self.start * math.prod(param.shape[1:])
-
-    def cut(self, whole: Tensor) -> Tensor:
-        return whole[self.start : self.stop]
 
     def gather(self, rows: Tensor, to: int | None = None) -> Tensor:
         ranks, missing = self.ranks, self.chunk - len(rows)
@@ -154,30 +226,25 @@ class RowShard(Shard):
         sums = padded.unflatten(-1, (padded.shape[-1] // width, width)).sum(-1)
         return self.sum(pad(sums, (first, segments - first - sums.shape[-1])))
 
-    def cuts(self, slot: ResolvedSlot) -> bool:
-        axes = () if slot.axes == "opaque" else slot.axes
-        follows = axes[:1] == (0,) and slot.shape[0] == self.length
-        # Births are replicated: they are small, and a block that spans ranks needs them all.
-        return follows and slot.role is not Role.BIRTH and container_type(slot.storage).rowwise
+    def can_cut(self, slot: ResolvedSlot) -> bool:
+        return True
 
-    def local_shape(self, shape: Shape) -> Shape:
-        return (self.stop - self.start, *shape[1:])
 
-    def matches(self, tensor: Any) -> bool:
-        """Whether a DTensor has the parameter's mesh and placements."""
-        return (tensor.device_mesh, tensor.placements) == (self.mesh, self.placements)
-
-    def take(self, whole: Container) -> Container:
-        """This rank's rows of a container whose parts are DTensors, or whole plain tensors."""
-        parts = {
-            name: local_of(part) if is_distributed(part) else self.cut(part).clone()
-            for name, part in whole.parts.items()
-        }
-        return type(whole)(whole.storage, self.local_shape(whole.shape), parts)
+def held_as(slot: ResolvedSlot, param: Any) -> ResolvedSlot:
+    """The slot in the container that the parameter's shards can hold."""
+    if slot.storage.kind != Auto8bit.kind or not is_distributed(param) or slot.shape != param.shape:
+        return slot
+    spans = checked_grid(param).spans[1:]
+    width, inner = grids.length(spans[0][0]), math.prod(param.shape[2:])
+    even = tuple((range(i * width, (i + 1) * width),) for i in range(len(spans[0])))
+    aligned = spans[0] == even and (len(even) == 1 or width * inner % BLOCK == 0)
+    if aligned and all(len(axis) == 1 for axis in spans[1:]):
+        return slot
+    return replace(slot, storage=tiled(slot.storage, spans))
 
 
 def shard_of(param: Any, label: str = "a parameter") -> Shard:
-    """How a parameter is sharded. Raises unless that is by one `Shard(0)` among `Replicate()`s."""
+    """How a parameter is sharded. Raises for placements other than shards and replicas."""
     if getattr(param, "_fsdp_flattened", False) or getattr(param, "_is_flat_param", False):
         raise InvalidArgumentError(
             f"{label} was flattened by FullyShardedDataParallel, which hides its rows. Use "
@@ -186,7 +253,7 @@ def shard_of(param: Any, label: str = "a parameter") -> Shard:
     if not is_distributed(param):
         return WHOLE
     try:
-        split = row_split(param)
+        grid = checked_grid(param)
     except PlacementError as error:
         raise InvalidArgumentError(f"{label} {error}.") from None
     if param.requires_grad and hasattr(local_of(param), "__tensor_flatten__"):
@@ -194,10 +261,13 @@ def shard_of(param: Any, label: str = "a parameter") -> Shard:
             f"{label} is sharded as {type(local_of(param)).__name__}. Shard plain tensors, or "
             "freeze it."
         )
-    if split is None:
+    by_rows = [axis for axis, p in enumerate(param.placements) if getattr(p, "dim", None) == 0]
+    if not (axes := grid.mesh_axes or by_rows[:1]):
         return WHOLE
-    shard = RowShard(param, split)
+    if grid.mesh_axes and (grid.chunk is None or axes[1:]):
+        return TileShard(param, grid)
+    shard = RowShard(param, grid, axes[0])
     # The collectives order the shards by rank, and the mesh may order them otherwise.
-    if param.device_mesh.get_local_rank(split.mesh_axis) != shard.ranks.index:
+    if param.device_mesh.get_local_rank(axes[0]) != shard.ranks.index:
         raise InvalidArgumentError(f"{label} {NOT_CHUNKED}.")
     return shard

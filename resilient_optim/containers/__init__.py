@@ -8,6 +8,7 @@ from .dense import Dense
 from .factored import FACTORED, FACTORED_MAXIMA, Factored
 from .lowrank import LowRank, low_rank
 from .nibbles import Nibbles, four_bit
+from .tiled8bit import Tiled8bit
 from .window import SparseWindow, sparse_window
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "LowRank",
     "Nibbles",
     "SparseWindow",
+    "Tiled8bit",
     "container_type",
     "four_bit",
     "low_rank",

@@ -17,8 +17,10 @@ from ..schema.text import plural
 
 RANKS = "ranks"
 """The key in a checkpoint's metadata of how many ranks saved it, if more than one did."""
+STAGES = "stages"
+"""The key there of how many sets of ranks held different parameters, if more than one did."""
 _RANK_KEY = re.compile(r"rank-([0-9]{1,9})/((?:extras|runtime)/.*)", re.DOTALL)
-_RNG = "runtime/rng"
+_RNG, MODULES = "runtime/rng", "runtime/modules"
 
 
 class RankInfo(NamedTuple):
@@ -34,6 +36,12 @@ SINGLE_PROCESS = RankInfo(0, 1)
 def all_extras(snapshot: Snapshot) -> dict[str, Extra]:
     extras = {f"extras/{name}": extra for name, extra in snapshot.extras.items()}
     return extras | {f"runtime/{name}": extra for name, extra in snapshot.runtime.items()}
+
+
+def rank_key(name: str) -> tuple[int, str]:
+    """The rank that a name in `runtime` is of, and its key in that rank's `all_extras`."""
+    match = _RANK_KEY.fullmatch(name)
+    return (int(match[1]), match[2]) if match else (0, f"runtime/{name}")
 
 
 def as_saved_by(rank: int, snapshot: Snapshot, differing: Container[str]) -> Snapshot:
@@ -54,17 +62,24 @@ def for_rank(
     size, remarks = saved.metadata.get(RANKS, 1), Report()
     if type(size) is not int or (size == 1 and (rank_info == SINGLE_PROCESS or not saved.runtime)):
         return saved, set(), remarks
-    rank_keys = {name: match for name in saved.runtime if (match := _RANK_KEY.fullmatch(name))}
-    runtime = {name: extra for name, extra in saved.runtime.items() if name not in rank_keys}
-    found = all_extras(replace(saved, runtime=runtime))
-    own = {
-        m[2]: saved.runtime[name] for name, m in rank_keys.items() if int(m[1]) == rank_info.rank
-    }
-    left = set()
+    versions = {f"extras/{name}": {0: extra} for name, extra in saved.extras.items()}
+    for name, extra in saved.runtime.items():
+        rank, key = rank_key(name)
+        versions.setdefault(key, {})[rank] = extra
+    found = {key: each[0] for key, each in versions.items() if 0 in each}
+    own = {key: each[rank_info.rank] for key, each in versions.items() if rank_info.rank in each}
+    left, differing = set(), {key for key, each in versions.items() if len(each) > 1}
+    if MODULES in versions and saved.metadata.get(STAGES):
+        # Each stage has its own modules, and they may be divided otherwise now.
+        each = [*reversed(versions[MODULES].values()), *filter(None, [own.get(MODULES)])]
+        own[MODULES] = found[MODULES] = replace(
+            each[0], load=lambda: {k: v for extra in each for k, v in extra.load().items()}
+        )
+        differing.discard(MODULES)
     if size == rank_info.size:
         found |= own
     else:
-        differing = {match[2] for match in rank_keys.values()}
+        found = {key: each[min(each)] for key, each in versions.items()} | found
         verb = "loads" if rank_info.size == 1 else "load"
         change = f"{plural(size, 'rank')} saved this, and {rank_info.size} {verb} it"
         remarks.notes.append(f"{change}, so training will not repeat the original run exactly.")

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..schema.errors import InvalidArgumentError
 from ..schema.slots import Shape
 from ..schema.snapshot import TensorRef
+from .grids import below, paste, within
 from .regions import Region, is_distributed, local_of, region_of
 
 CHUNK_ELEMENTS = 1 << 20
@@ -31,7 +32,7 @@ def torch_dtype(name: str) -> torch.dtype:
 class MemoryRef(TensorRef):
     """A tensor that is already in memory, on any device.
 
-    With a `region`, `tensor` is only this rank's rows of it, and no others can be read.
+    With a `region`, `tensor` is only this rank's part of it. Only rows of its chunk can be read.
     """
 
     borrowed = True
@@ -90,6 +91,23 @@ def region_in(ref: TensorRef) -> Region | None:
 def is_whole(ref: TensorRef) -> bool:
     """Whether every rank can read all the rows. All ranks get the same answer."""
     return region_in(ref) is None
+
+
+def padded(ref: TensorRef) -> TensorRef:
+    """A tile as whole rows, with zeros around it, for a reader that keeps that tile alone."""
+    if not (isinstance(ref, MemoryRef) and ref.region and (tile := ref.region.tile)):
+        return ref
+
+    def compute(rows: range | None) -> Tensor:
+        rows = range(ref.shape[0]) if rows is None else rows
+        start, stop = below(tile[0], rows.start), below(tile[0], rows.stop)
+        runs = within(tile[0], start, stop)
+        span = tuple(range(run.start - rows.start, run.stop - rows.start) for run in runs)
+        result = ref.tensor.new_zeros(len(rows), *ref.shape[1:])
+        paste(result, (span, *tile[1:]), ref.tensor[start:stop])
+        return result
+
+    return ComputedRef(ref.shape, ref.dtype, compute)
 
 
 def read_owned(ref: TensorRef) -> Tensor:

@@ -1,8 +1,7 @@
-"""Which rows of a tensor are on which rank. Nothing here communicates."""
+"""Which part of a tensor is on which rank. Nothing here communicates."""
 
 from __future__ import annotations
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -10,32 +9,27 @@ from torch import Tensor
 
 from ..schema.errors import UnstorableValueError
 from ..schema.slots import Shape
-
-NOT_CHUNKED = "is not cut as torch.chunk would cut it, in the order of the ranks"
+from .grids import NOT_CHUNKED, Grid, PlacementError, Tile, grid_of, placements_like, shape_of
 
 
 class Region(NamedTuple):
-    """Where a tensor's rows are: in chunks of `chunk` rows, the last ones short or empty."""
+    """Where a tensor is: in chunks of `chunk` rows, the last ones short or empty, or in tiles."""
 
     rows: range
-    """The rows on this rank."""
+    """The chunk on this rank. It is empty, and `chunk` is 0, where there is a `tile` instead."""
     chunk: int
     holders: tuple[tuple[int, ...], ...]
-    """For each replica of the tensor, the global rank that holds each chunk."""
+    """For each replica of the tensor, the global rank that holds each chunk or tile."""
+    grid: Grid | None = None
+    """That of a DTensor."""
 
+    @property
+    def tile(self) -> Tile | None:
+        """What this rank holds, unless the tensor is cut into chunks of rows."""
+        return self.grid.own if self.grid and not self.chunk else None
 
-class RowSplit(NamedTuple):
-    """How a DTensor's rows are sharded: as by `torch.chunk`, along one axis of its mesh."""
-
-    mesh_axis: int
-    chunk: int
-    """The number of rows on each rank, but for the last ranks, which may have fewer or none."""
-    rows: range
-    """The rows on this rank."""
-
-
-class PlacementError(ValueError):
-    """A DTensor is not sharded by rows. The message continues a sentence that names it."""
+    def local_shape(self, shape: Shape) -> Shape:
+        return shape_of(self.tile) if self.tile else (len(self.rows), *shape[1:])
 
 
 def is_distributed(tensor: Tensor) -> bool:
@@ -48,51 +42,33 @@ def local_of(tensor: Any) -> Tensor:
     return tensor._local_tensor if is_distributed(tensor) else tensor
 
 
-def row_split(tensor: Any) -> RowSplit | None:
-    """None for a DTensor that is replicated. Raises `PlacementError` for any other placement."""
-    from torch.distributed.tensor import Shard
-
-    mesh, placements = tensor.device_mesh, tensor.placements
-    sharded = {axis: p for axis, p in enumerate(placements) if not p.is_replicate()}
-    # The exact type, since a strided shard may be a subclass.
-    if len(sharded) > 1 or any(type(p) is not Shard or p.dim for p in sharded.values()):
-        raise PlacementError(
-            f"is placed as {tuple(placements)}. Only one Shard(0) and any number of Replicate() "
-            "are supported, as fully_shard makes them by default"
-        )
-    if (coordinate := mesh.get_coordinate()) is None:
-        raise PlacementError(
-            "lies on a mesh that this rank is not part of. Leave it out on this rank"
-        )
-    if not sharded:
-        return None
-    (axis,), length = sharded, tensor.shape[0]
-    chunk = -(-length // mesh.shape[axis])
-    rows = range(length)[chunk * coordinate[axis] :][:chunk]
-    if local_of(tensor).shape != (len(rows), *tensor.shape[1:]):
+def checked_grid(tensor: Any) -> Grid:
+    """A DTensor's grid. Raises `PlacementError` unless its local tensor is this rank's tile."""
+    grid = grid_of(tensor.device_mesh, tensor.placements, tensor.shape)
+    here, due = local_of(tensor).shape, shape_of(grid.own)
+    if here != due and (here.numel() or all(due)):  # FSDP2 gives some empty shards other shapes
         raise PlacementError(NOT_CHUNKED)
-    return RowSplit(axis, chunk, rows)
+    return grid
 
 
 def region_of(tensor: Any, where: str = "A DTensor") -> Region | None:
-    """None if every rank holds all of the tensor."""
+    """None if every rank of its mesh holds all of the tensor."""
     try:
-        split = row_split(tensor) if is_distributed(tensor) else None
+        return _region(checked_grid(tensor)) if is_distributed(tensor) else None
     except PlacementError as error:
-        raise UnstorableValueError(
-            f"{where} {error}. Its mesh has shape {tuple(tensor.device_mesh.shape)}. To save other "
-            "placements, such as tensor parallelism's, use torch.distributed.checkpoint."
-        ) from None
-    if split is None or not split.chunk:
+        raise UnstorableValueError(f"{where} {error}.") from None
+
+
+def region_like(param: Any, shape: Shape) -> Region | None:
+    """The region of a part of a DTensor's state that is sharded with it."""
+    return _region(grid_of(param.device_mesh, placements_like(param, shape), shape))
+
+
+def _region(grid: Grid) -> Region | None:
+    if not grid.mesh_axes:
         return None
-    holders = _holders(tensor.device_mesh, split.mesh_axis)
-    return Region(split.rows, split.chunk, holders) if len(holders[0]) > 1 else None
-
-
-@lru_cache(maxsize=16)
-def _holders(mesh: Any, axis: int) -> tuple[tuple[int, ...], ...]:
-    lines = mesh.mesh.movedim(axis, -1).reshape(-1, mesh.shape[axis])
-    return tuple(map(tuple, lines.tolist()))
+    rows = grid.own[0][0] if grid.chunk and grid.own[0] else range(0)
+    return Region(rows, grid.chunk or 0, grid.holders, grid)
 
 
 def owned_by(owner: int, shape: Shape) -> Region:
@@ -110,6 +86,6 @@ def distributed_like(param: Any, local: Tensor, shape: Shape, *, by_rows: bool) 
     from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
     mesh, whole = param.device_mesh, torch.empty(shape, device="meta")
-    placements = param.placements if by_rows else (Replicate(),) * mesh.ndim
+    placements = placements_like(param, shape) if by_rows else (Replicate(),) * mesh.ndim
     spec = DTensorSpec(mesh, placements, TensorMeta(whole.shape, whole.stride(), local.dtype))
     return DTensor(local, spec, requires_grad=False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -26,8 +25,8 @@ from ...schema.errors import InvalidArgumentError, MismatchError
 from ...schema.slots import KEY, KEY_SLOT, STEP, STEP_SLOT, ResolvedSlot, Role, Shape, Slot
 from ...schema.snapshot import SlotState
 from ...tensors.portable import state_to_portable
-from ...tensors.regions import distributed_like, is_distributed, local_of
-from ..sharding import WHOLE, RowShard, Shard, shard_of
+from ...tensors.regions import is_distributed, local_of
+from ..sharding import WHOLE, Shard, TileShard, held_as, shard_of
 from ..state_dicts.exchange import export_state_dict, import_state_dict
 from .param_names import Group, locations
 from .state import State, held_slots, in_declared_form, place
@@ -38,6 +37,8 @@ class DeclaredOptimizer(torch.optim.Optimizer):
 
     steps_shards: ClassVar[bool] = False
     """Set it beside an `update` that works on this rank's rows, with `state.shard`'s help."""
+    steps_elementwise: ClassVar[bool] = False
+    """Set that as well beside an `update` that needs no other element, and so suits any shard."""
     _locations: dict[Tensor, tuple[int, str | None]]
 
     def slots(self, shape: Shape, group: Group) -> dict[str, Slot]:
@@ -64,8 +65,8 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         slots = {STEP: STEP_SLOT, KEY: KEY_SLOT, **self.slots_of(param, shape, group)}
         found = {name: slot.resolve(shape, group["state_format"]) for name, slot in slots.items()}
         if param.dtype == torch.float64:
-            return {name: slot.widened() for name, slot in found.items()}
-        return found
+            found = {name: slot.widened() for name, slot in found.items()}
+        return {name: held_as(slot, param) for name, slot in found.items()}
 
     def state_of(self, param: Tensor, group: Group) -> State:
         """The typed view of a parameter's state, which is allocated on first use."""
@@ -77,8 +78,9 @@ class DeclaredOptimizer(torch.optim.Optimizer):
 
     def _bind(self, param: Tensor, group: Group, flat: dict[str, Any]) -> State:
         dispatch.check_backend(group["backend"], param.device)
+        shard, absent = self._checked_shard(param, group, self.label(param)), self._absent(param)
         declared = self.declare(param, group)
-        held = held_slots(flat, declared, tuple(param.shape))
+        held = held_slots(flat, declared, tuple(param.shape), param)
         misfits = {key.partition("::")[0] for key in flat} & set(declared) - set(held)
         if misfits or (flat and self._state_shape(param) != param.shape):
             raise MismatchError(
@@ -86,18 +88,17 @@ class DeclaredOptimizer(torch.optim.Optimizer):
                 advice="No weight was changed. Call resilient_optim.rebind(optimizer, model).",
             )
         slots = {name: slot for name, (slot, _) in held.items()} | declared
-        shard, absent = self._checked_shard(param, group, self.label(param)), self._absent(param)
         containers = {}
         parts: dict[str, dict[str, Tensor]] = {}
         for name, slot in slots.items():
-            rows = shard if isinstance(shard, RowShard) and shard.cuts(slot) else None
+            rows = shard if isinstance(shard, TileShard) and shard.cuts(slot) else None
             found = self._taken(held[name][1], rows, param) if name in held else None
             if absent and slot.shape:
                 parts[name] = {}
                 continue
-            own = replace(slot, shape=rows.local_shape(slot.shape)) if rows else slot
+            own = rows.local_slot(slot) if rows else slot
             made = containers[name] = self._container(name, own, found, param, group)
-            parts[name] = _as_dtensors(param, made.parts) if rows else made.parts
+            parts[name] = rows.distribute(slot, made) if rows else made.parts
         for name, tensors in parts.items():
             place(flat, name, tensors)
         return State(flat, param, slots, containers, shard)
@@ -130,8 +131,8 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         if not flat:
             return tuple(param.shape), {}
         view = self._views.get(param)
-        held = held_slots(flat, view.slots, shape) if view is not None else {}
-        held |= held_slots(flat, self.declare(param, group, shape), shape)
+        held = held_slots(flat, view.slots, shape, param) if view is not None else {}
+        held |= held_slots(flat, self.declare(param, group, shape), shape, param)
         rest = {key: value for key, value in flat.items() if key.partition("::")[0] not in held}
         slots = {name: as_slot_state(slot, container) for name, (slot, container) in held.items()}
         if self._absent(param):
@@ -153,7 +154,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
     # Ranks
 
     def follows_rows(self, param: Tensor, slot: ResolvedSlot) -> bool:
-        """Whether a slot's parts are DTensors, sharded as the parameter's rows are."""
+        """Whether a slot's parts are DTensors, sharded as the parameter is."""
         return is_distributed(param) and shard_of(param).cuts(slot)
 
     def owner_of(self, param: Tensor) -> int | None:
@@ -164,7 +165,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         owner = self.owner_of(param)
         return owner is not None and owner != dist.get_rank()
 
-    def _taken(self, held: Container, rows: RowShard | None, param: Tensor) -> Container:
+    def _taken(self, held: Container, rows: TileShard | None, param: Tensor) -> Container:
         if any(is_distributed(p) and not (rows and rows.matches(p)) for p in held.parts.values()):
             raise MismatchError(
                 f"The state of {self.label(param)} is not sharded as the parameter is.",
@@ -190,6 +191,16 @@ class DeclaredOptimizer(torch.optim.Optimizer):
             raise InvalidArgumentError(
                 f"{kind.__name__}: {label} is a DTensor, but {stepper.__name__} has a step of its "
                 "own and does not set steps_shards. See docs/sharding.md, or use DDP."
+            )
+        if type(shard) is TileShard and not (
+            vars(stepper).get("steps_elementwise")
+            and all(map(shard.can_cut, self.declare(param, group).values()))
+        ):
+            raise InvalidArgumentError(
+                f"{kind.__name__}: {label} is placed as {shard.param.placements}, as by tensor "
+                f"parallelism, but {kind.__name__} is not elementwise and needs whole rows: "
+                "Shard(0) on one axis of the mesh. Give such parameters to Adam8bit, AdamW, Lion "
+                "or MADGRAD."
             )
         return shard
 
@@ -261,11 +272,3 @@ class DeclaredOptimizer(torch.optim.Optimizer):
 
 def _labels(group: Group) -> list[str]:
     return group.get("param_names") or [f"a parameter of {p.shape}" for p in group["params"]]
-
-
-def _as_dtensors(param: Tensor, parts: dict[str, Tensor]) -> dict[str, Tensor]:
-    """This rank's rows of a container's parts, as DTensors that share their memory."""
-    return {
-        name: distributed_like(param, local, (len(param), *local.shape[1:]), by_rows=True)
-        for name, local in parts.items()
-    }

@@ -29,7 +29,7 @@ from ...schema.slots import (
 )
 from ...tensors.refs import dtype_name
 from ...tensors.regions import is_distributed
-from ..sharding import WHOLE, Shard
+from ..sharding import WHOLE, Shard, held_as
 
 
 def find_container(flat: Mapping[str, Any], name: str, slot: ResolvedSlot) -> Container | None:
@@ -48,7 +48,7 @@ def find_container(flat: Mapping[str, Any], name: str, slot: ResolvedSlot) -> Co
 
 
 def held_slots(
-    flat: Mapping[str, Any], declared: Mapping[str, ResolvedSlot], shape: Shape
+    flat: Mapping[str, Any], declared: Mapping[str, ResolvedSlot], shape: Shape, param: Tensor
 ) -> dict[str, tuple[ResolvedSlot, Container]]:
     """The declared slots and the births that a flat state has, in whichever `state_format`."""
     births = {
@@ -56,16 +56,16 @@ def held_slots(
     }
     found = {}
     for name, slot in {**declared, **births}.items():
-        for option in _forms(slot, shape, flat.get(name)):
+        for option in _forms(slot, shape, flat.get(name), param):
             if container := find_container(flat, name, option):
                 found[name] = option, container
                 break
     return found
 
 
-def _forms(slot: ResolvedSlot, shape: Shape, dense: Any) -> Iterator[ResolvedSlot]:
+def _forms(slot: ResolvedSlot, shape: Shape, dense: Any, param: Tensor) -> Iterator[ResolvedSlot]:
     yield slot
-    yield from (slot.in_format(other, shape) for other in STATE_FORMATS)
+    yield from (held_as(slot.in_format(other, shape), param) for other in STATE_FORMATS)
     if isinstance(dense, Tensor):
         yield replace(slot, storage=Storage("dense", dtype_name(dense.dtype)))
 
@@ -90,7 +90,7 @@ class State(Mapping[str, Container]):
     """The containers of one parameter, by slot name.
 
     `shape`, `size` and `slots` are those of the whole parameter. Where it is sharded, the
-    containers of the slots that `shard.cuts` hold this rank's rows alone. `dtype` is what its
+    containers of the slots that `shard.cuts` hold this rank's part alone. `dtype` is what its
     step computes in.
     """
 
@@ -182,11 +182,10 @@ class State(Mapping[str, Container]):
             births = self.births(axis)
             if births is None:
                 births = torch.zeros(self.shape[axis], dtype=torch.int64, device=self.device)
-            return self.correction_since(births, decay, power)
+            return self.shard.cut(self.correction_since(births, decay, power), axis)
 
         # The factor falls with age, so the largest among an element's indices is its own.
         first, *others = map(factors, range(len(self.shape)))
-        first = self.shard.cut(first)
         if not others:
             return Outer(first.new_zeros(1), first, "max")
         return Outer(first, as_columns(others, "max"), "max")

@@ -10,7 +10,7 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -62,6 +62,7 @@ class Peers:
 
     def __init__(self, group: dist.ProcessGroup, timeout: float) -> None:
         self.rank_info, self.timeout = RankInfo(group.rank(), group.size()), timeout
+        self.group = group
         self.members: list[int] = dist.get_process_group_ranks(group)
         """The global rank of each."""
         self.store = dist.distributed_c10d._get_process_group_store(group)
@@ -257,8 +258,9 @@ def _rebuilt(failure: dict[str, Any], title: str) -> BaseException:
     return kind(where + failure["text"], *failure.get("more", ()))
 
 
-def require_equal(reports: list[Any], difference: str, advice: str) -> None:
-    """For a `decide`: raise unless all ranks report what the first one does."""
-    if odd := [rank for rank, report in enumerate(reports) if report != reports[0]]:
+def require_equal(reports: list[Any] | Mapping[int, Any], difference: str, advice: str) -> None:
+    """For a `decide`: raise unless all these ranks report what the first of them does."""
+    (first, due), *others = reports.items() if isinstance(reports, Mapping) else enumerate(reports)
+    if odd := [rank for rank, report in others if report != due]:
         more = f" (and {len(odd) - 1} more)" if odd[1:] else ""
-        raise RankError(f"Rank {odd[0]}{more} and rank 0 {difference}. {advice}")
+        raise RankError(f"Rank {odd[0]}{more} and rank {first} {difference}. {advice}")

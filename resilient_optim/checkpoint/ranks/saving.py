@@ -2,41 +2,38 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
 
 import xxhash
 
-from ...live.per_rank import RANKS, all_extras, as_saved_by
+from ...live.per_rank import RANKS, STAGES, all_extras, as_saved_by
 from ...migration.matching.fingerprint import fingerprint, sample
 from ...schema.errors import RankError, StorageError
-from ...schema.plain import to_json
-from ...schema.snapshot import Extra, Snapshot, TensorRef
-from ...serialization.format.document import flatten
+from ...schema.snapshot import Snapshot
+from ...serialization.format.document import FlatSnapshot, flatten
 from ...serialization.format.finite import finite_checks
 from ...serialization.format.index import Index
-from ...serialization.format.shard_writer import Digest, bytes_of
+from ...serialization.format.shard_writer import bytes_of
 from ...serialization.runs.garbage import remove_leftovers
 from ...serialization.store import Store
 from ...serialization.writing.frozen_weights import FrozenWeights
 from ...serialization.writing.rank_index import joined, publish
 from ...serialization.writing.writer import Draft, drafting
-from ...tensors.refs import is_whole
+from ...tensors.refs import MemoryRef, region_in
 from ..staging import Staging
 from .coordinator import Coordinator, require_equal
+from .exchange import RowExchange
+from .merging import NAMES, describe, digest, filled, merged
 from .partitions import own_partition, with_partitions
-from .samples import Samples, own_samples, pooled_fingerprints
+from .samples import Samples, own_samples, pooled_fingerprints, sample_of_shard
+from .stages import stages_of
 from .write_plan import RankShare, converted, plan_writes
 
 Commit = Callable[[Draft, dict[str, Any], Index], list[str]]
 """Runs on the first rank, and returns warnings."""
 _LATER = "later"
-_SAME_MODEL = (
-    "Nothing was saved. Ranks that train models of their own, such as pipeline stages, each need a "
-    "location, and process_group='alone' or the group of their replicas."
-)
 
 
 class JointSave:
@@ -55,55 +52,112 @@ class JointSave:
         self._coordinator, self._rank = coordinator, coordinator.rank_info.rank
         self._member = coordinator.peers.members[self._rank]
         self._snapshot: Snapshot
+        self._flat: FlatSnapshot
         self._share: RankShare
+        self._exchange: RowExchange
         self._samples: dict[str, Any] = {}
         self._sharded: Samples = {}
         self._digests: dict[str, str] = {}
+        self._fingerprints: dict[str, str] = {}
+        self._stages: list[int]
+        """For each rank, the first one that holds the same parameters on the same meshes."""
 
-        def compare(reports: list[dict[str, Any]]) -> tuple[dict[str, str], list[Any]]:
+        def compare(reports: list[dict[str, Any]]) -> Any:
             steps = [report["step"] for report in reports]
             require_equal(steps, "are at different steps", "Nothing was saved. Pass them one step.")
-            weights = [report["weights"] for report in reports]
-            require_equal(weights, "hold different parameters, or values in them", _SAME_MODEL)
             check()
-            return self._digests, [entry for report in reports for entry in report["partition"]]
+            stages = stages_of([report["weights"] for report in reports])
+            return self._digests, stages, [report["partition"] for report in reports]
 
-        first, partitions = coordinator.agree(lambda: self._capture(capture()), compare)
-        coordinator.agree(
-            lambda: self._divide(first, partitions, state_format, staging),
-            lambda layouts: require_equal(layouts, "hold different state, or shards", _SAME_MODEL),
+        def compare_plans(reports: list[tuple[str, bool]]) -> bool:
+            require_equal(
+                [layout for layout, _ in reports], "hold different state, or shards", NAMES
+            )
+            return any(trades for _, trades in reports)
+
+        def plan() -> tuple[str, bool]:
+            if whole is None:
+                self._flatten(first, partitions, state_format)
+            self._plan(whole)
+            if staging and not self._exchange:
+                self._stage(staging)
+            return self._share.layout, bool(self._exchange)
+
+        def describe_stage() -> dict[str, Any]:
+            marks = _marks(self._snapshot, self._samples)
+            snapshot = self._flatten(first, partitions, state_format)
+            leads = self._stages[self._rank] == self._rank
+            prints = {name: fingerprint(v) for name, v in self._samples.items() if leads}
+            return describe(snapshot, self._flat, whole=leads) | {"marks": marks, "prints": prints}
+
+        def trade() -> None:
+            waiting = bool(self._exchange)
+            self._exchange.run(coordinator.peers)
+            if staging and waiting:
+                self._stage(staging)
+
+        first, self._stages, partitions = coordinator.agree(
+            lambda: self._capture(capture()), compare
         )
+        whole = coordinator.agree(describe_stage, self._merge) if any(self._stages) else None
+        if coordinator.agree(plan, compare_plans):
+            coordinator.agree(trade)
 
     def _capture(self, snapshot: Snapshot) -> dict[str, Any]:
         self._snapshot = snapshot
         self._sharded = own_samples(snapshot.weights, self._member)
-        replicas = xxhash.xxh3_64()
+        held = xxhash.xxh3_64(
+            ascii([(k, list(o.params)) for k, o in snapshot.optimizers.items()]).encode()
+        )
         for name, weight in snapshot.weights.items():
-            replicas.update(json.dumps([name, weight.shape]).encode())
-            if weight.live and is_whole(weight.live):
+            region = weight.live and region_in(weight.live)
+            held.update(ascii((name, weight.shape, region and hash(region.holders))).encode())
+            if weight.live and not region:
                 self._samples[name] = sample(weight.live)
-                replicas.update(b"" if weight.buffer else bytes_of(self._samples[name]))
+                held.update(b"" if weight.buffer else bytes_of(self._samples[name]))
             weight.fingerprint = _LATER
-        self._digests = {key: _digest(extra) for key, extra in all_extras(snapshot).items()}
+        extras = all_extras(snapshot).items()
+        self._digests = {key: digest(e.type, e.stateful, e.load()) for key, e in extras}
         partition = own_partition(snapshot, self._member)
-        return {"step": snapshot.step, "weights": replicas.hexdigest(), "partition": partition}
+        return {"step": snapshot.step, "weights": held.hexdigest(), "partition": partition}
 
-    def _divide(
-        self,
-        first: dict[str, str],
-        partitions: list[Any],
-        state_format: str | None,
-        staging: Staging | None,
-    ) -> str:
-        differing = {key for key, digest in self._digests.items() if first.get(key) != digest}
-        snapshot = with_partitions(self._snapshot, partitions, self._member)
-        snapshot = snapshot if state_format is None else converted(snapshot, state_format)
-        flat = flatten(as_saved_by(self._rank, snapshot, differing))
+    def _flatten(
+        self, first: dict[str, str], partitions: list[list[Any]], state_format: str | None
+    ) -> Snapshot:
+        differing = {key for key, text in self._digests.items() if first.get(key) != text}
+        stage = self._stages[self._rank]
+        ours = (
+            part for r, each in enumerate(partitions) if self._stages[r] == stage for part in each
+        )
+        snapshot = with_partitions(self._snapshot, list(ours), self._member)
         del self._snapshot
-        self._share = plan_writes(flat, self._coordinator.peers)
-        if staging:
-            staging.hold(self._share.flat)
-        return self._share.layout
+        self._exchange = RowExchange(snapshot)
+        snapshot = as_saved_by(self._rank, converted(snapshot, state_format), differing)
+        self._flat = flatten(snapshot)
+        return snapshot
+
+    def _merge(self, reports: list[dict[str, Any]]) -> dict[str, Any]:
+        _compare_marks([report["marks"] for report in reports])
+        self._fingerprints = {n: text for r in reversed(reports) for n, text in r["prints"].items()}
+        whole = merged(reports, self._stages)
+        whole["document"]["metadata"][STAGES] = len(set(self._stages))
+        return whole
+
+    def _plan(self, whole: dict[str, Any] | None) -> None:
+        flat, holding = vars(self).pop("_flat"), None
+        if whole:
+            flat, holding = filled(whole, flat, self._stages, self._rank, self._member)
+        self._exchange.keep(ref for section in flat.sections.values() for ref in section.values())
+        self._share = plan_writes(flat, self._coordinator.peers, holding)
+
+    def _stage(self, staging: Staging) -> None:
+        flat, owned = self._share.flat, self._share.owned
+        live = {
+            kind: {key: ref for key, ref in section.items() if key not in owned}
+            for kind, section in flat.sections.items()
+        }
+        for kind, copies in staging.hold(FlatSnapshot(flat.document, live)).sections.items():
+            flat.sections[kind].update(copies)
 
     def write(
         self,
@@ -179,7 +233,7 @@ class JointSave:
     def _assemble(self, reports: list[dict[str, Any]]) -> tuple[dict[str, Any], Index]:
         document = self._share.flat.document
         prints = pooled_fingerprints(report["samples"] for report in reports)
-        prints |= {name: fingerprint(values) for name, values in self._samples.items()}
+        prints |= self._fingerprints or {n: fingerprint(v) for n, v in self._samples.items()}
         for name, weight in document["weights"].items():
             weight["fingerprint"] = prints.get(name, "")
         runtime = {name: extra for report in reports for name, extra in report["runtime"].items()}
@@ -188,12 +242,28 @@ class JointSave:
         return document | {"runtime": runtime, "metadata": metadata}, index
 
 
-def _digest(extra: Extra) -> str:
-    def of_tensor(ref: TensorRef) -> str:
-        digest = Digest(ref, None)
-        for _ in digest:
-            pass
-        return f"{ref.dtype}{ref.shape}{digest.checksums}"
+def _marks(snapshot: Snapshot, samples: dict[str, Any]) -> dict[str, tuple[str, int, str]]:
+    """By weight: its shape and its cuts, which part is here, and a hash of a sample of that."""
+    marks = {}
+    for name, weight in snapshot.weights.items():
+        ref, values, cuts, part = weight.live, samples.get(name), [], 0
+        if isinstance(ref, MemoryRef) and ref.region and (grid := ref.region.grid):
+            values = sample_of_shard(ref, grid.own)[1] if ref.tensor.numel() else None
+            cuts, part = list(map(len, grid.spans)), list(grid.tiles()).index(grid.own)
+        data = b"" if values is None or weight.buffer else bytes_of(values)
+        marks[name] = f"{weight.shape}{cuts}", part, xxhash.xxh3_64_hexdigest(data)
+    return marks
 
-    text = json.dumps([extra.type, extra.stateful, to_json(extra.load(), of_tensor)])
-    return xxhash.xxh3_128_hexdigest(text.encode())
+
+def _compare_marks(of_all_ranks: list[dict[str, Any]]) -> None:
+    """Raise if a name means different tensors on two ranks."""
+    seen: dict[tuple[str, int | None], tuple[int, str]] = {}
+    for rank, marks in enumerate(of_all_ranks):
+        for name, (form, part, values) in marks.items():
+            for key, mark in ((name, None), form), ((name, part), values):
+                other, theirs = seen.setdefault(key, (rank, mark))
+                if theirs != mark:
+                    raise RankError(
+                        f"Rank {rank} and rank {other} hold different parameters, or values in "
+                        f"them, under the name {name}. {NAMES}"
+                    )

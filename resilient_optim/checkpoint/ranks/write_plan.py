@@ -6,16 +6,19 @@ import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from ...containers.coding import recoded
+from ...containers.tiled8bit import untiled
 from ...live.training_state import PARTITIONED
+from ...migration.losses import listed
 from ...migration.precision import in_format
-from ...schema.errors import InvalidArgumentError
+from ...schema.errors import InvalidArgumentError, warn
 from ...schema.snapshot import SlotState, Snapshot, TensorRef
 from ...serialization.format.document import FlatSnapshot
 from ...serialization.format.manifest import checksum
 from ...serialization.format.shard_writer import SMALL
 from ...serialization.writing.frozen_weights import frozen_keys
 from ...serialization.writing.rank_index import RowsOfTensor, SplitRecord
-from ...tensors.refs import is_whole, region_in, rows_of
+from ...tensors.refs import MemoryRef, is_whole, region_in, rows_of
 from .coordinator import Peers
 
 
@@ -29,6 +32,8 @@ class RankShare:
     """The tensors of which this rank writes only some rows."""
     splits: dict[str, SplitRecord] = field(default_factory=dict)
     """The tensors whose rows are written by the ranks that hold them."""
+    owned: set[str] = field(default_factory=set)
+    """The tensors whose rows are in host memory that training does not change."""
     layout: str = ""
     """A hash of what must be the same on every rank."""
 
@@ -52,9 +57,29 @@ def refuse_partial(snapshot: Snapshot) -> None:
         )
 
 
-def converted(snapshot: Snapshot, state_format: str) -> Snapshot:
+def _in_whole_blocks(snapshot: Snapshot) -> Snapshot:
+    """The snapshot with its 8-bit state in the blocks of whole rows, as a checkpoint has it."""
+    optimizers, names = {}, []
+    for key, optimizer in snapshot.optimizers.items():
+        optimizers[key] = replace(optimizer, params=dict(optimizer.params))
+        for name, state in optimizer.params.items():
+            slots = {n: recoded(s, untiled(s.slot.storage)) for n, s in state.slots.items()}
+            if any(slots[n] is not held for n, held in state.slots.items()):
+                optimizers[key].params[name] = replace(state, slots=slots)
+                names.append(name)
+    if names:
+        warn(
+            f"The shards of {listed(names)} cut through 8-bit blocks, so their state is encoded "
+            "again for the checkpoint, which adds about one step's rounding. To resume bit for "
+            "bit, save with state_format='fp32'."
+        )
+    return replace(snapshot, optimizers=optimizers)
+
+
+def converted(snapshot: Snapshot, state_format: str | None) -> Snapshot:
     """`in_format`, with the regions kept. All its containers are rowwise, so no row moves."""
-    result = in_format(snapshot, state_format)
+    result = snapshot if state_format is None else in_format(snapshot, state_format)
+    result = _in_whole_blocks(result)
     for (_, before), (_, after) in zip(_slots(snapshot), _slots(result), strict=True):
         if region := next(map(region_in, before.parts.values()), None):
             for ref in after.parts.values():
@@ -62,7 +87,12 @@ def converted(snapshot: Snapshot, state_format: str) -> Snapshot:
     return result
 
 
-def plan_writes(flat: FlatSnapshot, peers: Peers) -> RankShare:
+def plan_writes(
+    flat: FlatSnapshot, peers: Peers, holding: Mapping[str, tuple[int, ...]] | None = None
+) -> RankShare:
+    """`holding` has the ranks that hold each unsharded tensor, unless all do."""
+    holding = holding or {}
+    everyone = tuple(range(peers.rank_info.size))
     common = flat.sections["model"] | flat.sections["optimizer"]
     frozen, rank = frozen_keys(flat.document, flat.sections["model"]), peers.rank_info.rank
     splits, rows = _held_rows(common, peers)
@@ -70,12 +100,15 @@ def plan_writes(flat: FlatSnapshot, peers: Peers) -> RankShare:
     # Buffers may differ, as batch statistics do, and DDP's rule is that the first rank's count.
     for weight in flat.document["weights"].values():
         for key in weight["parts"].values() if weight["buffer"] else ():
-            if replicated.pop(key, None) is not None and rank == 0:
+            if replicated.pop(key, None) is not None and rank == holding.get(key, everyone)[0]:
                 rows[key] = None
     # Frozen weights are divided separately. If their ranges moved, their files could not be reused.
     frozen_tensors = {key: replicated.pop(key) for key in frozen if key in replicated}
     for tensors in (frozen_tensors, replicated):
-        rows |= _equal_share(tensors, rank, peers.rank_info.size)
+        teams = {id(team): team for team in holding.values()}.values() if holding else [everyone]
+        for team in (team for team in teams if rank in team):
+            theirs = {key: ref for key, ref in tensors.items() if holding.get(key, team) is team}
+            rows |= _equal_share(theirs, team.index(rank), len(team))
 
     share = RankShare(flat, [key for key in frozen if key in rows], splits=splits)
     sections = {"extras": flat.sections["extras"]}
@@ -85,6 +118,8 @@ def plan_writes(flat: FlatSnapshot, peers: Peers) -> RankShare:
             if (some := rows[key]) is not None:
                 sections[section][key] = rows_of(ref, some)
                 share.wholes[key] = RowsOfTensor(ref.shape, some)
+            if isinstance(ref, MemoryRef) and not ref.borrowed:
+                share.owned.add(key)
     cuts = {key: (split.rows, hash(split.writers)) for key, split in splits.items()}
     layout = [(key, ref.shape, ref.dtype, cuts.get(key)) for key, ref in common.items()]
     digest = checksum(json.dumps([layout, frozen, list(flat.document["weights"])]).encode())

@@ -7,7 +7,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import resilient_optim as ro
@@ -170,13 +169,8 @@ def check_rebind_takes_in_a_new_shard(folder):
 
 def check_what_is_refused_at_construction(folder):
     mesh, matrix = line(), torch.ones(6, 6)
-    grid = init_device_mesh("cpu", (1, 3))
     uneven = torch.ones((1, 1, 4)[dist.get_rank()], 6)
-    refused = [
-        ("placed as", distribute_tensor(matrix, mesh, [Shard(1)])),
-        ("placed as", distribute_tensor(matrix, grid, [Shard(0), Shard(0)])),
-        ("placed as", DTensor.from_local(matrix, mesh, [Partial()])),
-    ]
+    refused = [("placed as", DTensor.from_local(matrix, mesh, [Partial()]))]
     cut = DTensor.from_local(uneven, mesh, [Shard(0)], shape=matrix.shape, stride=(6, 1))
     for name in ZOO:
         for problem, tensor in [*refused, ("not cut as torch.chunk", cut)]:
@@ -201,7 +195,7 @@ def check_what_is_refused_at_construction(folder):
 
 def check_parameters_that_were_swapped_in_later(folder):
     """Accelerate shards the model after the optimizer was built."""
-    optimizer = ro.AdamW(holder(w=torch.ones(6, 6)))
+    optimizer = ro.SM3(holder(w=torch.ones(6, 6)))
     odd = nn.Parameter(distribute_tensor(torch.ones(6, 6), line(), [Shard(1)]))
     optimizer.param_groups[0]["params"][0], odd.grad = odd, torch.ones_like(odd)
     with pytest.raises(ro.InvalidArgumentError, match="w is placed as"):

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial
 
 import resilient_optim as ro
 from resilient_optim.checkpoint.ranks.coordinator import find_peers
@@ -115,10 +115,10 @@ def failing_saves(folder):
     model, optimizer = job("alone")
     optimizer.state[model.gate.bias] |= {"step": torch.ones(())} if rank else {}
     fails(ro.RankError, "different state", step=1)
-    columns = distribute_tensor(torch.ones(3, 6), init_device_mesh("cpu", (3,)), [Shard(1)])
-    model = nn.ParameterDict({"wide": nn.Parameter(columns)})
+    summands = DTensor.from_local(torch.ones(3, 6), init_device_mesh("cpu", (3,)), [Partial()])
+    model = nn.ParameterDict({"wide": nn.Parameter(summands)})
     optimizer = stock(model)
-    fails(ro.UnstorableValueError, r"wide is placed as \(Shard\(dim=1\),\)")
+    fails(ro.UnstorableValueError, r"wide is placed as \(Partial")
 
 
 def test_a_save_that_fails_or_is_refused_anywhere_changes_nothing(tmp_path):
