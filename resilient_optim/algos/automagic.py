@@ -210,8 +210,9 @@ class Automagic(SwappingOptimizer, CohortOptimizer):
 def _mean_rate(state: State) -> float:
     rates = state["lr_mask"]
     chunks = ((rows and rates.rows(rows)) or rates for rows in row_chunks(rates.shape))
-    total = sum(float(c.decode().sum(dtype=torch.float64)) for c in chunks if 0 not in c.shape)
-    return float(state.shard.sum(torch.tensor(total / state.size, dtype=torch.float64)))
+    total = sum(float(c.decode().sum()) for c in chunks if 0 not in c.shape)  # MPS has no float64
+    mean = torch.tensor(total / state.size, dtype=torch.float64, device="cpu")
+    return float(state.shard.sum(mean))
 
 
 def _average(cohort: Cohort, name: str, mean_squares: Tensor) -> Tensor:

@@ -58,7 +58,7 @@ class Trion(OwnerOptimizer):
     """A group with `use_muon=True` takes Trion's steps, one with False takes Adam's at `aux_lr`.
 
     A group that does not say is split in two: hidden matrices, and then all the rest.
-    `ns_dtype` defaults to `"fp32"` on the CPU and to `"bf16"` elsewhere.
+    `ns_dtype=None` means `"fp32"` on the CPU and `"bf16"` elsewhere, at each step.
 
     Ranks share out the matrices under FSDP2, when it is built from a `DistributedDataParallel`
     module, or when `process_group` names the ranks whose gradients are averaged.
@@ -119,9 +119,6 @@ class Trion(OwnerOptimizer):
         given = param_group["params"]
         group = unpacked(param_group)
         self.validate(self.defaults | group)
-        if group.get("ns_dtype", self.defaults["ns_dtype"]) is None:
-            on_cpu = all(param.is_cpu for param in group["params"])
-            group["ns_dtype"] = "fp32" if on_cpu else "bf16"
         # A group's own rate, as under layer-wise decay, scales both of its halves alike.
         share = group["lr"] / self.defaults["lr"] if "lr" in group and self.defaults["lr"] else 1
         aux_lr = group.get("aux_lr", self.defaults["aux_lr"] * share)

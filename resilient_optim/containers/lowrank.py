@@ -21,9 +21,11 @@ from .base import Container, Layout
 BASES = ("dct2", "dct3")
 """The columns of the DCT-II matrix's transpose, which are cosines, or of the matrix itself."""
 _FFT_FROM = 384
-"""The length from which an FFT beats the matrix product on a CPU."""
+"""The length from which an FFT beats the matrix product, as measured on a CPU."""
+_FFT_ON = ("cpu", "cuda")
 _BAND_ELEMENTS = 1 << 19
 """Transformed at a time on a CPU, so that the FFT's temporaries stay in the cache."""
+_DEVICE_BAND_ELEMENTS = 1 << 24
 _SLAB_ELEMENTS = 16 << 20
 """Of a wide matrix that is not in memory, this many are held at a time."""
 
@@ -107,7 +109,7 @@ class LowRank(Container):
     def fit(self, values: Tensor, *, backend: str, by_fft: bool = False) -> None:
         """Keep the basis vectors whose coefficients have the largest L1 norm.
 
-        On a CPU, a long transform is an FFT in any case. That changes nothing but the rounding.
+        On a CPU or CUDA, a long transform is an FFT in any case. That changes only the rounding.
         """
         matrix, indices = upright(values.float()), self.parts["indices"]
         transform = _Projection(self.storage, matrix.shape[1], matrix.device, by_fft)
@@ -177,15 +179,15 @@ class _Projection:
 
     def __init__(self, storage: Storage, size: int, device: torch.device, by_fft: bool) -> None:
         self._storage, self._size, self._fft = storage, size, None
-        if by_fft or (device.type == "cpu" and size >= _FFT_FROM):
+        if by_fft or (device.type in _FFT_ON and size >= _FFT_FROM):
             self._fft = fast_dct(size, _basis_name(storage) == "dct3", torch.float32, device)
 
     def bands(self, matrix: Tensor) -> Iterable[Tensor]:
         """The coefficients, some rows at a time. `columns_of` finds a vector's among them."""
         if self._fft is None:
             return [matrix @ _basis(self._storage, self._size, matrix.dtype, matrix.device)]
-        height = max(1, _BAND_ELEMENTS // self._size) if matrix.is_cpu else len(matrix)
-        return map(self._fft.shuffled, matrix.split(height))
+        elements = _BAND_ELEMENTS if matrix.is_cpu else _DEVICE_BAND_ELEMENTS
+        return map(self._fft.shuffled, matrix.split(max(1, elements // self._size)))
 
     def columns_of(self, indices: Tensor) -> Tensor:
         return indices if self._fft is None else self._fft.places[indices]

@@ -27,8 +27,6 @@ class Backend(Protocol):
     """The blocks in one unit of work of an update."""
     TILE: tuple[int, int]
     """A reduction's unit of work, in rows and columns."""
-    ALIGNMENT: int
-    """Tensors whose row length is a multiple of this get a launch apart from the others."""
 
     def trusts(self, signature: Signature, scalars: list[float], device: torch.device) -> bool:
         """Whether `backend="auto"` may use the kernel that is generated for a signature."""
@@ -96,7 +94,7 @@ class Batch:
     """Updates that are queued for `run`. With `checked`, a kernel must pass a check first."""
 
     def __init__(self, checked: bool) -> None:
-        self.jobs: dict[tuple[Signature, torch.device, bool], Job] = {}
+        self.jobs: dict[tuple[Signature, torch.device], Job] = {}
         self._checked = checked
 
     def add(self, backend: Backend, update: Update, position: int) -> bool:
@@ -115,7 +113,7 @@ class Batch:
         geometry = (1, grad.numel()) if flat else matrix_shape(shape)
         states = tuple(zip(update.states, codecs, strict=False))
         signature = Signature(update.rule, codecs[-1], GRAD_CODECS[grad.dtype], states, kinds)
-        key = signature, device, geometry[1] % backend.ALIGNMENT == 0
+        key = signature, device
         job = self.jobs.get(key)
         if job is None:
             if self._checked and not backend.trusts(signature, scalars, device):

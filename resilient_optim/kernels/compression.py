@@ -55,7 +55,8 @@ class FourBit(NamedTuple):
     def _grid(self, span: Span) -> tuple[Tensor, Tensor]:
         blocks = slice(span.first, span.first + span.blocks)
         low = self.min_vals[blocks, None].float()
-        return low, (self.max_vals[blocks, None].float() - low) / LEVELS
+        # By a number, CUDA would multiply by the reciprocal, and lose a bit that the kernels keep.
+        return low, (self.max_vals[blocks, None].float() - low) / torch.full_like(low, LEVELS)
 
     def _bytes(self, span: Span) -> Tensor:
         return self.codes[span.start // 2 : (span.stop + 1) // 2]

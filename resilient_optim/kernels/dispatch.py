@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -34,7 +35,8 @@ def _obstacle(name: str, device: torch.device) -> str | None:
     """Why a backend cannot run on a device, or None if it can."""
     module = load(name)
     if isinstance(module, ImportError):
-        return f"{name.title()} cannot be imported ({module}). Install {name}"
+        package = "triton-windows" if (name, sys.platform) == ("triton", "win32") else name
+        return f"{name.title()} cannot be imported ({module}). Install {package}"
     return module.obstacle(device)
 
 

@@ -2,7 +2,7 @@
 
 With no generator there is no generator state to save, and the bits depend neither on the number of
 threads nor on how a tensor is cut. Each rounded value of a rule has a lane; two lanes share one
-32-bit word.
+32-bit word, and the words of an element differ in their last multiplier.
 
 Rounding is unbiased because the seed is uniform and new at every step, by SplitMix64's finaliser
 (Steele, Lea and Flood, 2014), and each element's word is a bijection of it. The work per element
@@ -18,8 +18,6 @@ import torch
 from torch import Tensor
 
 INDEX_STRIDE = 0x9E3779B9
-WORD_STRIDE = 0x632BE5AB
-MULTIPLIER = 0x7FEB352D
 NEAREST = 1 << 15
 """The noise that turns stochastic rounding into rounding to nearest."""
 _MASK = (1 << 64) - 1
@@ -37,13 +35,18 @@ def as_int32(value: int) -> int:
     return (value + (1 << 31)) % (1 << 32) - (1 << 31)
 
 
+def multiplier(lane: int) -> int:
+    """The odd number, as int32, that makes a lane's word from an element's mixed index."""
+    return as_int32(pow(0x7FEB352D, 1 + lane // 2, 1 << 32))
+
+
 def noise(
     seed: int, lane: int, shape: tuple[int, ...], device: torch.device, offset: int = 0
 ) -> Tensor:
     """16 random bits, as int32, for each element from the global index `offset` on."""
     indices = torch.arange(math.prod(shape), dtype=torch.int32, device=device)
-    start = seed + offset * INDEX_STRIDE + lane // 2 * WORD_STRIDE
+    start = seed + offset * INDEX_STRIDE
     x = indices.view(shape) * as_int32(INDEX_STRIDE) + as_int32(start)
     x ^= (x >> 16) & 0xFFFF  # shifts of int32 are arithmetic, hence the masks
-    x *= MULTIPLIER
+    x *= multiplier(lane)
     return (x if lane % 2 else x >> 16) & 0xFFFF

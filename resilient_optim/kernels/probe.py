@@ -57,10 +57,14 @@ class SampleContainer:
 
 
 def sample(
-    signature: Signature, scalars: Sequence[float], shape: tuple[int, ...], device: torch.device
+    signature: Signature,
+    scalars: Sequence[float],
+    shape: tuple[int, ...],
+    device: torch.device,
+    seed: int = 0,
 ) -> Any:
     """An `Update` or a `Reduction` on fixed random data. Torch's generators are not used."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
 
     def draw(size: Sequence[int], codec: str = "float32", signed: bool = False) -> Tensor:
         values = torch.randn(size, generator=generator, dtype=torch.float32, device="cpu") / 64
@@ -83,4 +87,4 @@ def sample(
         return Reduction(signature.rule, grad, operands, *signature.reduces)
     weight = SampleContainer(signature.weight, draw(shape, signed=True) / 16)
     states = {name: SampleContainer(codec, draw(shape, codec)) for name, codec in signature.states}
-    return Update(signature.rule, weight, grad, states, operands, seed=0x9ABCDEF0)
+    return Update(signature.rule, weight, grad, states, operands, seed=0x9ABCDEF0 + seed)

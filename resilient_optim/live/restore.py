@@ -267,8 +267,11 @@ class Restoration:
         assert self.training.model is not None
         routes = self.plan.routes.items()
         origins = {module_of(name): module_of(route.link.source) for name, route in routes}
-        used = set()
+        own = {module_of(name) for name in getattr(self.plan, "requantised", ())}
+        used = {origins.get(name, name) for name in own}
         for name, module in self.training.model.module_states().items():
+            if name in own:
+                continue
             source = origins.get(name, name)
             if source in states:
                 self._stage(f"The module {name!r}", module, states[source])
@@ -336,6 +339,8 @@ class Restoration:
                 while weight.parts:
                     part, ref = weight.parts.popitem()
                     local_of(inner[part]).copy_(local_rows(ref, region_of(inner[part])))
+            if model := self.training.model:
+                model.mark_tuned(n for n, w in self.plan.snapshot.weights.items() if w.tuned)
             for key, live in self.training.optimizers.items():
                 if not live.adapter.may_refuse():
                     live.install(self._planned(key))

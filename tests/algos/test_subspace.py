@@ -101,7 +101,7 @@ def test_trion_with_the_tuned_coefficients_on_kernels_and_above_full_rank(shape,
 def test_trion_finds_the_hidden_matrices(build, hidden):
     model = build()
     first, second = ro.Trion(model).param_groups
-    assert (first["param_names"], first["lr"], first["ns_dtype"]) == (hidden, 0.02, "fp32")
+    assert (first["param_names"], first["lr"], first["ns_dtype"]) == (hidden, 0.02, None)
     assert (second["use_muon"], second["lr"]) == (False, 3e-4)
     assert len(hidden) + len(second["params"]) == len(list(model.parameters()))
 

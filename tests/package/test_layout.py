@@ -11,11 +11,11 @@ from tests.support import ROOT
 
 PACKAGE = ROOT / "resilient_optim"
 LAYERS = {
-    "": "cli integrations demo checkpoint analysis serialization algos live migration declarations "
-    "containers "
-    "tensors kernels schema _version",
+    "": "cli integrations demo doctor checkpoint analysis serialization algos live migration "
+    "adapters declarations containers tensors kernels schema _version",
     "serialization": "opening rules_file foreign exports writing runs format store progress",
-    "serialization.foreign": "reader discovery naming positions plain_state models parsing",
+    "serialization.foreign": "checking reader discovery toolkit naming positions plain_state "
+    "models parsing",
 }
 """By package, its members from the top down."""
 PICKLE_ALIASES = {"algos.live.parking", "containers.refs"}

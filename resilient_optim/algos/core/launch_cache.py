@@ -92,7 +92,7 @@ class _Launch:
         return None if None in numbers else numbers  # type: ignore[return-value]
 
     def run(self, scalars: list[list[float]]) -> None:
-        steps = np.array(self.steps) + 1
+        steps = np.array(self.steps, np.int64) + 1
         keys = np.array(list(map(np.ndarray.item, self.keys)), np.int64)
         self.table[:, HEADER.index("seed")] = step_seed(keys.view(np.uint64), steps.view(np.uint64))
         self.table[:, len(HEADER)] = list(map(Tensor.data_ptr, map(_GRAD, self.params)))

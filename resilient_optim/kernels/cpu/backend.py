@@ -18,7 +18,6 @@ from .reducing import TILE as TILE
 from .threads import run_parallel
 
 BLOCKS_PER_UNIT = 1
-ALIGNMENT = 1
 _BLOCKS_PER_CLAIM = 256
 
 

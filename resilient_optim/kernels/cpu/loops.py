@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from ...schema.slots import BLOCK
-from ..noise import INDEX_STRIDE, MULTIPLIER, NEAREST, WORD_STRIDE
+from ..noise import INDEX_STRIDE, NEAREST, multiplier
 from ..program import SCALES, Program
 from .codecs import WIDE
 from .lanes import I32, Array, Lanes, Variable, constant, loop
@@ -15,9 +15,9 @@ from .streams import NARROW, Place, Walk
 
 def _hash(start: Lanes, i: Lanes, word: int) -> Lanes:
     """As `kernels.noise`, for `NARROW` elements from the index `i` of a block on."""
-    steps = [(k * INDEX_STRIDE + word * WORD_STRIDE) % 2**32 for k in range(NARROW)]
+    steps = [k * INDEX_STRIDE % 2**32 for k in range(NARROW)]
     x = (start + i.convert("trunc", I32) * INDEX_STRIDE) + constant(i.builder, I32, steps)
-    return (x ^ x.shift_unsigned(16)) * MULTIPLIER
+    return (x ^ x.shift_unsigned(16)) * multiplier(2 * word)
 
 
 def write_blocks(builder: Any, program: Program, args: list[Any]) -> None:

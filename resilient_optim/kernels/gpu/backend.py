@@ -15,8 +15,7 @@ from .launching import INTERPRETED, on, upload
 from .micro_adam import run_micro_adam as run_micro_adam
 from .source import TILE as TILE
 
-BLOCKS_PER_UNIT = source.BLOCKS * source.ROUNDS
-ALIGNMENT = VECTOR
+BLOCKS_PER_UNIT = source.ROUNDS
 
 
 def obstacle(device: torch.device) -> str | None:
@@ -28,12 +27,23 @@ def obstacle(device: torch.device) -> str | None:
 
 
 def launch(job: Job) -> None:
+    """Tensors that vectors cannot reach get a launch of their own.
+
+    That is settled at each step, since a gradient may move, as in DDP's buckets.
+    """
     kernel = kernel_for(job.signature)
     table = np.frombuffer(job.table, np.int64).reshape(-1, kernel.program.width)
     scalars = np.array(job.scalars).reshape(len(table), len(kernel.program.scalars))
+    aligned = kernel.is_aligned(table)
     with on(job.device), np.errstate(all="ignore"):
-        rows = upload(torch.from_numpy(kernel.completed(table, scalars)), job.device)
-        kernel.function[(job.units,)](rows, len(table), kernel.vector(table), **kernel.options)
+        table = kernel.completed(table, scalars)
+        for vector, rows in (VECTOR, table[aligned]), (1, table[~aligned]):
+            if len(rows):
+                units = rows[:, 1] - rows[:, 0]
+                rows[:, 1] = units.cumsum()
+                rows[:, 0] = rows[:, 1] - units
+                uploaded = upload(torch.from_numpy(rows), job.device)
+                kernel.function[(int(rows[-1, 1]),)](uploaded, len(rows), vector, **kernel.options)
 
 
 def combine(partials: Tensor, how: str) -> Tensor:

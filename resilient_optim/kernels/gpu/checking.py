@@ -19,6 +19,8 @@ from ..probe import sample
 from ..program import Signature
 
 _SHAPES = ((131, 300), (3, 301))  # with vectors and without, each with a short last block
+_TENSORS = 3
+"""In each launch, so that a program has to search the table for its own."""
 _verdicts: dict[Hashable, bool] = {}
 
 
@@ -48,12 +50,19 @@ def passes_check(key: Hashable, name: str, agrees: Callable[[], bool]) -> bool:
 
 
 def _agrees(signature: Signature, scalars: list[float], device: torch.device) -> bool:
+    """Only the first tensor takes the step's own numbers, of which a rate may be 0."""
+    made_up = [[0.3 + (7 * i + n) % 11 / 22 for i in range(len(scalars))] for n in range(_TENSORS)]
+
     def outcome(shape: tuple[int, int], backend: str) -> list[Tensor]:
-        work = sample(signature, scalars, shape, device)
+        works = [
+            sample(signature, numbers, shape if seed < 2 else (2, shape[1]), device, seed)
+            for seed, numbers in enumerate([scalars, *made_up[1:]])
+        ]
         if signature.reduces:
-            return [result for result in dispatch.reduce(work, backend) if result is not None]
-        dispatch.run([work], backend)
-        return [stored.decode() for stored in (work.weight, *work.states.values())]
+            sides = dispatch.reduce_alike(works[:2], backend)
+            return [result for side in sides if side is not None for result in side]
+        dispatch.run(works, backend)
+        return [stored.decode() for w in works for stored in (w.weight, *w.states.values())]
 
     # A difference in the last bit can make a few values round the other way.
     return all(

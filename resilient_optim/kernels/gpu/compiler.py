@@ -38,9 +38,9 @@ class Kernel:
             [(VECTOR - 1) * (name == "columns") for name in HEADER] + low_bits
         )
 
-    def vector(self, table: np.ndarray) -> int:
-        """How many neighbours a thread can fetch at once, in all of these tensors."""
-        return 1 if (table & self._misaligned_bits).any() else VECTOR
+    def is_aligned(self, table: np.ndarray) -> np.ndarray:
+        """For each tensor, whether a thread can fetch `VECTOR` neighbours at once."""
+        return np.logical_not((table & self._misaligned_bits).any(1))
 
     def completed(self, table: np.ndarray, scalars: np.ndarray) -> np.ndarray:
         """The table with each tensor's uniform values, from its row of `scalars`."""

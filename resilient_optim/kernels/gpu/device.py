@@ -1,12 +1,15 @@
 """Triton functions that generated kernels call: table look-up, noise, and `kernels.codecs`.
 
-The codecs match the torch ones bit for bit. Elements are tiles of [blocks, BLOCK], and per-block
-values are [blocks, 1]. A tensor is always the left operand of a constant, because Triton's
-interpreter treats the result of the other order as a constant.
+The codecs match the torch ones bit for bit. They take one block, of which `mask` marks the elements
+that exist, and are written for few instructions: `tools/kernel_budget.py` counts them. A tensor is
+always the left operand of a constant, because Triton's interpreter treats the result of the other
+order as a constant. Adding `zero`, a 0 that the compiler cannot know, keeps it from narrowing the
+arithmetic to bytes or rewriting it, either of which takes more instructions here.
 """
 
 from __future__ import annotations
 
+import torch
 import triton
 import triton.language as tl
 
@@ -19,6 +22,8 @@ SIGN = tl.constexpr(-(1 << 31))
 MAGNITUDE = tl.constexpr(codecs.MAGNITUDE)
 INFINITY = tl.constexpr(codecs.INFINITY)
 NAN = tl.constexpr(codecs.NAN)
+OCTAVE = tl.constexpr(1 << 23)
+LARGEST_BFLOAT16 = tl.constexpr(torch.finfo(torch.bfloat16).max)
 SHIFT = tl.constexpr(codecs.SHIFT)
 LONGEST_STRIDE = tl.constexpr(1 << codecs.SHIFT)
 SIGNED_LEVELS = tl.constexpr(codecs.SIGNED_LEVELS)
@@ -26,7 +31,6 @@ SIGNED_NAN = tl.constexpr(codecs.SIGNED_NAN)
 POSITIVE_STEPS = tl.constexpr(codecs.POSITIVE_STEPS)
 POSITIVE_NAN = tl.constexpr(codecs.POSITIVE_NAN)
 INDEX_STRIDE = tl.constexpr(noise.as_int32(noise.INDEX_STRIDE))
-MULTIPLIER = tl.constexpr(noise.MULTIPLIER)
 RCBRT_BITS = tl.constexpr(ops.RCBRT_BITS)
 VECTOR = tl.constexpr(4)
 """Neighbours that one thread takes. With more, floats and codes would get different layouts."""
@@ -62,14 +66,19 @@ def as_float(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def high_half(word: tl.tensor) -> tl.tensor:
-    return (word.to(tl.uint32, bitcast=True) >> 16).to(tl.int32, bitcast=True)
+def unsigned(word: tl.tensor) -> tl.tensor:
+    return word.to(tl.uint32, bitcast=True)
 
 
 @triton.jit
-def noise_word(seed: tl.tensor, index: tl.tensor) -> tl.tensor:
+def high_half(word: tl.tensor) -> tl.tensor:
+    return (unsigned(word) >> 16).to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def mixed_index(seed: tl.tensor, index: tl.tensor) -> tl.tensor:
     x = index * INDEX_STRIDE + seed
-    return (x ^ high_half(x)) * MULTIPLIER
+    return x ^ high_half(x)
 
 
 @triton.jit
@@ -90,11 +99,9 @@ def decode_bfloat16(codes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def encode_bfloat16(values: tl.tensor, noise: tl.tensor) -> tl.tensor:
-    bits = as_bits(values)
-    size = bits & MAGNITUDE
-    rounded = tl.minimum(size, 0x7F7F0000) + noise
-    rounded = tl.where(size < INFINITY, rounded, tl.minimum(size, NAN) + 0xFFFF)  # NaN stays NaN
-    return ((rounded | (bits & SIGN)) >> 16).to(tl.int16)
+    # Cutting the low half off saturates the largest values. The sum only moves a NaN to the top.
+    usual = tl.abs(values) < LARGEST_BFLOAT16
+    return (tl.where(usual, as_bits(values) + noise, as_bits(values + 1.0)) >> 16).to(tl.int16)
 
 
 @triton.jit
@@ -114,53 +121,63 @@ def encode_float16(values: tl.tensor, noise: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def decode_signed(codes: tl.tensor, scales: tl.tensor, live: tl.tensor) -> tl.tensor:
-    base = tl.load(scales, live, 0) - (SIGNED_LEVELS << SHIFT)
-    fields = (codes.to(tl.int32) << SHIFT) & (SIGN | SIGNED_LEVELS << SHIFT)
-    return as_float(tl.where(fields == SIGN, NAN, tl.where(fields == 0, 0, fields + base)))
+def largest_finite(raised: tl.tensor) -> tl.tensor:
+    """Of float patterns plus `OCTAVE`, at which infinity and NaN wrap round. At least 0."""
+    return tl.maximum(tl.max(raised), OCTAVE) - OCTAVE
+
+
+@triton.jit
+def decode_signed(codes: tl.tensor, scales: tl.tensor, zero: tl.tensor) -> tl.tensor:
+    code = codes.to(tl.int32)
+    fields = (code << SHIFT) & (SIGN | SIGNED_LEVELS << SHIFT)
+    bits = fields + (tl.load(scales) - (SIGNED_LEVELS << SHIFT))
+    # The two codes of level 0, with their signs extended, are the patterns of 0 and of a NaN.
+    return as_float(tl.where((code & (zero + SIGNED_LEVELS)) == 0, code, bits))
 
 
 @triton.jit
 def encode_signed(
-    values: tl.tensor, noise: tl.tensor, scales: tl.tensor, live: tl.tensor
+    values: tl.tensor, noise: tl.tensor, scales: tl.tensor, mask: tl.tensor, zero: tl.tensor
 ) -> tl.tensor:
     bits = as_bits(values)
-    finite = (bits & MAGNITUDE) < INFINITY
-    size = tl.where(finite, bits & MAGNITUDE, 0)
-    top = tl.max(size, 1)[:, None]
-    tl.store(scales, top, live)
+    raised = (bits & MAGNITUDE) + tl.where(mask, zero + OCTAVE, SIGN)
+    top = largest_finite(raised)
+    tl.store(scales, top)
     lowest = tl.maximum(-((top - 1) >> SHIFT) + SIGNED_LEVELS, 1)
-    origin = -top + (((SIGNED_LEVELS + 1) << SHIFT) - 1)
-    level = (size + origin - (noise << (SHIFT - 16))) >> SHIFT
-    codes = tl.where((level >= lowest) & (size != 0), level | ((bits >> 24) & 128), 0)
-    return tl.where(finite, codes, SIGNED_NAN).to(tl.int8)
+    origin = -top + (((SIGNED_LEVELS + 1) << SHIFT) - 1 - OCTAVE)
+    level = (raised + origin - (noise << (SHIFT - 16))) >> SHIFT
+    codes = tl.where(level >= lowest, level | ((bits >> 24) & 128), 0)
+    # Of zero and of what is not finite, the top byte is the code already.
+    return tl.where(raised > OCTAVE, codes, raised >> 24).to(tl.int8)
 
 
 @triton.jit
-def decode_positive(codes: tl.tensor, scales: tl.tensor, live: tl.tensor) -> tl.tensor:
-    bottom = tl.load(scales + 1, live, 0)
-    stride = (tl.load(scales, live, 0) - bottom) // POSITIVE_STEPS
-    level = codes.to(tl.int32) & 255
-    bits = level * stride + (bottom - stride)
-    return as_float(tl.where(level == POSITIVE_NAN, NAN, tl.where(level == 0, 0, bits)))
+def decode_positive(codes: tl.tensor, scales: tl.tensor, zero: tl.tensor) -> tl.tensor:
+    bottom = tl.load(scales + 1)
+    stride = (unsigned(tl.load(scales) - bottom) // POSITIVE_STEPS).to(tl.int32)
+    steps = (codes.to(tl.int32) & 255) + (zero - 1)
+    # The first and the last code, with their signs extended, are the patterns of 0 and of a NaN.
+    usual = unsigned(steps) <= POSITIVE_STEPS
+    return as_float(tl.where(usual, steps * stride + bottom, codes.to(tl.int32)))
 
 
 @triton.jit
 def encode_positive(
-    values: tl.tensor, noise: tl.tensor, scales: tl.tensor, live: tl.tensor
+    values: tl.tensor, noise: tl.tensor, scales: tl.tensor, mask: tl.tensor, zero: tl.tensor
 ) -> tl.tensor:
-    raw = as_bits(values)
-    usual = (raw > 0) & (raw < INFINITY)
-    top = tl.max(tl.where(usual, raw, 0), 1)[:, None]
-    least = tl.minimum(tl.min(tl.where(usual, raw, INFINITY), 1)[:, None], top)
+    raw = tl.where(mask, as_bits(values), 0)
+    top = largest_finite(raw + OCTAVE)
+    below_least = tl.minimum(tl.min(unsigned(raw - 1)), unsigned(top))  # zero wraps round
+    least = tl.minimum(below_least.to(tl.int32, bitcast=True) + 1, top)
     stride = tl.minimum((top - least) // POSITIVE_STEPS, LONGEST_STRIDE)
-    tl.store(scales, top, live)
-    tl.store(scales + 1, top - stride * POSITIVE_STEPS, live)
+    tl.store(scales, top)
+    tl.store(scales + 1, top - stride * POSITIVE_STEPS)
     inverse = tl.where(stride == 0, 0.0, tl.div_rn(1.0, tl.maximum(stride, 1).to(tl.float32)))
-    dither = as_float((noise << 7) | 0x3F800040)  # in (1, 2)
-    depth = (top - tl.where(usual, raw, 0)).to(tl.float32) * inverse + dither
-    codes = -tl.minimum(depth, POSITIVE_STEPS + 1.0).to(tl.int32) + POSITIVE_NAN
-    return tl.where(usual, codes, tl.where((raw & MAGNITUDE) == 0, 0, POSITIVE_NAN)).to(tl.int8)
+    dither = as_float(noise * (zero + 128) + 0x3F800040)  # in (1, 2)
+    depth = unsigned(top - raw).to(tl.float32) * inverse + dither
+    depth = tl.minimum(depth, tl.where(unsigned(raw) < INFINITY, POSITIVE_STEPS + 1.0, 0.0))
+    depth = tl.where(as_float(raw) == 0, as_float(zero) + POSITIVE_NAN, depth)
+    return (depth.to(tl.int32) ^ POSITIVE_NAN).to(tl.int8)
 
 
 @triton.jit
@@ -170,9 +187,9 @@ def load_bits(line: tl.tensor, column: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_bits(first: tl.tensor, values: tl.tensor, count: tl.tensor, blocks: tl.constexpr) -> None:
-    """`first` points at each block's first byte, and `count` is its number of elements."""
-    bits = (values != 0).to(tl.int32) << (tl.arange(0, BLOCK)[None, :] & 7)
-    packed = tl.sum(tl.reshape(bits, (blocks, BLOCK // 8, 8)), 2)
-    byte = tl.arange(0, BLOCK // 8)[None, :]
+def store_bits(first: tl.tensor, values: tl.tensor, count: tl.tensor) -> None:
+    """`first` points at the block's first byte, and `count` is its number of elements."""
+    within, byte = tl.arange(0, BLOCK), tl.arange(0, BLOCK // 8)
+    bits = ((values != 0) & (within < count)).to(tl.int32) << (within & 7)
+    packed = tl.sum(tl.reshape(bits, (BLOCK // 8, 8)), 1)
     tl.store(first + byte, packed.to(tl.int8), byte * 8 < count)

@@ -10,13 +10,12 @@ from collections.abc import Iterator
 from textwrap import indent
 
 from ..expr import ARITHMETIC, Expr, in_order
-from ..noise import WORD_STRIDE, as_int32
+from ..noise import multiplier
 from ..program import HEADER, SCALES, Input, Program
 
-BLOCKS = 2
-"""Blocks that an update holds in registers at a time."""
-ROUNDS = 4
-"""Groups of `BLOCKS` blocks that a program updates for each search of the table."""
+ROUNDS = 8
+"""Blocks that a program updates for each search of the table. More than one at a time would take
+so many registers that too few warps are left to hide the memory's latency."""
 UPDATE_WARPS = 1
 """A block's extremes then need no shared memory."""
 TILE = (128, 256)
@@ -43,29 +42,42 @@ def kernel(table: tl.tensor, tensors: tl.tensor, vector: tl.constexpr):
     rows = tl.load(row + {rows})
     columns = tl.multiple_of(tl.load(row + {columns}), vector)
     per_row = ((columns + (BLOCK - 1)) // BLOCK).to(tl.int32)
-    within = tl.arange(0, BLOCK)[None, :]
 """
 _UPDATE = f"""\
 seed = tl.load(row + {HEADER.index("seed")}).to(tl.int32)
-offset = tl.load(row + {HEADER.index("offset")})
-for turn in range({{rounds}}):
-    number = (unit * {{rounds}} + turn) * {{blocks}} + tl.arange(0, {{blocks}})[:, None]
-    line = number // per_row
-    left = (number - line * per_row).to(tl.int64) * BLOCK
+seed += tl.load(row + {HEADER.index("offset")}).to(tl.int32) * INDEX_STRIDE
+zero = tl.load(table).to(tl.int32)  # where the first tensor begins
+within = tl.arange(0, BLOCK)
+number = unit * {ROUNDS}
+end = tl.minimum(number + {ROUNDS}, rows.to(tl.int32) * per_row)
+line = number // per_row
+stripe = number - line * per_row
+start = line.to(tl.int64) * columns + stripe.to(tl.int64) * BLOCK
+last_count = (columns - (per_row - 1).to(tl.int64) * BLOCK).to(tl.int32)
+while number < end:
+    ends_line = stripe == per_row - 1
+    left = stripe.to(tl.int64) * BLOCK
+    count = tl.multiple_of(tl.where(ends_line, last_count, BLOCK), vector)
+    mask = within < count
+"""
+_NEXT_BLOCK = """\
+number += 1
+start += count
+line += ends_line.to(tl.int32)
+stripe = tl.where(ends_line, 0, stripe + 1)
 """
 _REDUCTION = """\
+within = tl.arange(0, BLOCK)[None, :]
 band = unit // per_row
 stripe = unit - band * per_row
 left = stripe.to(tl.int64) * BLOCK
 total = tl.full(({step}, BLOCK), {start}, {dtype})
 for turn in range({turns}):
     line = band * {height} + turn * {step} + tl.arange(0, {step})[:, None]
-"""
-_PLACE = """\
-live = line < rows
-count = tl.where(live, tl.minimum(columns - left, BLOCK).to(tl.int32), 0) // vector * vector
-mask = within < count
-start = line.to(tl.int64) * columns + left
+    live = line < rows
+    count = tl.where(live, tl.minimum(columns - left, BLOCK).to(tl.int32), 0) // vector * vector
+    mask = within < count
+    start = line.to(tl.int64) * columns + left
 """
 # The start, its type, a term, two totals joined, a total reduced along an axis. Maxima are taken
 # of integers, with NaN on top, because Triton's maximum of floats skips it.
@@ -113,13 +125,12 @@ def kernel_source(program: Program) -> str:
         value = f"{bits} != 0" if node.is_condition else f"as_float({bits})"
         setup.append(f"{names[id(node)]} = {value}")
 
-    body = [*_PLACE.splitlines(), *_evaluate(program, names)]
-    results = [f"tl.where(mask, {names[id(result)]}, 0.0)" for result in program.results]
+    body = list(_evaluate(program, names))
+    results = [f"tl.broadcast({names[id(result)]}, mask)[0]" for result in program.results]
     if program.reduces:
         head, inside, tail = _reduce(program, results[0])
     else:
-        head = _UPDATE.format(rounds=ROUNDS, blocks=BLOCKS)
-        inside, tail = list(_store(program, results)), []
+        head, inside, tail = _UPDATE, [*_store(program, results), *_NEXT_BLOCK.splitlines()], []
     lines = [*setup, *head.splitlines(), *(f"    {line}" for line in body + inside), *tail]
     places = {name: HEADER.index(name) for name in ("rows", "columns")}
     start = _START.format(width=program.width + len(numbers), **places)
@@ -132,43 +143,43 @@ def _evaluate(program: Program, names: dict[int, str]) -> Iterator[str]:
     for index, node in enumerate(sorted(nodes, key=lambda node: node.op != "input")):
         names[id(node)] = f"v{index}"
         if node.op == "input":
-            yield f"v{index} = {_load(*inputs[node.args[0]])}"
+            yield f"v{index} = {_load(*inputs[node.args[0]], bool(program.reduces))}"
         else:
             yield f"v{index} = " + _OPERATIONS[node.op].format(*(names[id(a)] for a in node.args))
 
 
 def _scales(number: int, item: Input) -> str:
-    return f"scales{number} + number.to(tl.int64) * {SCALES[item.codec]}, live"
+    return f"scales{number} + number.to(tl.int64) * {SCALES[item.codec]}"
 
 
 def _bit_row(number: int) -> str:
     return f"data{number} + line.to(tl.int64) * ((columns + 7) >> 3)"
 
 
-def _load(number: int, item: Input) -> str:
+def _load(number: int, item: Input, tiled: bool) -> str:
     if item.along == "rows":
-        return f"tl.load(data{number} + line, live, 1.0)"
+        return f"tl.load(data{number} + line{', live, 1.0' * tiled})"
     if item.codec == "bits":
         return f"load_bits({_bit_row(number)} + (left >> 3), within, mask)"
     at = "left + line * 0" if item.along == "columns" else "start"
     raw = f"tl.load(data{number} + ({at}) + within, mask, 0)"
     if item.codec in SCALES:
-        return f"decode_{item.codec}({raw}, {_scales(number, item)})"
+        return f"decode_{item.codec}({raw}, {_scales(number, item)}, zero)"
     return raw if item.codec == "float32" else f"decode_{item.codec}({raw})"
 
 
 def _store(program: Program, results: list[str]) -> Iterator[str]:
-    yield "index = (offset + start).to(tl.int32) + within"
+    yield "mixed = mixed_index(seed, start.to(tl.int32) + within)"
     yield "tl.debug_barrier()"  # one thread may write what another has to read first
     for lane, (item, values) in enumerate(zip(program.written, results, strict=True)):
         number = program.inputs.index(item)
-        word = f"noise_word(seed + {as_int32(lane // 2 * WORD_STRIDE)}, index)"
+        word = f"(mixed * {multiplier(lane)})"
         noise = f"{word} & 0xFFFF" if lane % 2 else f"high_half({word})"
         if item.codec == "bits":
-            yield f"store_bits({_bit_row(number)} + (left >> 3), {values}, count, {BLOCKS})"
+            yield f"store_bits({_bit_row(number)} + (left >> 3), {values}, count)"
             continue
         if item.codec in SCALES:
-            values = f"encode_{item.codec}({values}, {noise}, {_scales(number, item)})"
+            values = f"encode_{item.codec}({values}, {noise}, {_scales(number, item)}, mask, zero)"
         elif item.codec != "float32":
             values = f"encode_{item.codec}({values}, {noise})"
         yield f"tl.store(data{number} + start + within, {values}, mask)"
