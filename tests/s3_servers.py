@@ -23,6 +23,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -57,6 +58,21 @@ def launch(command, connect, log, environment, cwd=None):
         process.kill()
         process.wait()
         raise
+
+
+@contextmanager
+def requests_sent():
+    """Yields a list of each HTTP request that s3fs sends, from any thread."""
+    from aiobotocore.httpsession import AIOHTTPSession
+
+    sent, send = [], AIOHTTPSession.send
+
+    async def watched(session, request):
+        sent.append(request)
+        return await send(session, request)
+
+    with mock.patch.object(AIOHTTPSession, "send", watched):
+        yield sent
 
 
 class Relay:

@@ -12,11 +12,9 @@ from ...schema.text import first_few
 from ..format.filenames import SHARD_NAME, STEP_NAME
 from ..format.manifest import MANIFEST, NewerFormatError, read_manifest
 from ..store import ListingUnsupportedError, Location, StorageOptions, Store, open_store
+from .catalog import METRICS, WEIGHTS_ONLY, abridged_manifests
 from .holds import hold_name
 from .lineage import RUN, UNMANAGED, Lineage
-
-METRICS = "metrics"
-WEIGHTS_ONLY = "weights_only"
 
 Status = Literal["ok", "non-finite", "weights-only", "damaged", "unsupported", "unfinished"]
 History = Literal["current", "abandoned", "other", "unknown"]
@@ -69,24 +67,41 @@ def _is_checkpoint(store: Store) -> bool:
     return saved is not None and bool(saved.id)
 
 
-def scan(run: Store, known: Iterable[CheckpointInfo] = ()) -> list[CheckpointInfo]:
-    """List a run by step. The readable manifests among `known` are not fetched again."""
+def scan(
+    run: Store, known: Iterable[CheckpointInfo] = (), *, record: bool = False
+) -> list[CheckpointInfo]:
+    """List a run by step. The readable manifests among `known` are not fetched again.
+
+    Only with `record` is anything written: the run's catalog.
+    """
     entries = run.entries()
     names = (STEP_NAME.fullmatch(entry.name) for entry in entries if entry.is_dir)
     stores = {int(name[1]): run.child(name[0]) for name in names if name}
     found = {saved.step: saved for saved in known if saved.id and saved.step in stores}
-    steps = [step for step in stores if step not in found]
-    if len(steps) > 1 and run.remote:
-        from ..store.threads import in_order
-
-        fresh = in_order(lambda step: read_info(stores[step], step), steps)
-    else:
-        fresh = (read_info(stores[step], step) for step in steps)
-    found |= {saved.step: saved for saved in fresh if saved}
+    steps = {store.name: step for step, store in stores.items() if step not in found}
+    found |= {saved.step: saved for saved in read_infos(run, steps, record=record)}
     files = {entry.name for entry in entries if not entry.is_dir}
     return with_history(
         [replace(found[step], held=hold_name(stores[step]) in files) for step in sorted(found)]
     )
+
+
+def read_infos(
+    run: Store, steps: Mapping[str, int], *, record: bool = False
+) -> list[CheckpointInfo]:
+    """`read_info` for directories of a run, given by name, in as few requests as can be."""
+    abridged = abridged_manifests(run, steps, record=record)
+
+    def info(name: str) -> CheckpointInfo | None:
+        store, step = run.child(name), steps[name]
+        saved = describe(store, step, abridged[name]) if name in abridged else None
+        return saved if saved and saved.id else read_info(store, step)
+
+    if len(steps) > 1 and run.remote:
+        from ..store.threads import in_order
+
+        return list(filter(None, in_order(info, steps)))
+    return list(filter(None, map(info, steps)))
 
 
 def read_info(store: Store, step: int) -> CheckpointInfo | None:
@@ -105,6 +120,7 @@ def read_info(store: Store, step: int) -> CheckpointInfo | None:
 
 
 def describe(store: Store, step: int, document: Mapping[str, Any]) -> CheckpointInfo:
+    """A key that is read here must be among those that the catalog keeps."""
     try:
         metadata = document["metadata"]
         files: dict[bool, dict[str, int]] = {False: {}, True: {}}

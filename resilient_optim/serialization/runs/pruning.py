@@ -10,9 +10,10 @@ from ..format.index import Index
 from ..format.manifest import MANIFEST, SPREAD, seal
 from ..format.reader import Checkpoint
 from ..store import DirEntry, Store
+from .catalog import WEIGHTS_ONLY, contents
 from .garbage import abort_dead_uploads, find_leftovers, of_ended_saves, remove_leftovers
 from .holds import is_held
-from .listing import WEIGHTS_ONLY, CheckpointInfo, read_info
+from .listing import CheckpointInfo, read_info, read_infos
 from .retention import Verdict
 
 Leftover = tuple[Store, DirEntry]
@@ -63,12 +64,17 @@ def step_directories(run: Store) -> list[Store]:
 
 def leftovers_in(
     run: Store,
-    directories: Iterable[Store],
-    kept: Iterable[CheckpointInfo],
+    directories: Collection[Store],
+    kept: Collection[CheckpointInfo],
     released: Collection[str] = (),
 ) -> list[Leftover]:
     """What stopped saves left in some directories, and the shared files that nothing uses."""
-    found = [(d, entry) for d in directories if not d.is_link() for entry in find_leftovers(d)]
+    tree = contents(run, [directory.name for directory in directories])
+    clean = {
+        s.store.name for s in kept if tree.get(s.store.name, {}).keys() == {MANIFEST, *s.files}
+    }
+    suspects = (d for d in directories if d.name not in clean and not d.is_link())
+    found = [(directory, entry) for directory in suspects for entry in find_leftovers(directory)]
     shared = run.child(SHARED)
     entries = [entry for entry in shared.entries() if SHARED_NAME.fullmatch(entry.name)]
     unused = of_ended_saves(entries, SHARED_NAME) | set(released)
@@ -84,13 +90,10 @@ def leftovers_in(
 
 def _references(run: Store) -> dict[str, set[str]] | None:
     """The shared files that each directory, of any name, uses. None if a manifest is unreadable."""
-    references = {}
-    for entry in run.entries():
-        if entry.is_dir and (saved := read_info(run.child(entry.name), 0)):
-            if saved.status in ("damaged", "unsupported"):
-                return None
-            references[f"{entry.name}/{saved.id}"] = set(saved.shared)
-    return references
+    found = read_infos(run, {entry.name: 0 for entry in run.entries() if entry.is_dir})
+    if any(saved.status in ("damaged", "unsupported") for saved in found):
+        return None
+    return {f"{saved.store.name}/{saved.id}": set(saved.shared) for saved in found}
 
 
 def collect_garbage(

@@ -95,6 +95,14 @@ class Store(ABC):
     def remove_if_empty(self) -> None:
         """Remove the directory itself, if the store has directories and this one is empty."""
 
+    def tree(self, most_requests: int) -> dict[str, dict[str, str]]:
+        """The files in subdirectories, each with a version that changes with its bytes, or "".
+
+        It spares a request for each directory. One that is missing from it may exist all the same:
+        not every store can list like this, or within `most_requests`.
+        """
+        return {}
+
     def is_link(self) -> bool:
         """Whether the directory is a symbolic link, whose files belong somewhere else."""
         return False

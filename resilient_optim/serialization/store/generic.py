@@ -19,6 +19,10 @@ from .remote import RANGE_BYTES, RemoteStore, part_size
 
 _BUCKET_PROTOCOLS = frozenset({"s3", "gs", "gcs", "abfs"})
 _TIME_KEYS = ("mtime", "LastModified", "last_modified", "created")
+_NO_REPOSITORY = (
+    "the repository or its branch does not exist, or is private. Create it first, or give a token "
+    "that can read it, by `hf auth login`, HF_TOKEN or storage_options"
+)
 _LOCKS: dict[int, threading.RLock] = {}
 
 
@@ -98,6 +102,10 @@ class FsspecStore(RemoteStore):
         return list(layers(self._fs))[-1]
 
     @property
+    def _backend_path(self) -> str:
+        return self._path() if self._backend is self._fs else self._fs.path
+
+    @property
     def _has_buckets(self) -> bool:
         protocol = self._backend.protocol
         return not _BUCKET_PROTOCOLS.isdisjoint([protocol] if type(protocol) is str else protocol)
@@ -115,14 +123,19 @@ class FsspecStore(RemoteStore):
 
     @contextmanager
     def _in_existing_bucket(self) -> Iterator[None]:
-        """Drivers report a missing bucket as a missing file, which would pass for a new run."""
+        """Drivers report a missing bucket or repository as a missing file: a new run."""
         try:
             yield
         except (FileNotFoundError, NotADirectoryError):
-            if self._has_buckets:
-                path = self._path() if self._backend is self._fs else self._fs.path
+            if self._backend.protocol == "hf":
                 try:
-                    self._backend.info(path.strip("/").partition("/")[0])
+                    self._backend.resolve_path(self._backend_path)
+                except FileNotFoundError:
+                    self._backend.invalidate_cache()  # It would remember this for ever.
+                    raise RefusedError(_NO_REPOSITORY) from None
+            if self._has_buckets:
+                try:
+                    self._backend.info(self._backend_path.strip("/").partition("/")[0])
                 except FileNotFoundError:
                     raise RefusedError("the bucket does not exist. Create it first") from None
                 except Exception as error:

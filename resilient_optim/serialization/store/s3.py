@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import random
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -11,8 +12,9 @@ from functools import partial
 from typing import Any
 
 from ...schema.errors import StorageError
-from .base import DirEntry, PendingUpload, is_plain_name
-from .connection import CLEANUP_SECONDS, RefusedError
+from .base import DirEntry, PendingUpload, is_plain_name, temporary_name
+from .connection import CLEANUP_SECONDS
+from .local import STALE_CLAIM_SECONDS
 from .parts import Part, send_parts
 from .remote import RemoteStore, part_size
 from .s3_client import ReplyError, S3Connection
@@ -40,6 +42,19 @@ class S3Store(RemoteStore):
                 found.append(DirEntry(item["Key"][len(prefix) :], False, item["Size"], modified))
         return sorted({entry for entry in found if is_plain_name(entry.name)})
 
+    def tree(self, most_requests: int) -> dict[str, dict[str, str]]:
+        prefix = self._key("")
+        found: dict[str, dict[str, str]] = {}
+        for number, page in enumerate(self._pages("list_objects_v2", Prefix=prefix), 1):
+            if number == most_requests and page.get("IsTruncated"):
+                return {}
+            for item in page.get("Contents", ()):
+                folder, _, name = item["Key"][len(prefix) :].partition("/")
+                if is_plain_name(name):
+                    version = f"{item['ETag']}/{item['Size']}" if item.get("ETag") else ""
+                    found.setdefault(folder, {})[name] = version
+        return found
+
     def write(self, name: str, chunks: Iterable[bytes | memoryview], size: int) -> None:
         self._call("write", name, lambda: self._check_free(name), FileExistsError)
         mark = os.urandom(16).hex()
@@ -56,7 +71,9 @@ class S3Store(RemoteStore):
     def commit(self, name: str, data: bytes, *, overwrite: bool) -> None:
         if not overwrite:  # Some servers ignore the condition, and this spares a file even there.
             self._call("write", name, lambda: self._check_free(name), FileExistsError)
-        self._put(name, data, os.urandom(16).hex(), exclusive=not overwrite)
+        mark = os.urandom(16).hex()
+        if not self._put(name, data, mark, exclusive=not overwrite):
+            self._put_under_claim(name, data, mark)
 
     def remove(self, name: str) -> None:
         def remove() -> None:
@@ -102,7 +119,9 @@ class S3Store(RemoteStore):
             yield page
             if not page.get("IsTruncated"):
                 return
-            parameters |= {cursor: page[f"Next{cursor}"] for cursor in _CURSORS[method]}
+            first, *others = _CURSORS[method]  # Directory buckets give only the first.
+            parameters[first] = page[f"Next{first}"]
+            parameters |= {name: page[f"Next{name}"] for name in others if f"Next{name}" in page}
 
     def _head(self, name: str) -> dict[str, Any] | None:
         try:
@@ -118,7 +137,7 @@ class S3Store(RemoteStore):
         if head := self._head(name):
             return int(head["ContentLength"])
         # A reply to HEAD has no body to say that it is the bucket that is missing.
-        self._request("list_objects_v2", Prefix=self._key(name), MaxKeys=1)
+        self._request("list_objects_v2", Prefix=self._key(""), MaxKeys=1)
         raise FileNotFoundError
 
     def _range(self, name: str, offset: int, length: int) -> bytes:
@@ -152,24 +171,47 @@ class S3Store(RemoteStore):
         if self._is_ours(name, mark):
             self._request("delete_object", Key=self._key(name))
 
-    def _put(self, name: str, data: bytes | Part, mark: str, exclusive: bool = False) -> None:
+    def _put(self, name: str, data: bytes | Part, mark: str, exclusive: bool = False) -> bool:
+        """False if the write is `exclusive`, and the server has no conditional writes."""
         fields = {"body": data} | ({"IfNoneMatch": "*"} if exclusive else {})
 
-        def put() -> None:
+        def put() -> bool:
             try:
                 self._request("put_object", Key=self._key(name), Metadata={_WRITER: mark}, **fields)
             except ReplyError as error:
-                if exclusive and error.status == 501:
-                    raise RefusedError(
-                        "the server has no conditional writes, so it cannot keep two writers "
-                        "apart. Upgrade it, or save with overwrite=True"
-                    ) from None
+                if exclusive and (error.status == 501 or error.name == "NotImplemented"):
+                    return False
                 if error.status != 412:
                     raise
                 if not self._is_ours(name, mark):
                     raise FileExistsError from None
+            return True
 
-        self._call("write", name, put, FileExistsError)
+        return self._call("write", name, put, FileExistsError)
+
+    def _put_under_claim(self, name: str, data: bytes, mark: str) -> None:
+        """Write a claim, then list. Of two writers who do so, at least one sees the other's."""
+        pause = 0.05
+        while True:
+            claim = temporary_name(name)
+            try:
+                self._put(claim, b"", mark)
+                claims = {
+                    entry.name: entry.modified or 0.0
+                    for entry in self.entries()
+                    if entry.name.startswith(f"{name}.") and entry.name.endswith(".tmp")
+                }
+                now = claims.pop(claim, time.time())  # on the server's clock
+                # After the listing, since a winner removes its claim only once its file is there.
+                self._call("write", name, lambda: self._check_free(name), FileExistsError)
+                if all(now - made > STALE_CLAIM_SECONDS for made in claims.values()):
+                    self._put(name, data, mark)
+                    return
+            finally:
+                with suppress(StorageError):
+                    self.remove(claim)
+            time.sleep(random.SystemRandom().uniform(0, pause))
+            pause = min(2 * pause, 4.0)
 
     def _write_parts(
         self, name: str, chunks: Iterable[bytes | memoryview], size: int, mark: str

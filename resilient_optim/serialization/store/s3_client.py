@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
+from urllib.parse import urlsplit
 
 from botocore import exceptions as boto
 from fsspec.asyn import sync
@@ -26,6 +28,9 @@ _TRANSIENT_CODES = frozenset(
         "XAmzContentSHA256Mismatch",
     }
 )
+_AMAZON = (".amazonaws.com", ".amazonaws.com.cn", ".api.aws")
+# By default these add checksum headers, which many servers other than Amazon's refuse.
+_CHECKSUM_SETTINGS = ("request_checksum_calculation", "response_checksum_validation")
 _CREDENTIALS = "Check the credentials in storage_options or the environment, and their rights"
 
 
@@ -103,6 +108,15 @@ class S3Connection(Connection):
         driver.retries = 1
         ours = {"retries": {"total_max_attempts": 1}, "max_pool_connections": 32}
         driver.config_kwargs = ours | driver.config_kwargs
+        try:
+            client = driver.s3.meta
+        except FileNotFoundError as error:
+            raise RefusedError(f"the driver needs a file that is missing ({error})") from None
+        # Only the client knows the endpoint, which a profile or the environment may have set.
+        if not (urlsplit(client.endpoint_url).hostname or "").endswith(_AMAZON):
+            for name in _CHECKSUM_SETTINGS:
+                if name not in driver.config_kwargs and f"AWS_{name.upper()}" not in os.environ:
+                    setattr(client.config, name, "when_required")
         return driver
 
 

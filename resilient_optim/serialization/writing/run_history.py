@@ -15,6 +15,7 @@ from ...schema.errors import CorruptCheckpointError, InvalidArgumentError, Stora
 from ..format.filenames import step_name
 from ..format.manifest import MANIFEST, manifest_bytes
 from ..format.reader import Checkpoint
+from ..runs.catalog import FEW, abridged_manifests
 from ..runs.garbage import IDLE_SECONDS
 from ..runs.holds import hold, how_to_release
 from ..runs.lineage import Lineage
@@ -52,6 +53,8 @@ class RunHistory:
         """The ids that this writer saved, or found at its resume. The rest are another writer's."""
         self._damaged: set[str] = set()
         self._collected_at: float | None = None
+        self._uncatalogued = 0
+        """The commits since the run's catalog was last brought up to date."""
         self._unrecorded: dict[int, str] = {}
         """The reason for each hold that the store has not taken yet, by step."""
 
@@ -59,13 +62,14 @@ class RunHistory:
         return self.store.child(step_name(step))
 
     def rescan(self) -> list[CheckpointInfo]:
-        """List the run again, and read every manifest anew."""
+        """List the run again, trusting nothing that this writer has seen before."""
         if any(entry.name == MANIFEST for entry in self.store.entries()):
             raise InvalidArgumentError(
                 f"{self.store.url} has a {MANIFEST}, so it is one checkpoint and not a run. Give "
                 "the manager the directory above it or a new one, or use resilient_optim.load."
             )
-        self._listing = scan(self.store)
+        self._listing = scan(self.store, record=True)
+        self._uncatalogued = 0
         return self._listing
 
     def lookalike_entries(self) -> list[str]:
@@ -152,6 +156,7 @@ class RunHistory:
         self.lineage, self.step = position.lineage, position.step
         self._ours |= {s.id for s in self._listing if s.lineage.branch == self.lineage.branch}
         self._ours.add(saved.id)
+        self._uncatalogued += 1
         self._listing = [*(s for s in self._listing if s.step != saved.step), saved]
 
     def clear_dead_saves(self) -> None:
@@ -190,3 +195,6 @@ class RunHistory:
         collect_garbage(self.store, self._listing, released, thorough=thorough)
         if thorough:
             self._collected_at = time.monotonic()
+        if self._uncatalogued >= FEW:
+            self._uncatalogued = 0
+            abridged_manifests(self.store, [s.store.name for s in run], record=True)

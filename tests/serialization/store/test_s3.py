@@ -11,10 +11,12 @@ from aiobotocore.client import AioBaseClient
 from botocore.exceptions import ClientError
 
 from resilient_optim.schema.errors import StorageError
-from resilient_optim.serialization.store import open_store, parts, s3
+from resilient_optim.serialization.store import open_store, parts, s3, s3_client
 from resilient_optim.serialization.store.remote import part_size
-from tests.s3_servers import Relay, free_port
+from tests.checkpoint.manager.helpers import filled, resumed
+from tests.s3_servers import Relay, free_port, requests_sent
 from tests.serialization.store.places import MIB, everything_said, fetch, names, noise, put, race
+from tools.campaigns.subject import Place, unlisted_files
 
 
 def new_store(server, **options):
@@ -108,6 +110,70 @@ def test_only_transient_replies_are_retried(moto_server, monkeypatch, status, co
         with pytest.raises(StorageError, match="access is denied"):
             store.commit("m", b"m", overwrite=False)
     assert (len(attempts), names(store)) == ((3, ["m"]) if retried else (1, []))
+
+
+def refuse(monkeypatch, status, code, when):
+    """Refuse the requests for whose parameters `when` holds, as some providers do."""
+    real = AioBaseClient._make_api_call
+
+    async def picky(self, method, parameters):
+        if when(parameters):
+            reply = {"Error": {"Code": code}, "ResponseMetadata": {"HTTPStatusCode": status}}
+            raise ClientError(reply, method)
+        return await real(self, method, parameters)
+
+    monkeypatch.setattr(AioBaseClient, "_make_api_call", picky)
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        (501, "NotImplemented", lambda asked: "IfNoneMatch" in asked),
+        (400, "InvalidRequest", lambda asked: asked.get("Prefix", "")[-1:] not in ("", "/")),
+    ],
+    ids=["no conditional writes", "a directory bucket"],
+)
+def test_a_run_on_a_server_that_lacks_something(minio_server, monkeypatch, refusal):
+    place = Place(minio_server.new_bucket() + "/run", minio_server.storage_options)
+    refuse(monkeypatch, *refusal)
+    digests = filled(place, 2, keep_last=1)
+    assert resumed(place) == (2, digests[2]) and unlisted_files(place) == []
+    with pytest.raises(FileNotFoundError):
+        open_store(*place).size("absent")
+
+
+def test_one_writer_wins_without_conditional_writes(minio_server, monkeypatch):
+    store = new_store(minio_server)
+    refuse(monkeypatch, 501, "NotImplemented", lambda asked: "IfNoneMatch" in asked)
+    for name in "abc":
+        assert race([store] * 4, name, [noise(9, i) for i in range(4)]) == [store.read(name, 99)]
+    assert names(store) == list("abc")
+    put(store, f"d.{'0' * 16}.tmp", b"")  # the claim of a writer that was killed
+    monkeypatch.setattr(s3, "STALE_CLAIM_SECONDS", 0.2)
+    store.commit("d", b"d", overwrite=False)
+    mine, claim = (entry.modified for entry in store.entries()[3:])
+    assert mine - claim > 0.2
+
+
+def test_checksum_headers_go_only_to_amazon_or_where_asked_for(moto_server, monkeypatch):
+    def checksums(**options):
+        store = new_store(moto_server, **options)
+        with requests_sent() as sent:
+            put(store, "a", b"a")
+            assert store.read("a", 9) == b"a"
+        return [name for request in sent for name in request.headers if "checksum" in name.lower()]
+
+    assert checksums() == []
+    assert checksums(config_kwargs={"request_checksum_calculation": "when_supported"})
+    monkeypatch.setattr(s3_client, "_AMAZON", ("127.0.0.1",))
+    assert checksums()
+
+
+def test_a_tree_gives_up_beyond_its_requests(minio_server):
+    store = new_store(minio_server, s3_additional_kwargs={"MaxKeys": 2})
+    for name in "abc":
+        put(store.child("step"), name, name.encode())
+    assert store.tree(1) == {} and len(set(store.tree(2)["step"].values())) == 3
 
 
 def test_wrong_credentials_are_an_error_without_them(minio_server):
