@@ -120,7 +120,34 @@ def has_errors(stats: dict[str, Any]) -> bool:
 def verdict(stats: dict[str, Any]) -> str:
     counts = Counter(finding["severity"] for finding in stats["findings"])
     grave = [plural(counts[kind], kind) for kind in ("error", "warning") if counts[kind]]
-    return ", ".join(grave) or "no problems found"
+    if not stats["params"]:
+        return "nothing was checked, as no parameter has state"
+    if not (unknown := [COLUMNS[key] for key in COLUMNS if _reasons(stats["params"], key)]):
+        return ", ".join(grave) or "no problems found"
+    found = ", ".join(grave) or "the other checks found nothing"
+    return f"{', '.join(unknown)} could not be worked out; {found}"
+
+
+def _reasons(entries: dict[str, Any], key: str) -> Counter[str]:
+    return Counter(entry["unknown"][key] for entry in entries.values() if key in entry["unknown"])
+
+
+def gaps(stats: dict[str, Any]) -> list[str]:
+    """A sentence for each reason why some columns are empty."""
+    sentences = []
+    for noun, entries, columns in (
+        ("parameter", stats["params"], COLUMNS),
+        ("adapter", stats["adapters"], ADAPTER_COLUMNS),
+    ):
+        titles: dict[tuple[str, int], list[str]] = {}
+        for key, title in columns.items():
+            for reason in _reasons(entries, key).items():
+                titles.setdefault(reason, []).append(title)
+        sentences += [
+            f"No {' or '.join(names)} for {count:,} of {plural(len(entries), noun)}: {reason}."
+            for (reason, count), names in titles.items()
+        ]
+    return sentences
 
 
 def by_kind(stats: dict[str, Any]) -> dict[str, list[str]]:
@@ -138,21 +165,26 @@ COLUMNS = {
     "update_rms": "update",
     "update_to_weight": "update/weight",
 }
+ADAPTER_COLUMNS = {"rank": "rank", "change_rms": "change", "change_to_weight": "change/weight"}
 
 
-def cells(param: dict[str, Any]) -> tuple[str, ...]:
-    values = (param[key] for key in COLUMNS)
+def cells(entry: dict[str, Any], columns: dict[str, str] = COLUMNS) -> tuple[str, ...]:
+    values = (entry[key] for key in columns)
     return tuple("" if v is None else str(v) if isinstance(v, int) else f"{v:.2e}" for v in values)
 
 
+def _table(noun: str, entries: dict[str, Any], columns: dict[str, str]) -> list[str]:
+    folded = fold_names((name, cells(entry, columns)) for name, entry in entries.items())
+    rows = [(name, *row) for name, _, row in folded]
+    return format_table((noun, *columns.values()), rows, " ".join(columns.values())).split("\n")
+
+
 def render_statistics(stats: dict[str, Any]) -> str:
-    folded = fold_names((name, cells(param)) for name, param in stats["params"].items())
-    table = format_table(
-        ("parameter", *COLUMNS.values()),
-        [(name, *row) for name, _, row in folded],
-        right=" ".join(COLUMNS.values()),
-    )
-    lines = ["Root mean squares of the gradient and of the next update:", *table.split("\n"), ""]
+    lines = ["Root mean squares of the gradient and of the next update:"]
+    lines += [*_table("parameter", stats["params"], COLUMNS), ""]
+    if stats["adapters"]:
+        lines.append("Root mean square of what each adapter adds to its base weight:")
+        lines += [*_table("adapter", stats["adapters"], ADAPTER_COLUMNS), ""]
     lines.append(f"Diagnosis   {verdict(stats)}")
     for kind, places in by_kind(stats).items():
         severity, title, advice = KINDS[kind]
@@ -160,4 +192,4 @@ def render_statistics(stats: dict[str, Any]) -> str:
         lines += [f"    {place}" for place in places[:_SHOWN]]
         if places[_SHOWN:]:
             lines.append(f"    and {len(places) - _SHOWN:,} more, which --json lists")
-    return "\n".join(map(printable, lines))
+    return "\n".join(map(printable, lines + [f"  {gap}" for gap in gaps(stats)]))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import math
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import torch
@@ -37,7 +40,8 @@ _TITLES = {
     "values": "Values of the state",
     "weights": "Weights",
 }
-_SHOWN = 20
+_SHOWN, _PLACES, _WIDTH = 20, 6, 60
+_ABSENT = "(absent)"
 
 
 @passing_over_damage
@@ -211,7 +215,7 @@ def render_diff(result: dict[str, Any]) -> str:
         entries = result[kind]
         if kind in ("values", "weights"):
             entries = sorted(entries, key=_largest_first)
-        folded = fold_names(map(_words, entries))
+        folded = fold_names(line for entry in entries for line in _words(entry))
         lines += ["", f"{title} ({len(entries):,})"] if entries else []
         width = max((len(printable(name)) for name, _, _ in folded[:_SHOWN]), default=0)
         lines += [f"  {printable(n):{width}}  {text}".rstrip() for n, _, text in folded[:_SHOWN]]
@@ -227,12 +231,43 @@ def _largest_first(entry: dict[str, Any]) -> float:
     return -math.inf if relative is None else -relative
 
 
-def _words(entry: Any) -> tuple[str, str]:
+def _words(entry: Any) -> Iterator[tuple[str, str]]:
     if isinstance(entry, str):
-        return entry, ""
-    if "a" in entry:
+        yield entry, ""
+    elif "a" in entry:
         extent = f" ({plural(len(entry['params']), 'tensor')})" if "params" in entry else ""
-        return entry["name"], f"{entry['a']!s:.80} -> {entry['b']!s:.80}{extent}"
-    if entry["largest"] is None:
-        return entry["name"], "differs"
-    return entry["name"], f"{percent(entry['relative'])} in L2, at most {entry['largest']:.3g}"
+        places = _places(entry["name"], entry["a"], entry["b"])
+        yield from ((name, text + extent) for name, text in islice(places, _PLACES))
+        if rest := sum(1 for _ in places):
+            yield entry["name"], f"differs in {plural(rest, 'more place')}"
+    elif entry["largest"] is None:
+        yield entry["name"], "differs"
+    else:
+        yield entry["name"], f"{percent(entry['relative'])} in L2, at most {entry['largest']:.3g}"
+
+
+def _places(name: str, a: Any, b: Any) -> Iterator[tuple[str, str]]:
+    """Where two values differ. Long ones are taken apart, also if they are JSON in a string."""
+    texts = (str(a), str(b)) if str(a) != str(b) else (repr(a), repr(b))
+    inner: list[tuple[str, Any, Any]] = []
+    if max(map(len, texts)) > _WIDTH:
+        with suppress(TypeError, ValueError, RecursionError):
+            a, b = json.loads(a), json.loads(b)
+        if isinstance(a, dict) and isinstance(b, dict):
+            inner = [(f".{key}", a.get(key, _ABSENT), b.get(key, _ABSENT)) for key in a | b]
+        elif isinstance(a, list) and isinstance(b, list):
+            inner = [(f"[{at}]", *pair) for at, pair in enumerate(zip(a, b, strict=False))]
+            inner.insert(0, (" (length)", len(a), len(b)))
+    # As text too, since NaN is not equal to itself.
+    if differing := [(where, x, y) for where, x, y in inner if x != y and repr(x) != repr(y)]:
+        for where, x, y in differing:
+            yield from _places(name + where, x, y)
+        return
+    pairs = enumerate(zip(*texts, strict=False))
+    at = next((at for at, (x, y) in pairs if x != y), min(map(len, texts)))
+    start = at - _WIDTH // 3 if at >= _WIDTH - 10 and max(map(len, texts)) > _WIDTH else 0
+    left, right = (
+        "..." * bool(start) + text[start : start + _WIDTH] + "..." * (len(text) > start + _WIDTH)
+        for text in texts
+    )
+    yield name, f"{left} -> {right}" + f" (from character {at + 1:,})" * bool(start)

@@ -72,8 +72,16 @@ def inspect(
     if stats or html is not None:
         summary["stats"] = _statistics(snapshot, param)
     if html is not None:
+        from .metrics import recorded_metrics
         from .page import page
 
+        current = [
+            saved
+            for saved in summary.get("run", {}).get("checkpoints", ())
+            if saved["history"] not in ("abandoned", "other")
+        ]
+        folder = checkpoint.store if checkpoint else locate(url, storage_options)
+        summary["metrics"] = recorded_metrics(snapshot, folder, current, summary["notes"])
         if "run" in summary:
             summary["history"] = _history(summary, url, param, storage_options)
         target.parent().commit(target.name, page(summary).encode(), overwrite=overwrite)

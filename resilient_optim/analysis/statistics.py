@@ -107,8 +107,10 @@ def statistics(snapshot: Snapshot, param: str | None = None) -> dict[str, Any]:
             state = replace(state, slots={n: _read_once(s) for n, s in state.slots.items()})
             step = ImpliedUpdate(state, snapshot.optimizers[key].facts, options[key].get(name, {}))
             found = _param(state, step, snapshot.weights.get(name), advance)
+            module = name.removesuffix(".weight").removesuffix(".bias")
+            found["module"] = f"{key}.{module}" if name in params else module
             params[f"{name} ({key})" if name in params else name] = found
-    return {"params": params, "findings": diagnose(params)}
+    return {"params": params, "adapters": {}, "findings": diagnose(params)}
 
 
 def _read_once(held: SlotState) -> SlotState:
@@ -205,7 +207,7 @@ def _param(
                 dead += int(((second == 0) & (first.abs() > step.negligible)).sum())
     size = None if step.lr is None or updates.rms is None else step.lr * updates.rms
     normalised = updates.rms is not None and step.first and step.second and step.lr is not None
-    return {
+    found = {
         "step": step_of(state) if STEP in state.slots else None,
         "slots": {name: tally.to_json() for name, tally in slots.items()},
         "weight": {"count": weights.count, "nonfinite": weights.nonfinite, "rms": weights.rms},
@@ -219,3 +221,24 @@ def _param(
         else None,
         "largest_update_in_rates": max(updates.high, -updates.low) if normalised else None,
     }
+    reasons = _reasons(step, weight, size) if found["count"] else {}
+    return found | {"unknown": {key: why for key, why in reasons.items() if found[key] is None}}
+
+
+def _reasons(step: ImpliedUpdate, weight: Weight | None, size: float | None) -> dict[str, str]:
+    """Why each column is empty, if it is. Weights that are all zero just have no ratio."""
+    gradient = update = "the state is not finite"
+    if not step.known:
+        gradient = update = "the optimizer declares no moments of the gradient by element"
+    else:
+        if not step.second:
+            gradient = "the optimizer keeps no second moment by element"
+        if step.lr is None:
+            update = "the size of this optimizer's step does not follow from its moments"
+    reasons = {"gradient_rms": gradient, "update_rms": update}
+    if size is None:
+        reasons["update_to_weight"] = update
+    elif not (weight and weight.values):
+        quantised = weight and weight.parts
+        reasons["update_to_weight"] = f"the weights are {'quantised' if quantised else 'not saved'}"
+    return reasons

@@ -1,6 +1,7 @@
 """`inspect --stats`, its page, and `diff`: each planted fault is found, and nothing else."""
 
 import copy
+import json
 import os
 import re
 import shutil
@@ -165,8 +166,9 @@ def test_the_page_in_a_real_browser(run, tmp_path):
     tags = re.findall(r"<([a-z][a-z0-9]*)", dom)
     assert not {"script", "img", "link", "iframe"} & set(tags)
     assert "&lt;script&gt;alert(1)" in dom and "url(" not in dom
-    # Four measures: seven tensors by layer, and three kinds of tensor at three steps.
-    assert (tags.count("figure"), tags.count("circle")) == (8, 4 * (7 + 3 * 3))
+    # Four measures: seven tensors in a heat map, and three lines over three steps.
+    cells = dom.count('<td style="background:')
+    assert (tags.count("figure"), cells, tags.count("circle")) == (8, 4 * 7, 4 * 3 * 3)
 
 
 def test_diff_of_equal_and_nearly_equal_checkpoints(tmp_path):
@@ -194,6 +196,27 @@ def test_diff_finds_one_value_and_one_option(tmp_path):
     assert result["weights"] == [{"name": "c.bias", "relative": None, "largest": None}]
     assert [(c["name"], c["a"], c["b"]) for c in result["hyperparameters"]] == [("lr", 1e-3, 0.02)]
     assert ro.diff(tmp_path / "b", tmp_path / "b")["same"]
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "shown"),
+    [
+        ("x" * 200 + "A" + "y" * 99, "x" * 200 + "B" + "y" * 99, r"xAy+\.\.\. -> \.\.\.x+By.* 201"),
+        ("x" * 200, "x" * 200 + "tail", r"x -> \.\.\.x+tail"),
+        ([*range(99), 1], [*range(99), 2], r"e\[99\] +1 -> 2"),
+        ([0] * 99, [0] * 100, r"e \(length\) +99 -> 100"),
+        ([0] * 99, [1] * 99, "differs in 93 more places"),
+        (*(json.dumps({"a": "x" * 99, "b": [{"c": c}]}) for c in (1, 2)), r"e\.b +.*1.* -> .*2"),
+        (*(json.dumps({"a": "x" * 99, "b": 1}, indent=i) for i in (1, 2)), r'n "a".*n  "a"'),
+        (1, "1", "1 -> '1'"),
+    ],
+    ids=["text", "longer text", "list", "longer list", "everywhere", "JSON", "spacing", "type"],
+)
+def test_diff_shows_where_long_values_differ(tmp_path, a, b, shown):
+    optimizer = torch.optim.SGD((model := tensors(w=(2,))).parameters())
+    for name, value in (("a", a), ("b", b)):
+        ro.save(tmp_path / name, optimizer, model, extras={"e": value})
+    assert re.search(shown, roptim("diff", tmp_path / "a", tmp_path / "b", status=1).stdout)
 
 
 def test_diff_of_names_shapes_and_optimizers(tmp_path):
