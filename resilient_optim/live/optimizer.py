@@ -211,8 +211,9 @@ class LiveOptimizer:
     def _tensor(self, slot: ResolvedSlot, ref: TensorRef, param: Tensor) -> Tensor:
         if is_distributed(param):
             by_rows = follows_rows(self.adapter, param, slot)
-            # DTensors do not mix with plain tensors.
-            if by_rows or (slot.shape and self.adapter.computes_on_dtensors()):
+            # DTensors do not mix with plain tensors, and a scalar's moments are DTensors too.
+            shaped = slot.shape or (slot.power and not param.ndim)
+            if by_rows or (shaped and self.adapter.computes_on_dtensors()):
                 local = local_rows(ref, slot_region(self.adapter, param, slot, ref.shape))
                 local = local.to(param.device).contiguous()
                 return distributed_like(param, local, ref.shape, by_rows=by_rows)

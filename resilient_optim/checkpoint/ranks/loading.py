@@ -23,8 +23,8 @@ from ...serialization.runs.listing import CheckpointInfo
 from ...serialization.store import Location, StorageOptions, Store
 from ..mending import prepare_mended
 from ..resuming import Attempt, Resumption
-from .coordinator import Coordinator, require_equal
-from .samples import own_samples, pooled_fingerprints
+from .coordinator import Coordinator
+from .stages import Stage, note_encoded_again
 
 
 class JointLoad:
@@ -39,16 +39,14 @@ class JointLoad:
         hyperparameters: Policy,
     ) -> None:
         self._coordinator = coordinator
-        self._training: TrainingState
         self._options: dict[str, Any] = {"weights": weights, "hyperparameters": hyperparameters}
 
-        def look() -> Any:
-            self._training, self._options["migrate"] = build(), as_policy(migrate)
-            rank = coordinator.peers.members[coordinator.rank_info.rank]
-            return own_samples(self._training.target().snapshot.weights, rank)
+        def checked() -> TrainingState:
+            self._options["migrate"] = as_policy(migrate)
+            return build()
 
-        fingerprints = coordinator.agree(look, pooled_fingerprints)
-        self._training.fingerprints = fingerprints
+        self._stage = Stage(coordinator, checked)
+        self._training = self._stage.training
 
     def from_url(self, url: Location, storage_options: StorageOptions) -> Report:
         """The first rank chooses the checkpoint, since a run may gain one in the meantime."""
@@ -118,16 +116,19 @@ class JointLoad:
     def _restore(self, read: Callable[[], Snapshot]) -> Report:
         ready: list[Restoration] = []
 
-        def plan() -> str:
+        def plan() -> tuple[str, list[str]]:
+            saved = self._stage.narrowed(read())
             ready.append(
                 prepare_mended(
-                    self._training, read(), rank_info=self._coordinator.rank_info, **self._options
+                    self._training, saved, rank_info=self._coordinator.rank_info, **self._options
                 )
             )
-            return _digest(ready[0].plan)
+            return _digest(ready[0].plan), ready[0].report.lost
 
-        self._coordinator.agree(plan, _same_plan)
+        lost = self._coordinator.agree(plan, self._stage.settle)
         (restoration,) = ready
+        restoration.report.lost = lost
+        note_encoded_again(restoration.plan)
         edited = set(restoration.report.counts()) - {"kept", "converted", "parked"}
         if edited and self._training.fingerprints:
             restoration.report.notes.append(
@@ -152,15 +153,6 @@ def _open(store: Store, save: str) -> Checkpoint:
             "was changed. All ranks must see the same storage."
         )
     return checkpoint
-
-
-def _same_plan(digests: list[str]) -> None:
-    require_equal(
-        digests,
-        "would load different things",
-        "Nothing was changed. Give all ranks the same model, optimizer and arguments. Replicas "
-        "need the same weights too, so wrap the model in DDP before loading.",
-    )
 
 
 def _digest(plan: Plan) -> str:

@@ -46,14 +46,6 @@ def sample(ref: TensorRef, count: int = SAMPLE) -> Tensor:
     return torch.cat(samples).cpu()
 
 
-def sample_of_rows(ref: TensorRef, rows: range) -> Tensor:
-    """The part of `sample(ref)` that lies in some rows, which must be in memory."""
-    indices, width = sample_indices(math.prod(ref.shape)), math.prod(ref.shape[1:])
-    start, values = rows.start * width, ref.read(rows)
-    here = indices[(indices >= start) & (indices < rows.stop * width)] - start
-    return values.take(here.to(values.device)).cpu()
-
-
 def real(values: Tensor) -> Tensor:
     return (torch.view_as_real(values).flatten() if values.is_complex() else values).float()
 
