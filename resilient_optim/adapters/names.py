@@ -30,6 +30,7 @@ MEMBERS = (
     *("lora_embedding_A", "lora_embedding_B", "lora_magnitude_vector"),
 )
 """In the order in which PEFT's layer has them."""
+KOHYA_MEMBERS = ("lora_down", "lora_mid", "lora_up")
 
 _TENSOR = re.compile(
     rf"(?:(.*)\.)?({'|'.join(ROLES)})(?:\.(?!(?:weight|bias)$)([^.]+))?(\.weight|\.bias)?"

@@ -13,12 +13,15 @@ from torch.optim import Optimizer
 from ..migration.optimizer_plan import Target
 from ..migration.remap import step_of
 from ..schema.errors import InvalidArgumentError
-from ..schema.snapshot import SOLE, Extra, OptimizerState, Snapshot
+from ..schema.snapshot import SOLE, Extra, OptimizerState, Snapshot, Weight
 from ..tensors.portable import to_portable
 from .adapted import live_adapters, live_configs
+from .adapters import choosing
 from .adapters.base import Adapter
 from .adapters.choosing import adapt, unwrap
+from .configs import live_models
 from .extras import Generators, accessor, optimizer_of
+from .flattened import refuse_emptied, refuse_flattened
 from .model import LiveModel, Model, as_module, describe_weight
 from .optimizer import LiveOptimizer
 from .renames import load_renames
@@ -49,7 +52,10 @@ class TrainingState:
         adapt: Callable[[Any], Adapter] = adapt,
     ) -> None:
         self.module = None if model is None else as_module(model)
+        refuse_flattened(() if self.module is None else self.module.named_parameters())
         self.model = None if self.module is None else LiveModel(self.module)
+        for each in by_key(optimizer).values() if adapt is choosing.adapt else ():
+            refuse_emptied(unwrap(each))
         self.optimizers = {
             k: LiveOptimizer(k, o, self.model, adapt) for k, o in by_key(optimizer).items()
         }
@@ -59,6 +65,8 @@ class TrainingState:
         self.generators = Generators(tensor.device for tensor in self.tensors().values())
         self.fingerprints: dict[str, str] = {}
         """The fingerprints of sharded weights, which the ranks compute together."""
+        self.whole_model: dict[str, Weight] = {}
+        """The tensors of all ranks, where these hold different parts of a model."""
 
     def tensors(self) -> dict[str, Tensor]:
         """The parameters and buffers, by name."""
@@ -95,6 +103,7 @@ class TrainingState:
         return Target(
             self._snapshot(outlines, values=weights),
             receivers=self.optimizers,
+            whole_model=self.whole_model,
             has_model=self.model is not None,
             renames=None if self.module is None else partial(load_renames, self.module),
         )
@@ -117,6 +126,7 @@ class TrainingState:
             snapshot.step = max(map(step_of, params), default=0)
         if keys := [key for key, live in self.optimizers.items() if live.adapter.is_partial]:
             snapshot.metadata[PARTITIONED] = keys
+        snapshot.models = live_models(self.model) if self.model else {}
         generators = self.generators.state_dict()
         try:
             for name, item in self.extras.items():

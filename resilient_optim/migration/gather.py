@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..schema.slots import Shape
 from ..schema.snapshot import TensorRef
-from ..tensors.refs import ComputedRef, torch_dtype
+from ..tensors.refs import ComputedRef, padded, torch_dtype
 from .matching.indices import IndexMap, take_rows
 
 Source = tuple[TensorRef, Sequence[IndexMap]]
@@ -25,7 +25,7 @@ def gather(
         span = range(shape[0]) if rows is None else rows
         size = (len(span), *shape[1:])
         if isinstance(fill, TensorRef):
-            result = fill.read(span).to("cpu", torch_dtype(dtype), copy=True)
+            result = padded(fill).read(span).to("cpu", torch_dtype(dtype), copy=True)
         else:
             result = torch.full(size, fill, dtype=torch_dtype(dtype), device="cpu")
         shared = len(sources) > 1 and all(m is None for _, maps in sources for m in maps)

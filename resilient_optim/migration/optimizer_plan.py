@@ -77,6 +77,8 @@ class Target:
     """False if only the optimizers' own parameters are known."""
     renames: Callable[[Mapping[str, Weight]], dict[str, str]] | None = None
     """From the saved tensors, the saved name that the model's own load gives each other name."""
+    whole_model: Mapping[str, Weight] = field(default_factory=dict)
+    """The tensors of all ranks, without values, where these hold different parts of a model."""
 
 
 class Planning:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 from ..schema.errors import InvalidArgumentError, MismatchError
 from ..schema.snapshot import Snapshot
 from ..schema.text import first_few, plural
+from .changes import Changes
 from .groups import (
     PROGRESS,
     GroupPlan,
@@ -60,13 +61,16 @@ def make_plan(
     paired = pair_optimizers(saved, target.snapshot)
     saved = align_positions(saved, target.snapshot, paired)
     matching = start_matching(saved, target.snapshot)
-    matching.suspects = suspects
+    matching.suspects, own = suspects, matching.live
+    matching.live = {**target.whole_model, **own}
     if target.renames and matching.saved.keys() - matching.live.keys():
         matching.hooked = target.renames(matching.saved)
     rules = migrate if isinstance(migrate, Rules) else Rules()
     match(matching, rules)
     planner = Planner(saved, target, matching, rules, hyperparameters)
     planner.builder.differences += problems
+    if target.whole_model:
+        paired = planner.keep_to(own, paired)
     return planner.run(paired, weights=weights, strict=migrate is False)
 
 
@@ -80,8 +84,28 @@ def start_matching(saved: Snapshot, live: Snapshot) -> Matching:
 class Planner(Planning):
     """Turns a matching into a `Plan`, or raises `MismatchError`."""
 
+    def keep_to(self, own: Collection[str], paired: dict[str, str]) -> dict[str, str]:
+        """Leave to other ranks their tensors, and what was saved for those alone."""
+        matching, optimizers = self.matching, {}
+        theirs = matching.taken() - {source for name in own for source in self.sources(name)}
+        for name in self.routes.keys() - own:
+            del self.routes[name]
+        matching.live = {name: matching.live[name] for name in own}
+        self.changes = Changes(*([n for n in names if n in own] for names in self.changes))
+        for key, state in self.saved.optimizers.items():
+            params = {name: held for name, held in state.params.items() if name not in theirs}
+            groups = [replace(g, params=[n for n in g.params if n in params]) for g in state.groups]
+            if params or (key in paired.values() and len(self.saved.optimizers) == 1):
+                optimizers[key] = replace(state, groups=groups, params=params)
+        self.saved = replace(self.saved, optimizers=optimizers)
+        return {key: saved for key, saved in paired.items() if saved in optimizers}
+
     def run(self, paired: dict[str, str], *, weights: WeightPolicy, strict: bool) -> Plan:
-        if self.matching.saved and not self.routes and not self.matching.is_live:
+        if (
+            self.matching.saved
+            and not (self.routes or self.builder.taken)
+            and not self.matching.is_live
+        ):
             raise MismatchError(
                 f"{self.saved.source} shares no name and no weight with this model.",
                 [

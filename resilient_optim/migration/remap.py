@@ -24,7 +24,7 @@ from ..schema.slots import (
     holder_of,
 )
 from ..schema.snapshot import ParamState, SlotState, TensorRef
-from ..tensors.refs import ComputedRef, MemoryRef, row_chunks, torch_dtype
+from ..tensors.refs import ComputedRef, MemoryRef, padded, row_chunks, torch_dtype
 from .gather import Source, gather
 from .matching.indices import NEW, IndexMap, simplified
 from .matching.routes import Route, SourceMap, transposed
@@ -82,7 +82,7 @@ def initial_state(slot: ResolvedSlot, weight: TensorRef | None) -> SlotState:
     if slot.storage == PLAIN:
         return SlotState(slot, value=int(slot.init) if slot.role is Role.COUNTER else slot.init)
     if slot.role is Role.WEIGHTS and weight is not None and weight.shape == slot.shape:
-        return encoded(slot, weight)
+        return encoded(slot, padded(weight))
 
     if not slot.init:  # zeroed parts decode to zeros, in every container
         layout = container_type(slot.storage).layout(slot.storage, slot.shape)

@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
+from ....schema.snapshot import TensorRef, Weight
 from ....schema.text import first_few
+from ...exports.layouts import as_in_memory
 from .model_info import ModelInfo, of_module, with_structure
 
 Config = dict[str, Any]
@@ -42,7 +44,7 @@ def with_config(saved: ModelInfo, config: Config, source: str) -> ModelInfo:
     """Saved weights under the names of the live model that `config` describes, in its order."""
     best: tuple[int, Any, ModelInfo] | None = None
     try:
-        for model in _models(config):
+        for model in candidates(config):
             skeleton = _skeleton(model, source)
             if not saved.weights:
                 return replace(skeleton, notes=[f"Took the model to be a {type(model).__name__}."])
@@ -62,7 +64,7 @@ def with_config(saved: ModelInfo, config: Config, source: str) -> ModelInfo:
 def base_model(config: Config, task: str | None, source: str) -> ModelInfo:
     """The model under a PEFT adapter."""
     try:
-        return _skeleton(next(_models(config, task)), source)
+        return _skeleton(next(candidates(config, task)), source)
     except _UnknownError as error:
         return _from_table(ModelInfo(source, {}), config, source, str(error))
 
@@ -71,7 +73,7 @@ class _UnknownError(Exception):
     """The architecture cannot be built."""
 
 
-def _models(config: Config, task: str | None = None) -> Iterator[Any]:
+def candidates(config: Config, task: str | None = None) -> Iterator[Any]:
     """The model on the meta device: one for each head, if the config does not say which."""
     try:
         import transformers
@@ -85,7 +87,7 @@ def _models(config: Config, task: str | None = None) -> Iterator[Any]:
     failures = []
     for head in [_HEADS[task], *heads] if task in _HEADS else heads:
         try:
-            model = _build(transformers, head, config)
+            model = build(transformers, head, config)
         except Exception as error:  # Each architecture has its own ways of refusing a config.
             failures.append(error)
             continue
@@ -96,8 +98,8 @@ def _models(config: Config, task: str | None = None) -> Iterator[Any]:
         raise _UnknownError(f"transformers cannot build it ({failures[0]!r:.120})")
 
 
-def _build(transformers: Any, head: str, config: Config) -> Any:
-    with _contained():
+def build(transformers: Any, head: str, config: Config) -> Any:
+    with contained():
         settings = transformers.CONFIG_MAPPING[config["model_type"]].from_dict(
             _without_fetching(config)
         )
@@ -118,7 +120,7 @@ def _without_fetching(config: Any) -> Any:
 
 
 @contextmanager
-def _contained() -> Iterator[None]:
+def contained() -> Iterator[None]:
     """Run Transformers with no network and no output, and restore the random generator after."""
     from huggingface_hub import constants
 
@@ -146,7 +148,7 @@ def _with_live_names(saved: ModelInfo, model: Any, skeleton: ModelInfo) -> Model
     try:
         from transformers.core_model_loading import revert_weight_conversion
 
-        with _contained():
+        with contained():
             written = revert_weight_conversion(model, dict(live))
     except Exception:  # The function is private, so do without it if it has changed.
         return saved
@@ -154,18 +156,33 @@ def _with_live_names(saved: ModelInfo, model: Any, skeleton: ModelInfo) -> Model
     renames = {key: names[id(tensor)] for key, tensor in written.items() if id(tensor) in names}
     pieces = [key for key in written if key not in renames and key in saved.weights]
     result = saved.renamed(renames)
-    if pieces:
-        for key in pieces:
-            del result.weights[key]
-        whole = set(renames.values())
-        fused = [name for name in live if name not in whole and name in skeleton.weights]
-        result.weights |= {name: skeleton.weights[name] for name in fused}
+    if not pieces:
+        return result
+    whole = set(renames.values())
+    values = _fused(model, {key: result.weights.pop(key) for key in pieces})
+    left = []
+    for name in (name for name in live if name not in whole and name in skeleton.weights):
+        weight = result.weights[name] = skeleton.weights[name]
+        if name in values and (ref := values[name]).shape == weight.shape:
+            result.weights[name] = replace(weight, dtype=ref.dtype, parts={"": ref})
+        else:
+            left.append(name)
+    if left:
         result.notes = [
             *result.notes,
-            f"The values of {first_few(fused, 4)} are left behind, as save_pretrained stored them "
-            "in another layout. Load them with from_pretrained.",
+            f"The values of {first_few(left, 4)} are left behind, as save_pretrained stored them "
+            "in pieces that do not fit together.",
         ]
     return result
+
+
+def _fused(model: Any, pieces: dict[str, Weight]) -> dict[str, TensorRef]:
+    """The tensors that are saved in pieces, such as one for each expert."""
+    try:
+        with contained():
+            return as_in_memory(model, {key: weight.parts[""] for key, weight in pieces.items()})
+    except Exception:  # Each conversion has its own way of failing on a piece that is missing.
+        return {}
 
 
 def _from_table(saved: ModelInfo, config: Config, source: str, reason: str) -> ModelInfo:

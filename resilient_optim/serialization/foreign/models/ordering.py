@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, cmp_to_key, partial
 from itertools import combinations, pairwise
 
-from ....adapters.names import MEMBERS
+from ....adapters.names import KOHYA_MEMBERS, MEMBERS
 from ....schema.slots import Shape
 
 ShapeSequence = Sequence[Shape | None]
@@ -23,6 +23,7 @@ _CONVENTIONS = (
     ("weight", "bias"),
     ("in_proj_weight", "in_proj_bias"),
     MEMBERS,
+    KOHYA_MEMBERS,
 )
 _MAX_STATES = 200_000
 
