@@ -6,16 +6,17 @@ It is a subclass because hooks are not enough: Accelerate loads `optimizer.bin` 
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
+from functools import cached_property, partial
 from typing import Any
 
 import torch
-from accelerate import Accelerator, DistributedType
+from accelerate import Accelerator
 from accelerate.checkpointing import load_accelerator_state
 from torch import nn
 
 from ..checkpoint.loading import load
 from ..checkpoint.ranks.coordinator import ProcessGroup
-from ..checkpoint.saving import save
 from ..live.interrupts import whole_load
 from ..migration.copies import held_in
 from ..migration.groups import Policy
@@ -25,10 +26,10 @@ from ..schema.errors import CheckpointNotFoundError, InvalidArgumentError, warn
 from ..serialization.opening import open_checkpoint
 from ..serialization.rules_file import Migrate
 from ..serialization.store import Location, StorageOptions
-from . import folders, multi_optimizer
+from . import folders, multi_optimizer, sharded
 from .folders import TrainerFolder
+from .saver import Saver
 
-_OWN_FORMATS = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM)
 _STEP = "accelerator_step"
 
 
@@ -36,6 +37,15 @@ class ResilientAccelerator(Accelerator):
     """An `Accelerator` whose `save_state` and `load_state` use our checkpoints, at any URL."""
 
     step: int
+
+    @cached_property
+    def _saver(self) -> Saver:
+        return Saver()
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        """As the Accelerator's. A mode that could not be saved is refused before it trains."""
+        self._refuse_other_modes()
+        return super().prepare(*args, **kwargs)
 
     def save_state(
         self,
@@ -45,12 +55,16 @@ class ResilientAccelerator(Accelerator):
         extras: dict[str, Any] | None = None,
         storage_options: StorageOptions = None,
         process_group: ProcessGroup = None,
+        weights: bool | Collection[str] = True,
+        background: bool = False,
     ) -> str:
         """Save all that was prepared or registered, whole or not at all, and return where.
 
         A checkpoint that is there stays whole until the new one is. The keywords are as in
-        `resilient_optim.save`: every rank calls this, unless `process_group="alone"`.
+        `resilient_optim.save`: every rank calls this, unless `process_group="alone"`. With
+        `background`, it returns once all is copied to host memory; see `wait_for_save`.
         """
+        self.wait_for_save()
         config, model = self.project_configuration, self._whole_model()
         if config.automatic_checkpoint_naming:
             output_dir = f"{self._run(storage_options).url}/checkpoint_{self.save_iteration}"
@@ -58,28 +72,38 @@ class ResilientAccelerator(Accelerator):
         for hook in self._save_model_state_pre_hook.values():
             if not target.store.remote:
                 os.makedirs(target.store.url, exist_ok=True)
-            hook(self._models, [each.state_dict() for each in self._models], target.url)
+            hook(self._models, [each.state_dict() for each in self._hooked()], target.url)
         named = multi_optimizer.for_saving(self._optimizers, self._own_schedulers())
         objects = named.schedulers | self._stateful() | self._registered()
-        save(
-            target.url,
+        self._saver.save(
+            target,
             named.optimizers,
             model,
             step=step,
             extras=_joined(objects | {_STEP: self.step}, extras),
             overwrite=not config.automatic_checkpoint_naming,
-            storage_options=storage_options,
+            weights=weights,
+            background=background,
             process_group=process_group,
         )
         if config.automatic_checkpoint_naming and config.total_limit and self.is_main_process:
             # Accelerate deletes before it saves, so that with a limit of 1 a kill leaves nothing.
-            older = [f for n, f in self._numbered(storage_options) if n < self.save_iteration]
-            for folder in older[config.total_limit - 1 :]:
-                folders.remove(folder.store)
+            self._saver.then(partial(self._rotate, self.save_iteration, storage_options))
         config.iteration += 1
         if process_group is None:
             self.wait_for_everyone()
         return target.url
+
+    def wait_for_save(self) -> None:
+        """Block until the save in the background is committed, or raise its error."""
+        self._saver.wait()
+
+    def end_training(self) -> None:
+        """As the Accelerator's, once the last save is committed."""
+        try:
+            self._saver.release()
+        finally:
+            super().end_training()
 
     def load_state(
         self,
@@ -92,6 +116,7 @@ class ResilientAccelerator(Accelerator):
         storage_options: StorageOptions = None,
     ) -> Report:
         """Load a checkpoint of ours or of a plain `Accelerator`, as `resilient_optim.load` does."""
+        self.wait_for_save()
         model, config = self._whole_model(), self.project_configuration
         iteration = config.iteration
         if input_dir is None and config.automatic_checkpoint_naming:
@@ -130,21 +155,25 @@ class ResilientAccelerator(Accelerator):
             if not ours:
                 self._load_the_rest(source, registered, report)
             for hook in self._load_model_state_pre_hook.values():
-                hook(list(self._models), source.url)
+                hook(self._hooked(), source.url)
         return report
 
     # What there is to save
 
+    def _refuse_other_modes(self) -> None:
+        use_fsdp2 = "give Accelerate an FSDP plug-in or config with fsdp_version=2"
+        sharded.refuse_other_modes(self, use_fsdp2, "a plain Accelerator")
+
     def _whole_model(self) -> nn.Module:
-        if self.distributed_type in _OWN_FORMATS:
-            raise InvalidArgumentError(
-                f"Accelerate's {self.distributed_type.value} mode saves through code of its own, "
-                "and is not supported. Use DDP, or a plain Accelerator."
-            )
+        self._refuse_other_modes()
         if not self._models or not self._optimizers:
             raise InvalidArgumentError("Pass the model and the optimizer to prepare() first.")
         models = multi_optimizer.numbered("model", self._models)
         return self._models[0] if len(models) == 1 else nn.ModuleDict(models)
+
+    def _hooked(self) -> list[nn.Module]:
+        """The models whose weights a hook may handle. Accelerate leaves out sharded ones."""
+        return [] if self.is_fsdp2 else list(self._models)
 
     def _own_schedulers(self) -> list[Any]:
         return [getattr(each, "scheduler", each) for each in self._schedulers]
@@ -191,6 +220,11 @@ class ResilientAccelerator(Accelerator):
         found = {n: run.child(name) for n, name in run.numbered() if name.startswith("checkpoint_")}
         newest_first = reversed(found.items())
         return [(n, f) for n, f in newest_first if f.saved or f.has("random_states_0.pkl")]
+
+    def _rotate(self, newest: int, storage_options: StorageOptions) -> None:
+        older = [folder for n, folder in self._numbered(storage_options) if n < newest]
+        for folder in older[self.project_configuration.total_limit - 1 :]:
+            folders.remove(folder.store)
 
     def _newest(self, storage_options: StorageOptions) -> tuple[int, str]:
         for number, folder in self._numbered(storage_options):

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from ..schema.errors import CorruptCheckpointError, ResilientOptimWarning
 from ..schema.text import printable
@@ -18,6 +19,8 @@ from ..serialization.store import StorageOptions, Store, open_store
 
 TRAINER_STATE = "trainer_state.json"
 """The last file that the stock Trainer writes."""
+UNFINISHED = "unfinished"
+"""Marks a folder whose background save is not committed, though the Trainer's files are there."""
 _CHUNK_BYTES = 16 << 20
 
 
@@ -40,6 +43,9 @@ class TrainerFolder:
 
     def child(self, name: str) -> TrainerFolder:
         return TrainerFolder(f"{self.url.rstrip('/')}/{name}", self.options)
+
+    def parent(self) -> TrainerFolder:
+        return TrainerFolder(os.path.dirname(self.url.rstrip("/")) or os.curdir, self.options)
 
     def checkpoint(self, step: int) -> TrainerFolder:
         return self.child(f"checkpoint-{step}")
@@ -70,7 +76,8 @@ class TrainerFolder:
         """Why a resume skips it, or None. A finished one that lost a file is an error instead."""
         if self.saved:
             return self.saved.problem if self.saved.status == "non-finite" else None
-        return None if self.trainer_state() else "Its save was cut short."
+        finished = self.trainer_state() and not self.has(UNFINISHED)
+        return None if finished else "Its save was cut short."
 
 
 def merged(local: TrainerFolder, remote: TrainerFolder | None) -> dict[int, TrainerFolder]:
@@ -111,12 +118,21 @@ def set_aside(run: TrainerFolder, after: int) -> list[str]:
     return moved
 
 
-def rotate(run: TrainerFolder, limit: int | None, protected: Collection[int]) -> None:
-    """Apply `save_total_limit` at a URL: remove the oldest, and unfinished ones before them."""
+def rotate(
+    run: TrainerFolder, limit: int | None, protected: Collection[int], *, local: bool = False
+) -> None:
+    """Apply `save_total_limit`: remove the oldest, and unfinished ones before them.
+
+    In the `local` output folder every checkpoint counts, ours or not, as for the Trainer.
+    """
     if not limit or limit < 0:
         return
     folders = run.checkpoints()
-    ages = {step: f.saved.created for step, f in folders.items() if f.saved and f.saved.id}
+    ages: dict[int, Any] = (
+        {step: os.path.getmtime(f.url) for step, f in folders.items()}
+        if local
+        else {step: f.saved.created for step, f in folders.items() if f.saved and f.saved.id}
+    )
     spare = sorted(ages.keys() - set(protected), key=lambda step: (ages[step], step))
     expired = spare[: max(0, len(ages) - limit)]
     for step, folder in folders.items():
@@ -141,7 +157,9 @@ def remove(store: Store) -> None:
 def copy_model_files(source: Store, target: Store) -> None:
     """Copy what `save_pretrained` wrote: everything but the state of the run."""
     for entry in source.entries():
-        ours = entry.name in (MANIFEST, TRAINER_STATE) or SHARD_NAME.fullmatch(entry.name)
+        ours = entry.name in (MANIFEST, TRAINER_STATE, UNFINISHED) or SHARD_NAME.fullmatch(
+            entry.name
+        )
         if entry.is_dir:
             copy_model_files(source.child(entry.name), target.child(entry.name))
         elif not ours:

@@ -11,23 +11,32 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import LightningModule
-from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, Strategy
-from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.strategies import (
+    DDPStrategy,
+    DeepSpeedStrategy,
+    FSDPStrategy,
+    ModelParallelStrategy,
+    SingleDeviceStrategy,
+    Strategy,
+)
+from lightning.pytorch.trainer.states import TrainerFn, TrainerStatus
 from torch import Tensor
+from torch.optim import Optimizer
 
 from ..checkpoint.loading import load
-from ..checkpoint.saving import save
 from ..live.model import LiveModel, describe_weight, memory_of
 from ..live.restore import not_asked_for
 from ..migration.groups import Policy
 from ..migration.matching.links import Matching
 from ..migration.matching.match import match
 from ..migration.matching.router import Router
+from ..migration.names import strip_wrappers
 from ..migration.report import Report
 from ..migration.rules import Rules
 from ..migration.weights import WeightPolicy
@@ -38,11 +47,15 @@ from ..serialization.rules_file import Migrate, as_policy
 from ..serialization.store import Location, StorageOptions
 from ..tensors.portable import from_portable
 from ..tensors.refs import read_owned
-from . import folders, multi_optimizer
+from ..tensors.regions import is_distributed, local_of
+from . import folders, multi_optimizer, sharded
 from .folders import TrainerFolder
+from .saver import Saver
 
 Module = TypeVar("Module", bound=LightningModule)
 _EXTRA = "lightning"
+_REST = "meta.pt"
+"""In Lightning's own sharded folder, all but the weights and the optimizers."""
 _BY_NAME = ("state_dict", "optimizer_states", "lr_schedulers")
 _CURRENT = "current_model_state"
 """Where weight averaging keeps the module's state, having put the average in `state_dict`."""
@@ -54,11 +67,12 @@ else:
 
 
 class ResilientStrategyMixin(_Base):
-    """Put it before a strategy that keeps whole parameters. It adds these arguments.
+    """Put it before a single-device, DDP or model-parallel strategy. It adds these arguments.
 
     Args:
         migrate, weights, hyperparameters: as in `resilient_optim.load`, for `fit(ckpt_path=...)`.
         storage_options: passed to fsspec.
+        background: write the checkpoints of `ModelCheckpoint` while training goes on.
     """
 
     def __init__(
@@ -68,9 +82,16 @@ class ResilientStrategyMixin(_Base):
         weights: WeightPolicy = True,
         hyperparameters: Policy = "saved",
         storage_options: StorageOptions = None,
+        background: bool = False,
         **kwargs: Any,
     ) -> None:
+        for kind, mode in ((FSDPStrategy, "FSDP1"), (DeepSpeedStrategy, "DeepSpeed")):
+            if isinstance(self, kind):
+                use_fsdp2 = "ResilientModelParallelStrategy, with fully_shard in configure_model"
+                raise sharded.unsupported(mode, use_fsdp2, f"Lightning's own {kind.__name__}")
         super().__init__(*args, **kwargs)
+        self._saver, self._in_background = Saver(), background
+        self._sharded = isinstance(self, ModelParallelStrategy)
         self.resume_report: Report | None = None
         """What the last resume did with each parameter."""
         self._migrate, self._hyperparameters = as_policy(migrate), hyperparameters
@@ -80,6 +101,8 @@ class ResilientStrategyMixin(_Base):
         self._callbacks: dict[str, Any] | None = None
         """The callbacks' saved states, while an average waits for the plan."""
         self._is_ours = False
+        self._schedulers_apart = False
+        """Lightning's sharded folder has them only in its dictionary, where it loads them itself."""
 
     @property
     def _module(self) -> LightningModule:
@@ -89,13 +112,40 @@ class ResilientStrategyMixin(_Base):
     def _schedulers(self) -> list[Any]:
         return [config.scheduler for config in self.lr_scheduler_configs]
 
+    # Saving
+
+    def setup(self, trainer: Any) -> None:
+        links = (getattr(c, "save_last", None) == "link" for c in trainer.checkpoint_callbacks)
+        if self._in_background and any(links):
+            raise InvalidArgumentError(
+                "With background=True, save_last='link' would point at a checkpoint before it is "
+                "whole. Use save_last=True, or drop one of the two."
+            )
+        super().setup(trainer)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        """Of shards too, the live tensors: none is gathered or copied."""
+        return self._module.state_dict() if self._sharded else super().lightning_module_state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if self._sharded:
+            return Strategy.optimizer_state(self, optimizer)
+        return super().optimizer_state(optimizer)
+
     def save_checkpoint(
         self, checkpoint: dict[str, Any], filepath: Location, storage_options: Any = None
     ) -> None:
         if not checkpoint.get("optimizer_states"):  # weights alone stay a file of Lightning's own
+            if self._sharded:
+                kept = set(map(strip_wrappers, checkpoint["state_dict"]))
+                own = super().lightning_module_state_dict().items()
+                checkpoint["state_dict"] = {k: v for k, v in own if strip_wrappers(k) in kept}
             super().save_checkpoint(checkpoint, os.fspath(filepath), storage_options)
             return
-        target = TrainerFolder(os.fspath(filepath), storage_options or self._storage_options)
+        self.wait_for_save()
+        # A name may have a metric in it, of which each rank has its own value.
+        url = self.broadcast(os.fspath(filepath))
+        target = TrainerFolder(url, storage_options or self._storage_options)
         named = multi_optimizer.for_saving(self.optimizers, self._schedulers())
         links, others = _divided(checkpoint["state_dict"], self._module)
         current, _ = _divided(checkpoint.get(_CURRENT, {}), self._module)
@@ -104,41 +154,66 @@ class ResilientStrategyMixin(_Base):
             del rest["hparams_type"]
         trained = {name for name, p in LiveModel(self._module).tensors.items() if p.requires_grad}
         replaced = self._move_file_aside(target)
-        save(
-            target.url,
+        self._saver.save(
+            target,
             named.optimizers,
             self._module,
             step=checkpoint["global_step"],
             extras=named.schedulers | {_EXTRA: {"rest": rest, "links": links, "others": others}},
             weights=trained | {*links.values(), *current.values()},
-            overwrite=True,
-            storage_options=target.options,
+            background=self._in_background and not replaced and self._is_routine(target),
         )
-        if replaced:
+        if replaced and self.is_global_zero:
             target.store.parent().remove(replaced)
+
+    def _is_routine(self, target: TrainerFolder) -> bool:
+        """Whether `ModelCheckpoint` asks for it. Who calls `save_checkpoint` expects the files."""
+        trainer = self._module.trainer
+        places = (getattr(each, "dirpath", None) for each in trainer.checkpoint_callbacks)
+        running = trainer.state.status == TrainerStatus.RUNNING
+        return running and any(place and target.url.startswith(str(place)) for place in places)
+
+    def wait_for_save(self) -> None:
+        """Block until the save in the background is committed, or raise its error."""
+        self._saver.wait()
+
+    def teardown(self) -> None:
+        try:
+            self._saver.release()
+        finally:
+            super().teardown()
 
     def _move_file_aside(self, target: TrainerFolder) -> str | None:
         """Our folder may have to take the name of a file, such as the `last.ckpt` just resumed."""
         store, name = target.store, None
-        if self.is_global_zero and TrainerFolder(
-            os.path.dirname(target.url) or ".", target.options
-        ).has(store.name):
+        if self.is_global_zero and target.parent().has(store.name):
             name = store.name
             if not store.remote:  # on an object store, a file and a folder can share a name
                 name += ".replaced"
                 os.replace(store.url, f"{store.url}.replaced")
-        self.barrier()
-        return name
+        return self.broadcast(name)
 
     def remove_checkpoint(self, filepath: Location) -> None:
-        target = TrainerFolder(os.fspath(filepath), self._storage_options)
-        if not self.is_global_zero:
-            return
+        if self.is_global_zero:
+            target = TrainerFolder(os.fspath(filepath), self._storage_options)
+            self._saver.then(partial(self._remove, target))
+
+    def _remove(self, target: TrainerFolder) -> None:
         if target.saved:
             folders.remove(target.store)
             get_filesystem(target.url).invalidate_cache()
         else:
             super().remove_checkpoint(target.url)
+
+    # Resuming
+
+    @property
+    def lightning_restore_optimizer(self) -> bool:
+        return True
+
+    @property
+    def _fitting(self) -> bool:
+        return self._module.trainer.state.fn == TrainerFn.FITTING
 
     @passing_over_damage
     def load_checkpoint(
@@ -146,20 +221,31 @@ class ResilientStrategyMixin(_Base):
     ) -> dict[str, Any]:
         self._source, self.resume_report = checkpoint_path, None
         found = open_checkpoint(checkpoint_path, self._storage_options)
-        self._is_ours = found is not None
+        self._is_ours, self._schedulers_apart = found is not None, False
         if found:
             if found.store.url != locate(checkpoint_path, self._storage_options).url:
                 # Of a run, the optimizers must come from this very step, and not an older one.
                 self._source = f"{os.fspath(checkpoint_path).rstrip('/')}/{found.store.name}"
-            return _as_dictionary(found.snapshot) | {"optimizer_states": [], "lr_schedulers": []}
-        return super().load_checkpoint(os.fspath(checkpoint_path), *args, **kwargs)
+            saved = _as_dictionary(found.snapshot, weights=not self._sharded)
+            if self._sharded and not self._fitting:
+                sharded.load_weights(
+                    found.snapshot, self._module, strict=self._module.strict_loading
+                )
+            return saved | {"optimizer_states": [], "lr_schedulers": []}
+        path = os.fspath(checkpoint_path)
+        if self._sharded and self._fitting:  # its own loader would fill the objects, by position
+            self._schedulers_apart = os.path.isdir(path)
+            file = os.path.join(path, _REST) if self._schedulers_apart else path
+            saved = torch.load(file, "cpu", mmap=True, weights_only=True)
+            return saved | {"optimizer_states": []} if "lr_schedulers" in saved else saved
+        return super().load_checkpoint(path, *args, **kwargs)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        """The weights of an edited model wait for the optimizers, so that both follow one plan."""
-        resuming = self._module.trainer.state.fn == TrainerFn.FITTING
+        """Shards, and the weights of an edited model, wait for the optimizers, so that both follow one plan."""
         steered = not isinstance(self._migrate, bool) or self._weights is not True
-        self._weights_pending = resuming and (
+        self._weights_pending = self._fitting and (
             steered
+            or self._sharded
             or not _fits(checkpoint["state_dict"], self._module.state_dict(), strict)
             or (self._migrate is True and _has_moved(checkpoint, self._module))
         )
@@ -170,8 +256,9 @@ class ResilientStrategyMixin(_Base):
         self._callbacks = cast(dict[str, Any], checkpoint).pop("callbacks", None) if waits else None
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
+        schedulers = [] if self._schedulers_apart else self._schedulers()
         named = multi_optimizer.for_loading(
-            self._source, self.optimizers, self._schedulers(), self._module, self._storage_options
+            self._source, self.optimizers, schedulers, self._module, self._storage_options
         )
         extras = named.schedulers | ({} if self._callbacks is None else self._averaging_extras())
         # Lightning has loaded the rest of its dictionary, such as a callback's copy of the model.
@@ -193,7 +280,8 @@ class ResilientStrategyMixin(_Base):
             self._resume_callbacks(cast(dict[str, Any], checkpoint), extras)
         report.warnings = [text for text in report.warnings if text not in taken]
         report.extras = {k: v for k, v in report.extras.items() if k not in taken.values()}
-        checkpoint["lr_schedulers"].clear()  # or it would load them again, by position
+        if not self._schedulers_apart:
+            checkpoint["lr_schedulers"].clear()  # or it would load them again, by position
         if self.is_global_zero and set(report.counts()) - {"kept"}:
             print(report)
 
@@ -258,6 +346,10 @@ class ResilientDDPStrategy(ResilientStrategyMixin, DDPStrategy):
     """`DDPStrategy`, with the arguments of `ResilientStrategyMixin`."""
 
 
+class ResilientModelParallelStrategy(ResilientStrategyMixin, ModelParallelStrategy):
+    """`ModelParallelStrategy`, for FSDP2, with the arguments of `ResilientStrategyMixin`."""
+
+
 @passing_over_damage
 def load_from_checkpoint(
     kind: type[Module], url: Location, *, storage_options: StorageOptions = None, **kwargs: Any
@@ -278,15 +370,21 @@ def _divided(state_dict: Mapping[str, Any], module: LightningModule) -> tuple[An
 
     Hooks may have changed the dictionary: weight averaging puts its own tensors there.
     """
-    names = {memory_of(tensor): name for name, tensor in LiveModel(module).tensors.items()}
+    live = LiveModel(module)
+    names = {memory_of(tensor): name for name, tensor in live.tensors.items()}
     names.pop(None, None)
     links = {
         key: names[at] for key, value in state_dict.items() if (at := memory_of(value)) in names
     }
+    tensors = {name: t for t in live.tensors.values() for name in live.names[id(t)]}
+    for key, value in state_dict.items():  # by name, since a rank's shard may be empty
+        own = tensors.get(strip_wrappers(key)) if is_distributed(value) else None
+        if own is not None and memory_of(local_of(own)) == memory_of(local_of(value)):
+            links[key] = live.names[id(own)][0]
     return links, {key: value for key, value in state_dict.items() if key not in links}
 
 
-def _as_dictionary(snapshot: Snapshot) -> dict[str, Any]:
+def _as_dictionary(snapshot: Snapshot, *, weights: bool = True) -> dict[str, Any]:
     """Lightning's own dictionary, without the optimizers and schedulers."""
     if _EXTRA not in snapshot.extras:
         raise UnsupportedFormatError(
@@ -294,8 +392,9 @@ def _as_dictionary(snapshot: Snapshot) -> dict[str, Any]:
             "with resilient_optim.load, in the module's on_fit_start."
         )
     saved = from_portable(snapshot.extras[_EXTRA].load())
-    weights = {n: read_owned(w.parts[""]) for n, w in snapshot.weights.items() if "" in w.parts}
-    linked = {key: weights[name] for key, name in saved["links"].items() if name in weights}
+    wanted = snapshot.weights.items() if weights else ()
+    read = {name: read_owned(weight.parts[""]) for name, weight in wanted if "" in weight.parts}
+    linked = {key: read[name] for key, name in saved["links"].items() if name in read}
     return saved["rest"] | {"state_dict": linked | saved["others"]}
 
 

@@ -15,7 +15,10 @@ from . import folders
 from .folders import TRAINER_STATE, TrainerFolder
 
 STATE_EXTRA = "trainer_state"
-STOCK_FILES = ("optimizer.pt", "scheduler.pt", "scaler.pt", "rng_state.pth")
+STOCK_FILES = ("optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "rng_state.pth")
+_DEEPSPEED = re.compile(r"global_step[0-9]+(_universal)?")
+_STOCK_OPTIMIZER = re.compile(rf"optimizer\.pt|optimizer\.bin|optimizer_0|{_DEEPSPEED.pattern}")
+"""What the stock Trainer writes: unsharded, under FSDP whole or sharded, and under DeepSpeed."""
 _GENERATORS = re.compile(r"rng_state(_[0-9]+)?\.pth")
 
 
@@ -26,11 +29,12 @@ def find(place: TrainerFolder) -> TrainerFolder:
     if place.saved:
         _refuse_overwritten(place)
         return place
-    if not place.has(TRAINER_STATE):
+    if not place.has(TRAINER_STATE) or place.has(folders.UNFINISHED):
         raise CheckpointNotFoundError(f"There is no finished checkpoint at {place.store.url}.")
-    if not place.has("optimizer.pt"):
+    names = [entry.name for entry in place.store.entries()]
+    if not any(map(_STOCK_OPTIMIZER.fullmatch, names)):
         raise _incomplete(place, "optimizer state, neither a manifest.json nor an optimizer.pt")
-    if not place.has("scheduler.pt"):
+    if not (place.has("scheduler.pt") or any(map(_DEEPSPEED.fullmatch, names))):
         raise _incomplete(place, "scheduler.pt")
     return place
 
@@ -38,12 +42,13 @@ def find(place: TrainerFolder) -> TrainerFolder:
 def _refuse_overwritten(place: TrainerFolder) -> None:
     """Refuse a folder in which a stock Trainer has saved over our older checkpoint."""
     times = {entry.name: entry.modified or 0 for entry in place.store.entries()}
-    if times.get("optimizer.pt", 0) > times.get(MANIFEST, 0):
-        raise CorruptCheckpointError(
-            f"{place.store.url} holds the checkpoints of two runs: ours, and a stock Trainer's "
-            f"that was written later. Nothing was changed. Remove optimizer.pt to resume ours, or "
-            f"{MANIFEST} and its shards to resume the other."
-        )
+    for name in STOCK_FILES[:3]:  # a sharded mode's optimizer is a folder, which has no time
+        if times.get(name, 0) > times.get(MANIFEST, 0):
+            raise CorruptCheckpointError(
+                f"{place.store.url} holds the checkpoints of two runs: ours, and a stock "
+                f"Trainer's that was written later. Nothing was changed. Remove {name} and the "
+                f"other's files to resume ours, or {MANIFEST} and its shards to resume the other."
+            )
 
 
 def _incomplete(place: TrainerFolder, what: str) -> CorruptCheckpointError:

@@ -10,10 +10,10 @@ import dataclasses
 import json
 import os
 import tempfile
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -23,23 +23,27 @@ from transformers.trainer_callback import ExportableState
 
 from ..algos.base import ResilientOptimizer
 from ..checkpoint.loading import load
-from ..checkpoint.saving import save
+from ..checkpoint.ranks.coordinator import TIMEOUT
 from ..live.extras import Generators
+from ..live.training_state import TrainingState
 from ..migration.groups import Policy
 from ..migration.report import Report
 from ..migration.weights import WeightPolicy
 from ..schema.errors import (
     CheckpointNotFoundError,
     InvalidArgumentError,
-    ResilientOptimWarning,
     StorageError,
+    warn,
 )
+from ..serialization.opening import open_snapshot
 from ..serialization.rules_file import Migrate, as_policy
 from ..serialization.store import Location, StorageOptions
-from . import folders, trainer_resume
+from . import folders, model_configs, sharded, trainer_resume
 from .adapters import weights_to_save
+from .choosing import OptimizerChoice, chosen
 from .decay import with_decay_groups
 from .folders import TrainerFolder
+from .saver import Saver
 
 _Base = Trainer if TYPE_CHECKING else object
 
@@ -48,11 +52,14 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
     """Put it first: `class Mine(ResilientTrainerMixin, SFTTrainer)`. It adds these arguments.
 
     Args:
-        optimizer: an optimizer's class, or a `functools.partial` of one with options. Without it
-            the Trainer chooses as always, and only the checkpoints are ours.
+        optimizer: an optimizer's class, a `functools.partial` of one with options, its name, or a
+            dict of its `name` and options. Without it the Trainer chooses as always, and only the
+            checkpoints are ours.
         migrate, weights, hyperparameters: as in `resilient_optim.load`, for a resume.
         checkpoint_url: keep the checkpoints there. `output_dir` then gets only the model's files.
         storage_options: passed to fsspec.
+        background: copy each checkpoint to host memory, and write it while training goes on.
+        model_files: False stores the weights once, in our files, without `model.safetensors`.
     """
 
     optimizer_cls_and_kwargs: Any
@@ -61,15 +68,19 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
     def __init__(
         self,
         *args: Any,
-        optimizer: Callable[..., Optimizer] | None = None,
+        optimizer: OptimizerChoice | None = None,
         migrate: Migrate = False,
         weights: WeightPolicy = True,
         hyperparameters: Policy = "saved",
         checkpoint_url: Location | None = None,
         storage_options: StorageOptions = None,
+        background: bool = False,
+        model_files: bool = True,
         **kwargs: Any,
     ) -> None:
         super().__init__(*args, **kwargs)
+        self._saver, self._in_background, self._model_files = Saver(), background, model_files
+        self._checkpointing = False
         self.resume_report: Report | None = None
         """What the last resume did with each parameter."""
         self._load_options: dict[str, Any] = {
@@ -87,26 +98,34 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             self._choose_optimizer(optimizer)
         self._refuse_unsupported()
 
-    def _choose_optimizer(self, optimizer: Any) -> None:
+    def _choose_optimizer(self, optimizer: OptimizerChoice) -> None:
         if self.optimizer is not None or self.optimizer_cls_and_kwargs is not None:
             raise InvalidArgumentError(
                 "Pass only one of optimizer, optimizers and optimizer_cls_and_kwargs."
             )
-        is_partial = isinstance(optimizer, partial) and not optimizer.args
-        kind, options = (optimizer.func, optimizer.keywords) if is_partial else (optimizer, {})
-        if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
-            raise InvalidArgumentError(
-                "optimizer must be a class, such as Adam8bit, or a functools.partial of one with "
-                "keyword arguments. Pass one that is already built as optimizers=(optimizer, None)."
-            )
+        kind, options = chosen(optimizer, self.args.optim_args)
         rate = {} if issubclass(kind, ResilientOptimizer) else {"lr": self.args.learning_rate}
         self.optimizer_cls_and_kwargs = kind, rate | options
 
     def _refuse_unsupported(self) -> None:
-        if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.is_fsdp_xla_enabled:
+        use_fsdp2 = "pass fsdp=True and fsdp_config={'version': 2} as training arguments"
+        if self.is_fsdp_xla_enabled:
+            raise sharded.unsupported("XLA's FSDP", use_fsdp2, "the stock Trainer")
+        sharded.refuse_other_modes(self.accelerator, use_fsdp2, "the stock Trainer")
+        if self.args.fsdp and not self.accelerator.is_fsdp2:
+            warn(
+                f"FSDP was asked for, but Accelerate does not turn it on for {self.args.device}. "
+                "Every rank will hold the whole model."
+            )
+        pushes = self.args.push_to_hub and self.args.hub_strategy != "end"
+        if pushes and (self._in_background or not self._model_files):
             raise InvalidArgumentError(
-                "The Trainer's DeepSpeed and FSDP modes save through code of their own, and are "
-                "not supported. Use DDP, or the stock Trainer."
+                "With background=True or model_files=False a checkpoint has nothing whole to push "
+                "when the Trainer pushes it. Set hub_strategy='end'."
+            )
+        if self.args.save_only_model and not self._model_files:
+            raise InvalidArgumentError(
+                "save_only_model=True with model_files=False would save no weights. Drop one."
             )
         if self._remote is None:
             return
@@ -141,42 +160,75 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         state = dataclasses.replace(self.state, stateful_callbacks=exportable)
         return json.dumps(dataclasses.asdict(state))
 
+    def _has_model_files(self) -> bool:
+        """Whether a checkpoint gets the weights of `save_pretrained`, beside ours."""
+        plugin = self.accelerator.state.fsdp_plugin if self.is_fsdp_enabled else None
+        return self._model_files and (not plugin or "FULL" in str(plugin.state_dict_type))
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """As the Trainer's. Only a checkpoint may go without the weights of `save_pretrained`."""
+        if not self._checkpointing or self._has_model_files():
+            super().save_model(output_dir, _internal_call)
+        elif self.args.should_save and output_dir:
+            model_configs.save(self, output_dir)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        self._saver.wait()
+        limit, self._checkpointing = self.args.save_total_limit, True
+        try:
+            super()._save_checkpoint(*args, **kwargs)
+        finally:
+            self.args.save_total_limit, self._checkpointing = limit, False
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         step, local = self.state.global_step, TrainerFolder(output_dir)
         remote = self._remote and self._run_of(output_dir)
         target = remote.checkpoint(step) if remote else local
-        if remote and self.is_world_process_zero():
-            folders.copy_model_files(local.store, target.store)
+        background = self._in_background and self._checkpointing
+        if background and self.args.should_save:
+            Path(output_dir, folders.UNFINISHED).touch()
         self.accelerator.wait_for_everyone()  # the adapter's file tells every rank what to save
-        save(
-            target.url,
+        keys = () if self._has_model_files() else model_configs.adapter_keys(self)
+        self._saver.save(
+            target,
             self.optimizer,
             self.model,
             step=step,
             extras=self._extras() | {trainer_resume.STATE_EXTRA: self._state_text()},
-            weights=weights_to_save(self.optimizer, self.model, output_dir),
-            overwrite=True,
-            storage_options=target.options,
+            weights=weights_to_save(self.optimizer, self.model, output_dir, keys),
+            background=background,
+            begin=lambda: folders.copy_model_files(local.store, target.store) if remote else None,
+            timeout=max(TIMEOUT, self.args.ddp_timeout),
         )
+        rotate = partial(_rotate, step, self.args.save_total_limit, self.state.best_global_step)
+
+        def tidy() -> None:
+            for name in (*trainer_resume.STOCK_FILES, folders.UNFINISHED):
+                local.store.remove(name)  # the first are of an earlier run that had this step
+            if background:
+                rotate(local.parent(), local=True)
+            if remote and self.is_world_process_zero():
+                rotate(remote, local=False)
+
         if self.args.should_save:
-            for name in trainer_resume.STOCK_FILES:  # of an earlier run that had this step
-                local.store.remove(name)
-        if remote and self.is_world_process_zero():
-            self._rotate(remote, step)
+            self._saver.then(tidy)
+        if background:  # or the Trainer would delete the older checkpoints before this one stands
+            self.args.save_total_limit = None
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        if self.control.should_training_stop:
+            self._saver.wait()
+
+    def wait_for_save(self) -> None:
+        """Block until the save in the background is committed, or raise its error."""
+        self._saver.wait()
 
     def _run_of(self, output_dir: str) -> TrainerFolder:
         """The remote counterpart of a checkpoint's parent. Each trial of a search has its own."""
         assert self._remote is not None
         trial = os.path.relpath(os.path.dirname(output_dir), self.args.output_dir)
         return self._remote if trial == os.curdir else self._remote.child(trial)
-
-    def _rotate(self, run: TrainerFolder, step: int) -> None:
-        try:
-            protected = {step, self.state.best_global_step or step}
-            folders.rotate(run, self.args.save_total_limit, protected)
-        except StorageError as error:
-            text = f"Step {step} was saved, but removing older checkpoints failed. {error}"
-            warnings.warn(text, ResilientOptimWarning, stacklevel=2)
 
     def _save_scaler(self, output_dir: str) -> None:
         """Nothing to do: our checkpoint holds the scaler."""
@@ -188,6 +240,7 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
 
     def last_checkpoint(self) -> str | None:
         """The newest finished checkpoint, or None on a new run. Pass either to `train`."""
+        self._saver.wait()
         found = folders.newest(folders.merged(TrainerFolder(self.args.output_dir), self._remote))
         return found.url if found else None
 
@@ -196,9 +249,14 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
     ) -> Any:
         """As the Trainer's. What to resume may also be a URL, or a folder of checkpoints."""
         self.resume_report = None
-        if not resume_from_checkpoint:
+        try:
+            if resume_from_checkpoint:
+                return self._resume(resume_from_checkpoint, *args, **kwargs)
             return super().train(None, *args, **kwargs)
-        given = resume_from_checkpoint
+        finally:
+            self._saver.release()
+
+    def _resume(self, given: Location | bool, *args: Any, **kwargs: Any) -> Any:
         location = self.last_checkpoint() if given is True else given
         if location is None:
             places = [self.args.output_dir, *([self._remote.store.url] if self._remote else [])]
@@ -231,6 +289,20 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         self.accelerator.wait_for_everyone()
         if os.path.isdir(local.url):
             state["best_model_checkpoint"] = local.url
+
+    def _load_best_model(self) -> None:
+        """Shards, and weights that were stored once, come from our files."""
+        best = TrainerFolder(self.state.best_model_checkpoint)
+        if not sharded.is_sharded(self.model) and model_configs.has_weights(best.url):
+            super()._load_best_model()
+            return
+        runs = [self._remote and self._run_of(best.url), self._resuming and self._resuming.parent()]
+        places = [best, *(run.child(best.store.name) for run in runs if run)]
+        found = next((place for place in places if place.saved), best)
+        live = TrainingState(self.optimizer, self.model).target().snapshot
+        saved = open_snapshot(found.url, found.options, model=self.model, live=live)
+        sharded.load_weights(saved, self.model)
+        self.accelerator.wait_for_everyone()  # the Trainer may now delete checkpoints
 
     def _load_from_checkpoint(self, checkpoint: str, model: nn.Module | None = None) -> None:
         """A resume loads the weights together with their state, so that both follow an edit."""
@@ -270,12 +342,10 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         entries = (report.weights or report.entries).values()
         edited = any(entry.action not in ("kept", "converted", "parked") for entry in entries)
         if edited and self.state.best_global_step:
-            warnings.warn(
+            warn(
                 f"The model was edited, so the best checkpoint so far, of step "
                 f"{self.state.best_global_step}, no longer fits it. The search for the best "
-                "starts again, and save_total_limit no longer spares that one.",
-                ResilientOptimWarning,
-                stacklevel=2,
+                "starts again, and save_total_limit no longer spares that one."
             )
             self.state.best_metric = self.state.best_global_step = None
             self.state.best_model_checkpoint = None
@@ -285,6 +355,15 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             super()._load_rng_state(checkpoint)
         else:
             self._restore_generators()
+
+
+def _rotate(
+    step: int, limit: int | None, best: int | None, run: TrainerFolder, *, local: bool
+) -> None:
+    try:
+        folders.rotate(run, limit, {step, best or step}, local=local)
+    except StorageError as error:
+        warn(f"Step {step} was saved, but removing older checkpoints failed. {error}")
 
 
 class ResilientTrainer(ResilientTrainerMixin, Trainer):
