@@ -35,7 +35,7 @@ def chosen(choice: Any, optim_args: str | None) -> tuple[type[Optimizer], dict[s
     if not (isinstance(kind, type) and issubclass(kind, Optimizer)):
         raise InvalidArgumentError(
             "optimizer must be a class such as Adam8bit, its name, or a functools.partial of one "
-            "with keyword arguments. Pass one that is already built as optimizers=(optimizer, None)."
+            "with keywords. Pass one that is already built as optimizers=(optimizer, None)."
         )
     return kind, options
 

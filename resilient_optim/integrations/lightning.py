@@ -102,7 +102,7 @@ class ResilientStrategyMixin(_Base):
         """The callbacks' saved states, while an average waits for the plan."""
         self._is_ours = False
         self._schedulers_apart = False
-        """Lightning's sharded folder has them only in its dictionary, where it loads them itself."""
+        """Lightning's sharded folder has them only in its dictionary, which it loads itself."""
 
     @property
     def _module(self) -> LightningModule:
@@ -241,7 +241,7 @@ class ResilientStrategyMixin(_Base):
         return super().load_checkpoint(path, *args, **kwargs)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        """Shards, and the weights of an edited model, wait for the optimizers, so that both follow one plan."""
+        """Shards, and an edited model's weights, wait for the optimizers, to follow one plan."""
         steered = not isinstance(self._migrate, bool) or self._weights is not True
         self._weights_pending = self._fitting and (
             steered
