@@ -233,12 +233,19 @@ class ResilientStrategyMixin(_Base):
                 )
             return saved | {"optimizer_states": [], "lr_schedulers": []}
         path = os.fspath(checkpoint_path)
-        if self._sharded and self._fitting:  # its own loader would fill the objects, by position
+        if not self._sharded:
+            return super().load_checkpoint(path, *args, **kwargs)
+        # This strategy's own loader fills the module and the optimizers at once, with no plan.
+        if self._fitting:
             self._schedulers_apart = os.path.isdir(path)
             file = os.path.join(path, _REST) if self._schedulers_apart else path
             saved = torch.load(file, "cpu", mmap=True, weights_only=True)
             return saved | {"optimizer_states": []} if "lr_schedulers" in saved else saved
-        return super().load_checkpoint(path, *args, **kwargs)
+        optimizers, self.optimizers = self.optimizers, []  # those of an earlier fit
+        try:
+            return super().load_checkpoint(path, *args, **kwargs)
+        finally:
+            self.optimizers = optimizers
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
         """Shards, and an edited model's weights, wait for the optimizers, to follow one plan."""
