@@ -296,7 +296,9 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         if not sharded.is_sharded(self.model) and model_configs.has_weights(best.url):
             super()._load_best_model()
             return
-        runs = [self._remote and self._run_of(best.url), self._resuming and self._resuming.parent()]
+        is_own = Path(best.url).resolve().is_relative_to(Path(self.args.output_dir).resolve())
+        runs = [self._run_of(best.url) if self._remote and is_own else None]
+        runs.append(self._resuming and self._resuming.parent())
         places = [best, *(run.child(best.store.name) for run in runs if run)]
         found = next((place for place in places if place.saved), best)
         live = TrainingState(self.optimizer, self.model).target().snapshot
