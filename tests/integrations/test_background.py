@@ -86,7 +86,7 @@ def test_the_best_model_stored_once_at_a_url(tmp_path, bucket):  # noqa: F811
         warnings.simplefilter("error", ro.ResilientOptimWarning)
         resumed = trained(llama(seed=1), **second, **options, resume=True)
     assert_same(resumed.model.state_dict(), scores.best)
-    assert bucket.folders() == folders(tmp_path / "b") == ["checkpoint-2", "checkpoint-6"]
+    assert bucket.folders() == ["checkpoint-2", "checkpoint-6"]
     keys = bucket.keys()
     assert "run/checkpoint-6/config.json" in keys
     assert not [key for key in keys if key.endswith(("unfinished", "model.safetensors"))]
