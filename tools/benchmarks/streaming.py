@@ -1,6 +1,7 @@
 """The memory and the speed of `convert`, `merge` and `migrate` on large checkpoints.
 
     python -m tools.benchmarks.streaming memory DIR   # needs 13 GB in DIR
+    python -m tools.benchmarks.streaming zero DIR     # needs 13 GB
     python -m tools.benchmarks.streaming speed DIR    # needs 3 GB
 
 The files are made a few rows at a time, and removed afterwards.
@@ -36,6 +37,7 @@ from resilient_optim.schema.snapshot import (
     Snapshot,
     Weight,
 )
+from resilient_optim.serialization.exports import torch_file
 from resilient_optim.serialization.format.shard_writer import ShardWriter
 from resilient_optim.tensors.refs import ComputedRef, MemoryRef
 
@@ -86,6 +88,22 @@ def write_adam(path: Path, shapes: Mapping[str, Shape]) -> None:
     write_output(Snapshot({SOLE: state}, 1000, weights), path, inputs=[])
 
 
+def write_zero(path: Path, shapes: Mapping[str, Shape], ranks: int = 8) -> None:
+    """Random state and master weights, laid out as DeepSpeed's ZeRO-3 saves them."""
+    share = (sum(-(-math.prod(shape) // ranks) for shape in shapes.values()),)
+    slots = {STEP: 1000, "exp_avg": noise(share, 1), "exp_avg_sq": noise(share, 2)}
+    inner = {"state": {0: slots}, "param_groups": [OPTIONS | {"params": [0]}]}
+    held = {"partition_count": ranks, "fp32_flat_groups": [noise(share, 1)]}
+    state = {"optimizer_state_dict": held | {"optimizer_state_dict": inner}}
+    module = {name: torch.empty(0) for name in shapes}
+    model = {"module": module, "buffer_names": [], "param_shapes": [dict(shapes)]}
+    path.mkdir()
+    for rank in range(ranks):
+        for kind, tree in {"model": model, "optim": state}.items():
+            with open(path / f"zero_pp_rank_{rank}_mp_rank_00_{kind}_states.pt", "wb") as file:
+                torch_file.save(tree, file, lambda count: None)
+
+
 def write_model(path: Path, shapes: Mapping[str, Shape]) -> None:
     """A safetensors file of zeros, which takes no space where files may have holes."""
     shard = ShardWriter(path.name, {name: noise(shape, 1) for name, shape in shapes.items()})
@@ -117,8 +135,8 @@ def commands(folder: Path) -> dict[str, list[object]]:
     }
 
 
-def memory(folder: Path, only: list[str]) -> None:
-    write_adam(folder / "source", LARGE)
+def memory(folder: Path, only: list[str], write: Callable[..., None]) -> None:
+    write(folder / "source", LARGE)
     write_model(folder / "grown.safetensors", LARGE | {"embed.weight": (65536 + 64, 4096)})
     print(f"{sum(8 * math.prod(shape) for shape in LARGE.values()) / 1e9:.1f} GB of state")
     for name, arguments in commands(folder).items():
@@ -166,15 +184,16 @@ def speed(folder: Path, rounds: int = 5) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=(__doc__ or "").splitlines()[0])
-    parser.add_argument("what", choices=["memory", "speed"])
+    parser.add_argument("what", choices=["memory", "zero", "speed"])
     parser.add_argument("directory", type=Path)
     parser.add_argument("--only", nargs="*", default=[], choices=list(commands(Path())))
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.directory) as folder:
-        if arguments.what == "memory":
-            memory(Path(folder), arguments.only)
-        else:
+        if arguments.what == "speed":
             speed(Path(folder))
+        else:
+            write = write_zero if arguments.what == "zero" else write_adam
+            memory(Path(folder), arguments.only, write)
 
 
 if __name__ == "__main__":

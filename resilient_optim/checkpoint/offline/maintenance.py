@@ -108,6 +108,7 @@ def copy(
 
 def _copy_step(saved: CheckpointInfo, target: Store, overwrite: bool) -> dict[str, Any]:
     if is_trainers(saved):
+        check_apart(saved.store.parent(), target)
         return _copy_folder(saved.store, verify_step(saved), target, overwrite)
     checkpoint = Checkpoint(saved.store)
     flat = _as_flat(checkpoint)

@@ -12,6 +12,7 @@ from ...serialization.opening import locate
 from ...serialization.progress import progress
 from ...serialization.runs.listing import CheckpointInfo, describe, read_info
 from ...serialization.runs.trainer_folders import (
+    TRAINER_STATE,
     folder_info,
     is_foreign,
     is_trainers,
@@ -55,8 +56,9 @@ def verify_step(saved: CheckpointInfo) -> dict[str, Any]:
 
 def verify_alone(store: Store) -> dict[str, Any]:
     with suppress(ListingUnsupportedError):
-        if (state := trainer_state(store)) is not None:
-            return verify_step(folder_info(store, state.get("global_step", 0)))
+        if any(entry.name == TRAINER_STATE for entry in store.entries()):
+            step = (trainer_state(store) or {}).get("global_step")
+            return verify_step(folder_info(store, step or 0)) | {"step": step}
     with suppress(CheckpointNotFoundError):
         return _verify(store, None)
     try:

@@ -145,7 +145,9 @@ def _in_deepspeed(folder: ForeignFolder) -> Discovered | None:
         if not (tag and (file := zero.model_file(folder.child(tag)))):
             return None
     if (saved := zero.load(file)) is None:
-        return _in_files([file], folder.url)
+        found = _in_files([file], folder.url)
+        found.notes.append("DeepSpeed saved it without ZeRO: any master weights are left behind.")
+        return found
     found = Discovered(folder.url, masters=True, notes=notes + saved.notes)
     tree = saved.rest | {"state_dict": saved.tensors}
     _check_readable(saved.optimizer, file)

@@ -71,7 +71,7 @@ def _snapshot(found: Discovered, given: ModelInfo | None, live: Snapshot | None)
     for key, saved in _with_live_keys(optimizers, live).items():
         with _well_formed(saved.source):
             _add_optimizer(snapshot, key, saved, infos)
-    partial = found.masters or found.toolkit or (adapters.is_adapted(own) if own else positional)
+    partial = found.masters or (adapters.is_adapted(own) if own else positional)
     if live and not unnamed and partial:
         _add_frozen(snapshot, live)
     _add_extras(snapshot, found)

@@ -8,9 +8,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
+
 from ...schema.errors import UnsupportedFormatError
-from ...schema.snapshot import TensorRef
+from ...schema.snapshot import TensorRef, Weight
 from ...schema.text import first_few
+from ...tensors.refs import MemoryRef, torch_dtype
 from .models.model_info import ModelInfo, of_tensors
 from .parsing import archives
 from .parsing.files import ForeignFile, ForeignFolder
@@ -89,11 +92,21 @@ def _updates(optimizer: dict[Any, Any]) -> int | None:
 
 
 def with_live_spelling(saved: ModelInfo, live: ModelInfo) -> ModelInfo:
-    """For newer models it saves `a$$b.lora_down.weight` under PEFT's `a.b.lora_A.weight`."""
+    """For newer models it saves `a$$b.lora_down.weight` under PEFT's `a.b.lora_A.weight`.
+
+    It then saves no `alpha`, which it has set to the rank.
+    """
     names = {}
     for name in live.weights:
         key = name
         for ours, theirs in _SPELLINGS.items():
             key = key.replace(ours, theirs)
         names[key] = names[re.sub(r"^transformer\.", "diffusion_model.", key)] = name
-    return saved.renamed({key: names[key] for key in names if key not in live.weights})
+    info = saved.renamed({key: names[key] for key in names if key not in live.weights})
+    for name in [name for name in info.weights if name not in saved.weights]:
+        alpha = name.removesuffix("lora_down.weight") + "alpha"
+        if alpha in live.weights and alpha not in info.weights:
+            dtype = live.weights[alpha].dtype
+            rank = torch.tensor(info.weights[name].shape[0], dtype=torch_dtype(dtype), device="cpu")
+            info.weights[alpha] = Weight((), dtype, {"": MemoryRef(rank)}, buffer=True)
+    return info

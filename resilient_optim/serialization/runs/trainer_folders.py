@@ -8,7 +8,8 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Iterable, Iterator
+import statistics
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -120,7 +121,8 @@ def folder_info(store: Store, step: int) -> CheckpointInfo:
     if MANIFEST not in files or not (saved := read_info(store, step)):
         status, problem = _health(files, state)
         mark = "" if status == "unfinished" else _FOREIGN + store.name
-        created = max((entry.modified or 0.0 for entry in files.values()), default=0.0)
+        # Not the latest time: people add files to a checkpoint.
+        created = statistics.median([entry.modified or 0.0 for entry in files.values()] or [0.0])
         saved = CheckpointInfo(step, store, status, problem, id=mark, created=created)
     sizes = {path: entry.size for path, entry in files.items()}
     return replace(saved, files=sizes, metrics=_logged(state or {}, step) | saved.metrics)
@@ -133,9 +135,14 @@ def trainer_state(store: Store) -> dict[str, Any] | None:
     return None
 
 
+def _is_finished(files: Collection[str]) -> bool:
+    """Whether it has the file that the Trainer, or Accelerate, writes last."""
+    return TRAINER_STATE in files or "random_states_0.pkl" in files
+
+
 def _health(files: dict[str, DirEntry], state: dict[str, Any] | None) -> tuple[Status, str]:
     """Of a folder without a manifest."""
-    finished = TRAINER_STATE in files or "random_states_0.pkl" in files
+    finished = _is_finished(files)
     has_state = any(map(_STATE.fullmatch, files))
     others = (path for path in files if not _WEIGHTS.fullmatch(path))
     if "unfinished" in files or (any(map(SHARD_NAME.fullmatch, files)) and not finished):
@@ -184,13 +191,18 @@ def spared(verdicts: list[Verdict]) -> list[Verdict]:
         rewritten = saved is latest and saved.created > finished[-1].created + _CLOCK_SECONDS
         if action != "keep" and rewritten:
             action, reason = "keep", "written after the highest step"
-        if action == "remove state" and is_foreign(saved):
-            marked = TRAINER_STATE in saved.files or "random_states_0.pkl" in saved.files
-            if not (marked and any(map(_WEIGHTS.fullmatch, saved.files))):
-                action, reason = "keep", "its weights cannot be parted from its state"
+        if action == "remove state" and is_foreign(saved) and not _has_own_weights(saved.files):
+            action, reason = "keep", "its weights cannot be parted from its state"
         return Verdict(saved, action, reason)
 
     return [revised(*verdict) for verdict in verdicts]
+
+
+def _has_own_weights(files: Collection[str]) -> bool:
+    """Under ZeRO-3, the Trainer may write an adapter's file with empty tensors in it."""
+    partitioned = any(path.endswith("zero_pp_rank_0_mp_rank_00_model_states.pt") for path in files)
+    weights = filter(_WEIGHTS.fullmatch, files)
+    return _is_finished(files) and any(not (partitioned and "adapter_" in path) for path in weights)
 
 
 def thin(verdicts: Iterable[Verdict]) -> None:

@@ -19,7 +19,8 @@ from torch import Tensor
 from ....containers.base import container_type
 from ....declarations.form import Coded
 from ....declarations.quantised import Bitsandbytes
-from ....migration.groups import DECOUPLED
+from ....live.adapters.base import HEADER
+from ....migration.groups import DECOUPLED, with_one_spelling
 from ....schema.slots import KEY, STEP, Shape
 from ....schema.snapshot import TensorRef
 from ....tensors.refs import reshaped, torch_dtype
@@ -287,6 +288,8 @@ def _add_optimizer(
     named = []
     for group in map(dict, groups):
         names = [name for index in group["params"] for name in model["param_shapes"][index]]
+        if group.pop(HEADER, None):  # one of our own optimizers has described the partitions
+            group = with_one_spelling(group)
         if steps := group.pop(STEP, None):  # earlier releases of FusedAdam count by group
             state |= {name: {STEP: steps} | state[name] for name in names}
         if (corrected := group.pop("bias_correction", None)) is False:
