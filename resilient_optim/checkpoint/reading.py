@@ -15,11 +15,12 @@ from ..live.training_state import Optimizers, TrainingState
 from ..schema.errors import NamingError
 from ..schema.plain import Tagged
 from ..schema.slots import PLAIN, Role, Slot, Storage
-from ..schema.snapshot import SlotState, Snapshot, TensorRef
+from ..schema.snapshot import SlotState, Snapshot
 from ..serialization.format.reader import StoredTensor
 from ..serialization.opening import locate, open_snapshot, passing_over_damage
 from ..serialization.store import Location, StorageOptions
 from ..tensors.refs import MemoryRef
+from .ranks.exchange import gathered
 
 _KEPT_BYTES = 1 << 30
 """How much of a run's state stays in memory once it is verified. The rest is fetched again."""
@@ -35,7 +36,7 @@ class Slots(Mapping[str, Tensor]):
     def __getitem__(self, key: str) -> Tensor:
         held = self._slots[key]
         check_layout(held, f"{self._name}/{key}")
-        ref = decoded(replace(held, parts={k: _gathered(ref) for k, ref in held.parts.items()}))
+        ref = decoded(replace(held, parts={k: gathered(ref) for k, ref in held.parts.items()}))
         values = ref.read()
         return values.to(values.dtype if values.is_complex() else torch.float32, copy=ref.borrowed)
 
@@ -50,18 +51,6 @@ class Slots(Mapping[str, Tensor]):
 
     def __repr__(self) -> str:
         return f"Slots({', '.join(self._slots)})"
-
-
-def _gathered(ref: TensorRef) -> TensorRef:
-    """The whole tensor. For one that is spread over ranks, all of them must ask."""
-    if not isinstance(ref, MemoryRef) or ref.region is None:
-        return ref
-    whole = ref.tensor.new_empty(ref.shape)
-    for rows, holder in zip(whole.split(ref.region.chunk), ref.region.holders[0], strict=False):
-        if holder == torch.distributed.get_rank():
-            rows.copy_(ref.tensor)
-        torch.distributed.broadcast(rows.view(-1).view(torch.uint8), holder)
-    return MemoryRef(whole)
 
 
 def _is_numeric(held: SlotState) -> bool:
