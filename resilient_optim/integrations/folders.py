@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -15,13 +15,16 @@ from ..schema.text import printable
 from ..serialization.format.filenames import SHARD_NAME, numbered_folders
 from ..serialization.format.manifest import MANIFEST
 from ..serialization.runs.listing import CheckpointInfo, read_info
+from ..serialization.runs.trainer_folders import (
+    TRAINER_STATE,
+    copy_paths,
+    files_below,
+    remove_folder,
+)
 from ..serialization.store import StorageOptions, Store, open_store
 
-TRAINER_STATE = "trainer_state.json"
-"""The last file that the stock Trainer writes."""
 UNFINISHED = "unfinished"
 """Marks a folder whose background save is not committed, though the Trainer's files are there."""
-_CHUNK_BYTES = 16 << 20
 
 
 @dataclass
@@ -142,40 +145,14 @@ def rotate(
 
 
 def remove(store: Store) -> None:
-    """Remove a folder, the manifest first, so that an interruption leaves no broken checkpoint."""
+    """Remove a folder so that an interruption leaves no broken checkpoint. Of a link, only that."""
     if store.is_link():
         os.unlink(store.url)
-        return
-    for entry in sorted(store.entries(), key=lambda entry: entry.name != MANIFEST):
-        if entry.is_dir:
-            remove(store.child(entry.name))
-        else:
-            store.remove(entry.name)
-    store.remove_if_empty()
+    else:
+        remove_folder(store)
 
 
 def copy_model_files(source: Store, target: Store) -> None:
     """Copy what `save_pretrained` wrote: everything but the state of the run."""
-    for entry in source.entries():
-        ours = entry.name in (MANIFEST, TRAINER_STATE, UNFINISHED) or SHARD_NAME.fullmatch(
-            entry.name
-        )
-        if entry.is_dir:
-            copy_model_files(source.child(entry.name), target.child(entry.name))
-        elif not ours:
-            copy_files(source, target, [entry.name])
-
-
-def copy_files(source: Store, target: Store, names: Iterable[str]) -> None:
-    for name in names:
-        size = source.size(name)
-        target.remove(name)
-        target.write(name, _chunks(source, name, size), size)
-
-
-def _chunks(store: Store, name: str, size: int) -> Iterator[memoryview]:
-    buffer = memoryview(bytearray(min(size, _CHUNK_BYTES)))
-    for offset in range(0, size, _CHUNK_BYTES):
-        chunk = buffer[: size - offset]
-        store.read_into(name, offset, chunk)
-        yield chunk
+    paths = files_below(source).keys() - {MANIFEST, TRAINER_STATE, UNFINISHED}
+    copy_paths(source, target, (path for path in paths if not SHARD_NAME.fullmatch(path)))

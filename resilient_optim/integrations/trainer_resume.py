@@ -10,9 +10,11 @@ from typing import Any
 from ..schema.errors import CheckpointNotFoundError, CorruptCheckpointError
 from ..serialization.format.manifest import MANIFEST
 from ..serialization.format.reader import Checkpoint
+from ..serialization.opening import open_snapshot
+from ..serialization.runs.trainer_folders import TRAINER_STATE, copy_paths
 from ..serialization.store import Store
 from . import folders
-from .folders import TRAINER_STATE, TrainerFolder
+from .folders import TrainerFolder
 
 STATE_EXTRA = "trainer_state"
 STOCK_FILES = ("optimizer.pt", "optimizer.bin", "scheduler.pt", "scaler.pt", "rng_state.pth")
@@ -59,6 +61,13 @@ def _incomplete(place: TrainerFolder, what: str) -> CorruptCheckpointError:
     )
 
 
+def has_scheduler(source: TrainerFolder) -> bool:
+    """False if DeepSpeed's config chose one of its own schedules, which only DeepSpeed can run."""
+    if source.saved or source.has("scheduler.pt"):
+        return True
+    return "scheduler" in open_snapshot(source.url, source.options).extras
+
+
 def stage(source: TrainerFolder, stand_in: TrainerFolder) -> dict[str, Any]:
     """Return the Trainer's state. The stock Trainer's generators are copied to `stand_in`."""
     extra = Checkpoint(source.store).snapshot.extras.get(STATE_EXTRA) if source.saved else None
@@ -67,7 +76,7 @@ def stage(source: TrainerFolder, stand_in: TrainerFolder) -> dict[str, Any]:
         raise _incomplete(source, f"readable {TRAINER_STATE}")
     if not source.saved:
         names = (entry.name for entry in source.store.entries())
-        folders.copy_files(source.store, stand_in.store, filter(_GENERATORS.fullmatch, names))
+        copy_paths(source.store, stand_in.store, filter(_GENERATORS.fullmatch, names))
     return json.loads(text)
 
 

@@ -7,9 +7,11 @@ generators too, is in one checkpoint of ours, whose manifest is committed before
 from __future__ import annotations
 
 import dataclasses
+import inspect
 import json
 import os
 import tempfile
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -37,6 +39,7 @@ from ..schema.errors import (
 )
 from ..serialization.opening import open_snapshot
 from ..serialization.rules_file import Migrate, as_policy
+from ..serialization.runs.trainer_folders import TRAINER_STATE
 from ..serialization.store import Location, StorageOptions
 from . import folders, model_configs, sharded, trainer_resume
 from .adapters import weights_to_save
@@ -269,7 +272,7 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         with tempfile.TemporaryDirectory() as stand_in:
             state = trainer_resume.stage(source, TrainerFolder(stand_in))
             self._find_best(state, source)
-            with open(os.path.join(stand_in, folders.TRAINER_STATE), "w") as file:
+            with open(os.path.join(stand_in, TRAINER_STATE), "w") as file:
                 json.dump(state, file)
             self._resuming = source
             try:
@@ -315,14 +318,18 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         if (source := self._resuming) is None:
             super()._load_optimizer_and_scheduler(checkpoint)
             return
+        extras = self._extras()
+        unsaved = None if trainer_resume.has_scheduler(source) else extras.pop("scheduler")
         report = self.resume_report = load(
             source.url,
             self.optimizer,
             self.model,
-            extras=self._extras(),
+            extras=extras,
             storage_options=source.options,
             **self._load_options,
         )
+        if unsaved is not None:
+            self._catch_up(unsaved, report)
         if source.saved:
             # The Trainer wants them later, once it has skipped the batches that it has seen.
             # Offloaded parameters are on the CPU, while dropout draws on `args.device`.
@@ -339,6 +346,20 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             report.notes += [f"A checkpoint that cannot be resumed is now {at}." for at in moved]
         if self.is_world_process_zero() and set(report.counts()) - {"kept"}:
             print(report)
+
+    def _catch_up(self, scheduler: Any, report: Report) -> None:
+        """Bring a new scheduler to the resumed step."""
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Detected call of")
+            by_metric = "metrics" in inspect.signature(scheduler.step).parameters
+            for _ in range(0 if by_metric else self.state.global_step):
+                scheduler.step()
+        text = (
+            "The saved schedule is DeepSpeed's own. That of the training arguments takes over at "
+            f"step {self.state.global_step}, with lr={self.optimizer.param_groups[0]['lr']:g}."
+        )
+        report.warnings.append(text)
+        warn(text)
 
     def _forget_best_if_edited(self, report: Report) -> None:
         entries = (report.weights or report.entries).values()
