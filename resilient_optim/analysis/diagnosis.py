@@ -122,14 +122,12 @@ def verdict(stats: dict[str, Any]) -> str:
     grave = [plural(counts[kind], kind) for kind in ("error", "warning") if counts[kind]]
     if not stats["params"]:
         return "nothing was checked, as no parameter has state"
-    if not (unknown := [COLUMNS[key] for key in COLUMNS if _reasons(stats["params"], key)]):
+    entries = [*stats["params"].values(), *stats["adapters"].values()]
+    keys = {key for entry in entries for key in entry["unknown"]}
+    if not (unknown := [name for key, name in (COLUMNS | ADAPTER_COLUMNS).items() if key in keys]):
         return ", ".join(grave) or "no problems found"
     found = ", ".join(grave) or "the other checks found nothing"
     return f"{', '.join(unknown)} could not be worked out; {found}"
-
-
-def _reasons(entries: dict[str, Any], key: str) -> Counter[str]:
-    return Counter(entry["unknown"][key] for entry in entries.values() if key in entry["unknown"])
 
 
 def gaps(stats: dict[str, Any]) -> list[str]:
@@ -141,10 +139,11 @@ def gaps(stats: dict[str, Any]) -> list[str]:
     ):
         titles: dict[tuple[str, int], list[str]] = {}
         for key, title in columns.items():
-            for reason in _reasons(entries, key).items():
+            reasons = (entry["unknown"].get(key) for entry in entries.values())
+            for reason in Counter(filter(None, reasons)).items():
                 titles.setdefault(reason, []).append(title)
         sentences += [
-            f"No {' or '.join(names)} for {count:,} of {plural(len(entries), noun)}: {reason}."
+            f"Unknown {', '.join(names)} for {count:,} of {plural(len(entries), noun)}: {reason}."
             for (reason, count), names in titles.items()
         ]
     return sentences

@@ -40,7 +40,7 @@ _TITLES = {
     "values": "Values of the state",
     "weights": "Weights",
 }
-_SHOWN, _PLACES, _WIDTH = 20, 6, 60
+_SHOWN, _PLACES, _WIDTH, _LONGEST_PATH = 20, 6, 60, 200
 _ABSENT = "(absent)"
 
 
@@ -250,7 +250,7 @@ def _places(name: str, a: Any, b: Any) -> Iterator[tuple[str, str]]:
     """Where two values differ. Long ones are taken apart, also if they are JSON in a string."""
     texts = (str(a), str(b)) if str(a) != str(b) else (repr(a), repr(b))
     inner: list[tuple[str, Any, Any]] = []
-    if max(map(len, texts)) > _WIDTH:
+    if max(map(len, texts)) > _WIDTH and len(name) < _LONGEST_PATH:
         with suppress(TypeError, ValueError, RecursionError):
             a, b = json.loads(a), json.loads(b)
         if isinstance(a, dict) and isinstance(b, dict):

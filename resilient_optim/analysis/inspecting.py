@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
-from ..schema.errors import CorruptCheckpointError
-from ..schema.snapshot import Snapshot
+from ..schema.errors import CorruptCheckpointError, UnsupportedFormatError
+from ..serialization.format.reader import Checkpoint
 from ..serialization.opening import (
     findings,
     locate,
@@ -14,6 +15,7 @@ from ..serialization.opening import (
     open_snapshot,
     passing_over_damage,
 )
+from ..serialization.runs.listing import CheckpointInfo
 from ..serialization.store import Location, StorageOptions
 from .summary import summarise
 
@@ -65,25 +67,40 @@ def inspect(
         checkpoint.snapshot if checkpoint else open_snapshot(url, storage_options, model=model)
     )
     summary = summarise(snapshot, param)
-    if checkpoint and snapshot.source != locate(url, storage_options).url:
-        checkpoint.check_sizes(shared=True)
+    store = locate(url, storage_options)
+    if snapshot.source != store.url:
+        if checkpoint:
+            checkpoint.check_sizes(shared=True)
         if run := _run(url, storage_options):
             summary["run"] = run
-    if stats or html is not None:
-        summary["stats"] = _statistics(snapshot, param)
+    if not stats and html is None:
+        return summary
+    from .reading import checked
+    from .statistics import statistics
+
+    base_sizes: dict[str, float] = {}
+    summary["stats"] = statistics(checked(snapshot), param, base_sizes)
     if html is not None:
+        from ..serialization import foreign
+        from ..serialization.runs.trainer_folders import is_foreign, list_any_run
         from .metrics import recorded_metrics
         from .page import page
 
-        current = [
-            saved
-            for saved in summary.get("run", {}).get("checkpoints", ())
-            if saved["history"] not in ("abandoned", "other")
-        ]
-        folder = checkpoint.store if checkpoint else locate(url, storage_options)
+        def measure(saved: CheckpointInfo) -> dict[str, Any]:
+            if saved.url == snapshot.source:
+                return summary["stats"]
+            if is_foreign(saved):
+                older = foreign.read(saved.store, storage_options=storage_options, model=model)
+            else:
+                older = Checkpoint(saved.store).snapshot
+            return statistics(checked(older), param, base_sizes)
+
+        listed = list_any_run(url, storage_options) if "run" in summary else []
+        current = [saved for saved in listed if saved.history not in ("abandoned", "other")]
+        folder = next((saved.store for saved in listed if saved.url == snapshot.source), store)
         summary["metrics"] = recorded_metrics(snapshot, folder, current, summary["notes"])
-        if "run" in summary:
-            summary["history"] = _history(summary, url, param, storage_options)
+        if listed:
+            summary["history"] = _history(current, measure, summary["notes"])
         target.parent().commit(target.name, page(summary).encode(), overwrite=overwrite)
         summary["page"] = target.url
     return summary
@@ -95,36 +112,17 @@ def _run(url: Location, storage_options: StorageOptions) -> dict[str, Any] | Non
     return summarise_run(url, storage_options, findings().damaged)
 
 
-def _statistics(snapshot: Snapshot, param: str | None) -> dict[str, Any]:
-    from .reading import checked
-    from .statistics import statistics
-
-    return statistics(checked(snapshot), param)
-
-
 def _history(
-    summary: dict[str, Any], url: Location, param: str | None, storage_options: StorageOptions
+    run: list[CheckpointInfo], measure: Callable[[CheckpointInfo], Any], notes: list[str]
 ) -> list[dict[str, Any]]:
-    from ..serialization.format.reader import Checkpoint
-    from ..serialization.runs.listing import list_run
-
-    run = [
-        saved
-        for saved in list_run(url, storage_options)
-        if saved.status in ("ok", "non-finite") and saved.history not in ("abandoned", "other")
-    ]
+    run = [saved for saved in run if saved.status in ("ok", "non-finite")]
     if len(run) > HISTORY:
-        summary["notes"].append(f"The plots over steps show {HISTORY} of {len(run):,} checkpoints.")
+        notes.append(f"The statistics over steps show {HISTORY} of {len(run):,} checkpoints.")
         run = [run[i * (len(run) - 1) // (HISTORY - 1)] for i in range(HISTORY)]
     history = []
     for saved in run:
         try:
-            newest = saved.url == summary["source"]
-            found = (
-                summary["stats"] if newest else _statistics(Checkpoint(saved.store).snapshot, param)
-            )
-        except (CorruptCheckpointError, FileNotFoundError) as error:  # pruned meanwhile, say
-            summary["notes"].append(f"Step {saved.step} is left out of the plots. {error}")
-        else:
-            history.append({"step": saved.step, **found})
+            history.append({"step": saved.step, **measure(saved)})
+        except (CorruptCheckpointError, UnsupportedFormatError, FileNotFoundError) as error:
+            notes.append(f"Step {saved.step} is left out of the plots. {error}")
     return history

@@ -10,18 +10,18 @@ from typing import Any
 from ..schema.records import MALFORMED
 from ..schema.snapshot import Snapshot
 from ..serialization.format.manifest import MAX_BYTES
-from ..serialization.runs.listing import METRICS
+from ..serialization.runs.listing import METRICS, CheckpointInfo
+from ..serialization.runs.trainer_folders import TRAINER_STATE
 from ..serialization.store import Store
 
-_TRAINER_STATE = "trainer_state"
 _LARGEST = 1e300
 
 
 def recorded_metrics(
-    snapshot: Snapshot, folder: Store, checkpoints: list[dict[str, Any]], notes: list[str]
+    snapshot: Snapshot, folder: Store, run: list[CheckpointInfo], notes: list[str]
 ) -> dict[str, list[tuple[int, float | None]]]:
     """Each metric's steps and values, ascending. A value that is not finite is None."""
-    records = [(saved["step"], saved["metrics"]) for saved in checkpoints]
+    records: list[tuple[Any, Any]] = [(saved.step, saved.metrics) for saved in run]
     records.append((snapshot.step, snapshot.metadata.get(METRICS)))
     try:
         records += _trainer_log(snapshot, folder)
@@ -38,11 +38,11 @@ def recorded_metrics(
 
 
 def _trainer_log(snapshot: Snapshot, folder: Store) -> Iterator[tuple[Any, Any]]:
-    text = extra.load() if (extra := snapshot.extras.get(_TRAINER_STATE)) else None
+    text = extra.load() if (extra := snapshot.extras.get("trainer_state")) else None
     if not isinstance(text, str):
         text = None
         folder = folder.parent() if folder.name == "optimizer.pt" else folder
         with suppress(FileNotFoundError):
-            text = folder.read(f"{_TRAINER_STATE}.json", MAX_BYTES)
+            text = folder.read(TRAINER_STATE, MAX_BYTES)
     for record in json.loads(text)["log_history"] if text else ():
         yield record.get("step"), record

@@ -18,6 +18,7 @@ from ..schema.slots import PLAIN, STEP, Role
 from ..schema.snapshot import ParamState, SlotState, Snapshot, TensorRef, Weight
 from ..serialization.progress import Advance, progress
 from ..tensors.refs import ComputedRef, row_chunks
+from .adapter_sizes import AdapterSizes
 from .diagnosis import diagnose
 from .summary import selects
 from .updates import ImpliedUpdate, expected_gradient, options_by_name
@@ -91,8 +92,11 @@ def _number(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def statistics(snapshot: Snapshot, param: str | None = None) -> dict[str, Any]:
-    """For each parameter with state, its statistics; and the findings that follow from them."""
+def statistics(
+    snapshot: Snapshot, param: str | None, base_sizes: dict[str, float]
+) -> dict[str, Any]:
+    """Those of each parameter with state and of each adapter, and the findings that follow."""
+    adapters = AdapterSizes(snapshot, base_sizes)
     chosen = [
         (key, name, state)
         for key, optimizer in snapshot.optimizers.items()
@@ -107,10 +111,10 @@ def statistics(snapshot: Snapshot, param: str | None = None) -> dict[str, Any]:
             state = replace(state, slots={n: _read_once(s) for n, s in state.slots.items()})
             step = ImpliedUpdate(state, snapshot.optimizers[key].facts, options[key].get(name, {}))
             found = _param(state, step, snapshot.weights.get(name), advance)
-            module = name.removesuffix(".weight").removesuffix(".bias")
+            module = adapters.module_of(name)
             found["module"] = f"{key}.{module}" if name in params else module
             params[f"{name} ({key})" if name in params else name] = found
-    return {"params": params, "adapters": {}, "findings": diagnose(params)}
+    return {"params": params, "adapters": adapters.to_json(param), "findings": diagnose(params)}
 
 
 def _read_once(held: SlotState) -> SlotState:

@@ -13,6 +13,7 @@ import transformers
 import resilient_optim as ro
 from resilient_optim.analysis.blocks import MOST_BLOCKS, MOST_KINDS, grid
 from resilient_optim.analysis.plots import Point, line_plot
+from tests.adapters import kinds
 from tests.cli.helpers import TRAINER, roptim, tensors
 from tests.support import shake
 
@@ -99,8 +100,40 @@ def test_a_trainers_log_is_drawn_or_said_to_be_unreadable(tmp_path):
     state.write_text(json.dumps(json.loads(state.read_text()) | {"log_history": log}))
     for location in (state.parent, state.parent / "optimizer.pt"):
         assert "at step 2: 1<" in figure(page_of(location, tmp_path)[1], "loss")
+    shutil.copytree(state.parent, tmp_path / "output" / "checkpoint-4")
+    shutil.copytree(state.parent, tmp_path / "output" / "checkpoint-8")
+    summary, page = page_of(tmp_path / "output", tmp_path)
+    assert [saved["step"] for saved in summary["history"]] == [4, 8] and "at step 2: 1<" in page
     state.write_text(json.dumps({"log_history": [1]}))
     assert "log cannot be read" in page_of(state.parent, tmp_path)[1]
+
+
+@pytest.mark.parametrize("kind", ["lora", "rslora", "dora", "experts", "tokens", "copy", "lokr"])
+def test_an_adapters_change_is_what_peft_merges(tmp_path, kind):
+    ro.save(tmp_path / "a", kinds.trained(model := kinds.PEFT[kind]()), model)
+    summary, page = page_of(tmp_path / "a", tmp_path)
+    before, after = kinds.base().state_dict(), model.merge_and_unload().state_dict()
+    changes = {name: after[name] - base for name, base in before.items()}
+    found = summary["stats"]["adapters"]
+    assert found.keys() == {name for name, change in changes.items() if change.any()}
+    for name, adapter in found.items():
+        rms, ratio = (
+            changes[name].square().mean().sqrt(),
+            changes[name].norm() / before[name].norm(),
+        )
+        assert adapter["change_rms"] == pytest.approx(float(rms), rel=1e-4)
+        assert adapter["change_to_weight"] == pytest.approx(float(ratio), rel=1e-4)
+    assert f'wide.weight: {found["wide.weight"]["change_to_weight"]:.3g}"' in page
+    assert "wide" in {param["module"] for param in summary["stats"]["params"].values()}
+
+
+def test_an_adapter_without_its_base_or_its_values_says_so(tmp_path):
+    optimizer = kinds.trained(model := kinds.lora())
+    trained = {name for name, param in model.named_parameters() if param.requires_grad}
+    for weights, said in ((trained, "base weight is not saved"), (False, "without its values")):
+        ro.save(tmp_path / "a", optimizer, model, weights=weights, overwrite=True)
+        printed = roptim("inspect", tmp_path / "a", "--stats").stdout
+        assert re.search(f"change/weight for 4 of 4 adapters: .*{said}", printed)
 
 
 def test_a_long_line_keeps_its_spike_and_any_values_can_be_drawn():
