@@ -75,7 +75,7 @@ class Shard:
     ranks: RankGroup | None = None
     """The ranks that hold the other rows."""
     offset = 0
-    """The number of elements in the shards before this one."""
+    """Where its elements' indices begin, for their rounding noise: after the shards before it."""
 
     def cut(self, whole: Tensor, axis: int = 0) -> Tensor:
         """This rank's part of something whose first axis is that axis of the parameter."""
@@ -113,10 +113,12 @@ class TileShard(Shard):
 
     def __init__(self, param: Any, grid: Grid) -> None:
         self.param, self.tile, self.length = param, grid.own, len(param)
-        shape = grids.shape_of(self.tile)
-        for axis, (span, spans) in enumerate(zip(self.tile, grid.spans, strict=True)):
-            before = sum(map(grids.length, spans[: spans.index(span)]))
-            self.offset += math.prod(shape[:axis]) * before * math.prod(param.shape[axis + 1 :])
+        starts, shape = (span[0].start if span else 0 for span in self.tile), param.shape
+        here = grids.shape_of(self.tile)
+        self.offset = sum(
+            math.prod(here[:axis]) * start * math.prod(shape[axis + 1 :])
+            for axis, start in enumerate(starts)
+        )
 
     def cut(self, whole: Tensor, axis: int = 0) -> Tensor:
         return grids.cut(whole, self.tile[axis : axis + 1])

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 
 from ..schema.errors import InvalidArgumentError
 
@@ -20,7 +22,6 @@ _FSDP1 = (
 )
 _MARKS = {
     "ds_id": ("is partitioned by DeepSpeed's ZeRO-3, which keeps its values and state", _DEEPSPEED),
-    "_hp_mapping": ("is stepped by DeepSpeed, in a flat copy that has its state", _DEEPSPEED),
     "_fsdp_flattened": _FSDP1,
     "_is_flat_param": _FSDP1,
 }
@@ -35,14 +36,14 @@ def refuse_flattened(tensors: Iterable[tuple[str, Tensor]]) -> None:
 
 
 def refuse_emptied(optimizer: Any) -> None:
-    """Between steps, ZeRO-3 leaves the optimizer's groups empty, and its state under no name."""
-    state = getattr(optimizer, "state", None) or ()
-    params = [
-        param for group in getattr(optimizer, "param_groups", ()) for param in group["params"]
-    ]
-    if not params and any(isinstance(key, Tensor) for key in state):
+    """ZeRO-3 empties an optimizer's groups. DeepSpeed's other modes put copies in them."""
+    groups = getattr(optimizer, "param_groups", ())
+    params = [param for group in groups for param in group["params"]]
+    comm = sys.modules.get("deepspeed.comm")
+    running = comm is not None and dist.is_initialized() and comm.is_initialized()
+    if running and groups and not any(isinstance(param, nn.Parameter) for param in params):
         raise InvalidArgumentError(
-            f"{type(optimizer).__name__} has state but no parameters, as under DeepSpeed's ZeRO-3. "
-            f"Nothing was saved or changed. {_DEEPSPEED}"
+            f"DeepSpeed has replaced the parameters in {type(optimizer).__name__} with its own "
+            f"copies or partitions of them. Nothing was saved or changed. {_DEEPSPEED}"
         )
     refuse_flattened(("A parameter", param) for param in params)

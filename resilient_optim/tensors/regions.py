@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -39,14 +40,20 @@ def is_distributed(tensor: Tensor) -> bool:
 
 def local_of(tensor: Any) -> Tensor:
     """A DTensor's local tensor. A plain tensor is returned as it is."""
-    return tensor._local_tensor if is_distributed(tensor) else tensor
+    if not is_distributed(tensor):
+        return tensor  # type: ignore[no-any-return]
+    local: Tensor = tensor._local_tensor
+    if local.shape.count(0) > 1:  # FSDP2 drops the rows of a shard that has no columns
+        with suppress(PlacementError):
+            shape = shape_of(grid_of(tensor.device_mesh, tensor.placements, tensor.shape).own)
+            return local if all(shape) else local.view(shape)
+    return local
 
 
 def checked_grid(tensor: Any) -> Grid:
     """A DTensor's grid. Raises `PlacementError` unless its local tensor is this rank's tile."""
     grid = grid_of(tensor.device_mesh, tensor.placements, tensor.shape)
-    here, due = local_of(tensor).shape, shape_of(grid.own)
-    if here != due and (here.numel() or all(due)):  # FSDP2 gives some empty shards other shapes
+    if local_of(tensor).shape != shape_of(grid.own):
         raise PlacementError(NOT_CHUNKED)
     return grid
 
@@ -87,5 +94,7 @@ def distributed_like(param: Any, local: Tensor, shape: Shape, *, by_rows: bool) 
 
     mesh, whole = param.device_mesh, torch.empty(shape, device="meta")
     placements = placements_like(param, shape) if by_rows else (Replicate(),) * mesh.ndim
+    if by_rows and shape == param.shape and not local.numel():
+        local = local.view(param._local_tensor.shape)
     spec = DTensorSpec(mesh, placements, TensorMeta(whole.shape, whole.stride(), local.dtype))
     return DTensor(local, spec, requires_grad=False)

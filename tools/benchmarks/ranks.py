@@ -22,6 +22,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import resilient_optim as ro
 from resilient_optim.checkpoint.ranks.write_plan import plan_writes
@@ -43,6 +44,7 @@ from resilient_optim.tensors.regions import Region
 from tools.benchmarks.common import race
 
 MB = 1e6
+_TILES = "Rows and columns"
 _SAVE = "0" * 26
 
 
@@ -65,10 +67,20 @@ def _rank(rank: int, size: int, how: str, folder: str) -> None:
     model: Any = LanguageModel(vocabulary=20_000, layers=4, width=512)
     if how == "FSDP2":
         fully_shard(model, mesh=init_device_mesh("cpu", (size,)))
-    else:
+    elif how == "DDP":
         model = nn.parallel.DistributedDataParallel(model)
+    else:  # every matrix is cut on both axes, as FSDP2 leaves a row-parallel layer
+        mesh = init_device_mesh("cpu", (2, size // 2))
+        model = nn.ParameterList(
+            distribute_tensor(p.detach(), mesh, [Shard(0), Shard(p.ndim - 1)])
+            for p in model.parameters()
+        )
     optimizer = torch.optim.AdamW(model.parameters())
-    model(torch.zeros(1, 9, dtype=torch.long)).backward()
+    if how == _TILES:
+        for param in model:
+            param.grad = param.detach().cos()
+    else:
+        model(torch.zeros(1, 9, dtype=torch.long)).backward()
     optimizer.step()
     with ro.CheckpointManager(f"{folder}/run", optimizer, model) as run:
         saving = _cost(lambda: (run.save(1), run.wait()), "wchar")  # type: ignore[func-returns-value]
@@ -91,8 +103,8 @@ def measure_bytes() -> None:
     print(
         "MB on the busiest rank\n| Job | Ranks | Written | Memory to save | Read | Memory to load |"
     )
-    for how in ("FSDP2", "DDP"):
-        for size in (1, 2, 4):
+    for how in ("FSDP2", "DDP", _TILES):
+        for size in (4,) if how == _TILES else (1, 2, 4):
             with tempfile.TemporaryDirectory() as folder:
                 arguments = [(rank, size, how, folder) for rank in range(size)]
                 ranks = [context.Process(target=_rank, args=each) for each in arguments]

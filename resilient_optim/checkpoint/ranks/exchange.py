@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -96,7 +96,8 @@ class RowExchange:
 
     def run(self, peers: Peers) -> None:
         """On all ranks, from the thread that trains."""
-        dist.barrier(peers.group)  # under NCCL, all ranks must take part in a group's first call
+        # Under NCCL, all ranks must take part in a group's first call.
+        _finish([dist.barrier(peers.group, async_op=True)], peers)
         for path in sorted(self._moves):  # one order on all ranks, whichever tensors each has
             _trade(self._moves.pop(path), peers)
 
@@ -122,6 +123,11 @@ def _messages(move: _Move) -> Iterator[tuple[int, Tensor, Tile]]:
         yield rank, move.tile[low:high], (rows, *tile[1:])
 
 
+def _finish(works: Iterable[Any], peers: Peers) -> None:
+    for work in works:
+        work.wait(timedelta(seconds=peers.timeout))
+
+
 def _trade(move: _Move, peers: Peers) -> None:
     operations, arrivals, device = [], [], move.grid.mesh.device_type
     for rank, leaving, place in _messages(move):
@@ -133,8 +139,7 @@ def _trade(move: _Move, peers: Peers) -> None:
             if values.numel():
                 data = _bytes(values.to(device).contiguous())
                 operations.append(dist.P2POp(call, data, rank, peers.group))
-    for work in dist.batch_isend_irecv(operations) if operations else ():
-        work.wait(timedelta(seconds=peers.timeout))
+    _finish(dist.batch_isend_irecv(operations) if operations else [], peers)
     for place, values in arrivals:
         if values.numel():
             paste(move.rows, place, values)
