@@ -31,7 +31,7 @@ def adapters_of(
     """
     bases = Bases(snapshot.weights, base or {})
     if snapshot.adapters:
-        return [bases.place(each) if each.target is None else each for each in snapshot.adapters]
+        return [bases.place(e) if not (e.target or e.name) else e for e in snapshot.adapters]
     found = []
     for each in group(snapshot.weights):
         settings = config or config_of(snapshot, each) or {}
@@ -98,15 +98,19 @@ class Bases:
     """Finds the weight that an adapter is on, in a snapshot or else in a base model."""
 
     def __init__(self, own: Mapping[str, Weight], others: Mapping[str, Weight]) -> None:
-        self.own = own
-        self.known: dict[str, tuple[str | None, Shape]] = {}
+        self._own, self._others = own, others
+
+    @cached_property
+    def known(self) -> dict[str, tuple[str | None, Shape]]:
         """By plain name: the name in the snapshot, and the shape."""
-        for weights in (own, others):
+        known: dict[str, tuple[str | None, Shape]] = {}
+        for weights in (self._own, self._others):
             for name, weight in weights.items():
                 for text in (name, *weight.aliases):
                     if is_original(text) or not parse(text):
-                        here = name if weights is own else None
-                        self.known.setdefault(plain_name(text), (here, weight.dequantised.shape))
+                        here = name if weights is self._own else None
+                        known.setdefault(plain_name(text), (here, weight.dequantised.shape))
+        return known
 
     @cached_property
     def _flat(self) -> dict[str, list[str]]:
@@ -141,6 +145,8 @@ def _configured(
         return each
     path = plain_name(f"{each.module.rpartition(PREFIX)[2]}.")[:-1]
     each = bases.place(each)
+    if each.kind == "other":
+        return each
     if each.kind == "tokens":
         indices = config.get("trainable_token_indices") or config.get("token_indices") or ()
         if isinstance(indices, Mapping):  # a tied head has those of its embedding

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache
 
 import torch
@@ -37,6 +38,10 @@ def why_unknown(each: AdaptedWeight, values: Values) -> str | None:
 def needs_base(each: AdaptedWeight) -> bool:
     """Whether its change depends on the weight's values."""
     return each.kind in ("tokens", "copy") or "magnitude" in each.tensors
+
+
+def without_magnitude(each: AdaptedWeight) -> AdaptedWeight:
+    return replace(each, tensors={r: n for r, n in each.tensors.items() if r != "magnitude"})
 
 
 def delta(each: AdaptedWeight, values: Values, base: TensorRef | None = None) -> TensorRef:
@@ -178,14 +183,6 @@ def _multiplied(each: AdaptedWeight, held: Mapping[str, Tensor], at: Tensor | No
     def some(tensor: Tensor, at: Tensor | None = at) -> Tensor:
         return tensor if at is None else tensor[at]
 
-    def factors(index: int) -> tuple[Tensor, Tensor]:
-        left, right, core = FACTORS[index]
-        a, b = held[left].flatten(1), held[right].flatten(1)
-        if core in held:
-            a = a if core == "mid" else a.T
-            b = torch.einsum("ij...,jk->ik...", held[core], b).flatten(1)
-        return (b.T, a.T) if each.transposed else (a, b)
-
     if each.kind == "bias":
         return some(held["up"])
     if each.experts:
@@ -193,11 +190,30 @@ def _multiplied(each: AdaptedWeight, held: Mapping[str, Tensor], at: Tensor | No
         product = up @ some(held["down"].unflatten(0, (each.experts, -1)))
         return product.mT if each.transposed else product
     if each.kind == "lokr":
-        w1, w2 = (
-            held[w].flatten(1) if w in held else torch.matmul(*factors(index))
-            for index, w in ((1, "w1"), (2, "w2"))
-        )
+        w1, w2 = (_side(held, role) for role in ("w1", "w2"))
         at = torch.arange(len(w1) * len(w2), device=w1.device) if at is None else at
         return (w1[at // len(w2), :, None] * w2[at % len(w2), None, :]).flatten(1)
-    products = [some(a) @ b for a, b in map(factors, (0,) if each.kind == "lora" else (1, 2))]
-    return products[0] if each.kind == "lora" else products[0] * products[1]
+    if each.kind == "loha":
+        (a, b), (c, d) = (_factors(held, roles) for roles in FACTORS[1:])
+        return (some(a) @ b) * (some(c) @ d)
+    up, down = _factors(held, FACTORS[0])
+    return some(down.T) @ up.T if each.transposed else some(up) @ down
+
+
+def _factors(held: Mapping[str, Tensor], roles: tuple[str, str, str]) -> tuple[Tensor, Tensor]:
+    """As two matrices."""
+    left, right, core = roles
+    a, b = held[left].flatten(1), held[right].flatten(1)
+    if core not in held:
+        return a, b
+    return a if core == "mid" else a.T, torch.einsum("ij...,jk->ik...", held[core], b).flatten(1)
+
+
+def _side(held: Mapping[str, Tensor], role: str) -> Tensor:
+    roles = FACTORS[1 if role == "w1" else 2]
+    return held[role].flatten(1) if role in held else torch.matmul(*_factors(held, roles))
+
+
+def kronecker_side(each: AdaptedWeight, values: Values, role: str) -> Tensor:
+    """A LoKr's `"w1"` or `"w2"` as one matrix, though it may be kept as factors."""
+    return _side({r: _read(values[n]) for r, n in each.tensors.items() if r != "alpha"}, role)

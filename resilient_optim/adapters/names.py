@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 PREFIX = "base_model.model."
 """What a `PeftModel` puts before the names of the model inside it."""
@@ -32,6 +32,7 @@ MEMBERS = (
 """In the order in which PEFT's layer has them."""
 KOHYA_MEMBERS = ("lora_down", "lora_mid", "lora_up")
 
+_PARAMETER_PREFIXES = {"LOHA": ("hada_",), "ADALORA": ("lora_",), "VERA": ("vera_lambda_",)}
 _TENSOR = re.compile(
     rf"(?:(.*)\.)?({'|'.join(ROLES)})(?:\.(?!(?:weight|bias)$)([^.]+))?(\.weight|\.bias)?"
 )
@@ -87,6 +88,32 @@ def file_key(name: str) -> str:
     return f"{parts.module}.{parts.word}{leaf}".lstrip(".")
 
 
+def toolkit_key(name: str) -> str:
+    """For newer models, AI Toolkit saves `a$$b.lora_down.weight` as `a.b.lora_A.weight`."""
+    name = name.replace(".lora_down.", ".lora_A.").replace(".lora_up.", ".lora_B.")
+    return name.replace("$$", ".")
+
+
 def plain_name(name: str) -> str:
     """The name in the model without adapters. A trained copy and its original have the same."""
     return unwrapped(file_key(name)).replace(_ORIGINAL, ".")
+
+
+def live_name(key: str, config: dict[str, Any], adapter: str) -> str:
+    """The name in the model of a key in PEFT's file."""
+    if key == "prompt_embeddings" and config.get("peft_type") == "PROMPT_TUNING":
+        return f"prompt_encoder.{adapter}.embedding.weight"
+    words = key.split(".")
+    if adapter in words:
+        return key
+    kind = str(config.get("peft_type"))
+    own = (*_PARAMETER_PREFIXES.get(kind, (f"{kind.lower()}_",)), "trainable_tokens_delta")
+    for index, word in enumerate(words):
+        if word.startswith(own):
+            rest = words[index + 1 :] or (["weight"] if word == "lora_magnitude_vector" else [])
+            return ".".join([*words[: index + 1], adapter, *rest])
+    for end in range(1, len(words)):
+        module = ".".join(words[:end])
+        if module.endswith(tuple(config.get("modules_to_save") or ())):
+            return ".".join([module, "modules_to_save", adapter, *words[end:]])
+    return key

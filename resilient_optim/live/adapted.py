@@ -25,8 +25,8 @@ _PLAIN_VARIANTS = ("Dora", "MiCA", "Velora")
 def live_adapters(model: LiveModel, weights: Mapping[str, Weight]) -> list[AdaptedWeight]:
     found = [each for each in group(weights) if each.module in model.modules]
     found += _unknown(model, {each.module for each in found})
-    bases = Bases(weights, {}) if found else None
-    return [_described(each, model, weights, bases) for each in found if bases]
+    bases = Bases(weights, {})
+    return [_described(each, model, weights, bases) for each in found]
 
 
 def live_configs(model: LiveModel) -> dict[str, dict[str, Any]]:

@@ -244,6 +244,7 @@ class Averages:
 
     def _routed(self, name: str, saved: list[Tensor], live: Tensor) -> Tensor:
         route = self.routes[name]
+        saved = saved if route.factor == 1 else [each * route.factor for each in saved]
         if route.is_identity:
             return saved[0].to(live.dtype)
         pieces = [

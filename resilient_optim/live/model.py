@@ -14,7 +14,7 @@ from ..schema.errors import InvalidArgumentError
 from ..schema.slots import Shape
 from ..schema.snapshot import TensorRef, Weight
 from ..tensors.portable import storable_ref
-from ..tensors.refs import MemoryRef, dtype_name
+from ..tensors.refs import ComputedRef, MemoryRef, dtype_name
 from ..tensors.regions import is_distributed
 
 Model = nn.Module | Mapping[str, nn.Module]
@@ -34,34 +34,28 @@ class _Dequantised(TensorRef):
             return MemoryRef(self._tensor.dequantize()).read(rows)
 
 
-class _Unpacked(TensorRef):
+def _unpacked(tensor: Any, holder: nn.Module | None) -> Weight | None:
     """The values of a weight that bitsandbytes has quantised."""
-
-    borrowed = True
-    dtype = "float32"
-
-    def __init__(self, tensor: Any) -> None:
-        self._tensor, self._state = tensor, getattr(tensor, "quant_state", None)
-        self.shape = tuple((tensor if self._state is None else self._state).shape)
-
-    def read(self, rows: range | None = None) -> Tensor:
-        codes = self._tensor.data
-        if self._state is None:
-            values = codes * (self._tensor.SCB[:, None] / 127)
-        else:
-            values = sys.modules["bitsandbytes"].functional.dequantize_4bit(codes, self._state)
-        return MemoryRef(values.float()).read(rows)
-
-
-def _unpacked(tensor: Tensor) -> Weight | None:
     if not type(tensor).__module__.startswith("bitsandbytes") or tensor.is_meta:
         return None
-    if getattr(tensor, "quant_state", None) is None and tensor.dtype != torch.int8:
+    state = getattr(tensor, "quant_state", None)
+    if state is None and tensor.dtype != torch.int8:
         return None
-    values = _Unpacked(tensor)
     # Once an 8-bit layer has run, its scales are no longer on its weight.
-    readable = getattr(tensor, "SCB", True) is not None
-    return Weight(values.shape, values.dtype, frozen=True, live=values if readable else None)
+    scales = getattr(getattr(holder, "state", None), "SCB", None)
+    scales = getattr(tensor, "SCB", None) if scales is None else scales
+
+    def compute(rows: range | None) -> Tensor:
+        if state is None:
+            values = tensor.data * (scales[:, None] / 127)
+        else:
+            values = sys.modules["bitsandbytes"].functional.dequantize_4bit(tensor.data, state)
+        return MemoryRef(values.float()).read(rows)
+
+    values = ComputedRef(tuple((tensor if state is None else state).shape), "float32", compute)
+    values.borrowed = True  # so that it is read whole, and not unpacked anew for each chunk
+    known = state is not None or scales is not None
+    return Weight(values.shape, values.dtype, frozen=True, live=values if known else None)
 
 
 def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:
@@ -90,7 +84,9 @@ def shape_of(name: str, tensor: Tensor) -> Shape:
     return tuple(tensor.shape)
 
 
-def describe_weight(name: str, tensor: Tensor, *, values: bool, **more: Any) -> Weight:
+def describe_weight(
+    name: str, tensor: Tensor, *, values: bool, holder: nn.Module | None = None, **more: Any
+) -> Weight:
     shape = shape_of(name, tensor)
     inner = inner_tensors(tensor)
     live: TensorRef | None = None
@@ -99,7 +95,7 @@ def describe_weight(name: str, tensor: Tensor, *, values: bool, **more: Any) -> 
     }
     if not (tensor.is_meta or tensor.is_sparse):
         live = (parts.get("") or MemoryRef(tensor, name)) if "" in inner else _Dequantised(tensor)
-    unpacked = _unpacked(tensor)
+    unpacked = _unpacked(tensor, holder)
     more |= {"unpacked": unpacked, "quantised": unpacked is not None or "" not in inner}
     return Weight(shape, dtype_name(tensor.dtype), parts, live=live, **more)
 
@@ -190,6 +186,7 @@ class LiveModel:
                 name,
                 tensor,
                 values=values,
+                holder=self._holder(name),
                 aliases=tuple(self.names[id(tensor)][1:]),
                 buffer=name in self.buffers,
                 frozen=not tensor.requires_grad,

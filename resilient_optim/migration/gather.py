@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..schema.slots import Shape
 from ..schema.snapshot import TensorRef
-from ..tensors.refs import ComputedRef, padded, torch_dtype
+from ..tensors.refs import ComputedRef, MemoryRef, padded, torch_dtype
 from .matching.indices import IndexMap, take_rows
 
 Source = tuple[TensorRef, Sequence[IndexMap]]
@@ -38,6 +38,19 @@ def gather(
         return result
 
     return ComputedRef(shape, dtype, compute)
+
+
+def zeros(shape: Shape, dtype: str) -> TensorRef:
+    return MemoryRef(torch.zeros((), dtype=torch_dtype(dtype), device="cpu").expand(shape))
+
+
+def times(ref: TensorRef, factor: float, dtype: str | None = None) -> TensorRef:
+    """Multiplied in fp32 or wider, and then rounded to `dtype`, or to its own."""
+    kind = torch_dtype(dtype or ref.dtype)
+    wide = torch.promote_types(kind, torch.float32)
+    return ComputedRef(
+        ref.shape, dtype or ref.dtype, lambda rows: (ref.read(rows).to(wide) * factor).to(kind)
+    )
 
 
 def _scatter(result: Tensor, ref: TensorRef, maps: Sequence[IndexMap], span: range) -> None:

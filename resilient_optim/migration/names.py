@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 
-from ..adapters.names import file_key, unwrapped
+from ..adapters.names import file_key, plain_name, unwrapped
 from ..schema.text import split_indices
 
 WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
@@ -28,6 +28,11 @@ def without_wrappers(name: str) -> str:
 def without_adapter_name(name: str) -> str:
     """Also remove the adapter's name, as PEFT does when it saves."""
     return file_key(without_wrappers(name))
+
+
+def in_base(name: str) -> str:
+    """The name in the model without wrappers and without adapters."""
+    return without_wrappers(plain_name(name))
 
 
 def module_of(name: str) -> str:

@@ -12,8 +12,10 @@ from ..schema.facts import UNDECLARED, Facts
 from ..schema.plain import simplify
 from ..schema.slots import ResolvedSlot, Shape
 from ..schema.snapshot import Group, OptimizerState, ParamState, Snapshot, Weight
+from .adapting.edits import AdapterEdits
 from .changes import find_changes
 from .conversion import convert_param, why_not
+from .gather import zeros
 from .groups import (
     PROGRESS,
     GroupPlan,
@@ -29,7 +31,7 @@ from .matching.links import Matching
 from .matching.router import Router
 from .matching.routes import Route
 from .moments import with_clamped_momentum
-from .remap import redeclare, remap
+from .remap import for_scaled_weight, redeclare, remap
 from .report import Entry, Report
 from .report_builder import ReportBuilder, amended
 from .rules import Rules
@@ -90,7 +92,8 @@ class Planning:
         self.saved, self.target, self.matching, self.policy = saved, target, matching, policy
         router = Router(matching, rules)
         self.routes, self.reset = router.routes(), router.reset
-        self._ruled = router.ruled.keys()
+        self.edits = AdapterEdits(matching, self.routes, router.ruled)
+        self._ruled = router.ruled.keys() | self.edits.told
         self.changes = find_changes(saved, matching, self.routes)
         self.replaced: set[str] = set()
         """The tensors that keep values of their own, to which the saved state does not belong."""
@@ -287,7 +290,7 @@ class OptimizerPlanner:
     ) -> tuple[Entry, ParamState]:
         assert live.shape is not None
         entry = self.builder.entry(name)
-        states, lossy = [], self.converting
+        states, lossy = [], self.converting or route.factor != 1
         for source in route.link.sources:
             state, weight = self.saved.params[source], self.planner.matching.saved[source]
             for slot_name, held in state.slots.items():
@@ -296,6 +299,11 @@ class OptimizerPlanner:
             if (expanded := with_clamped_momentum(state)) is not state:
                 state, lossy = expanded, True
                 entry = amended(entry, "expanded from a lossy format")
+            if route.factor != 1:
+                state, unknown = for_scaled_weight(state, route.factor)
+                text = f"{listed(unknown)} cannot be rescaled along with an adapter's weights."
+                if unknown and text not in self.report.warnings:
+                    self.report.warnings.append(text)
             if self.converting:
                 if options is None or self.declare is None:
                     self.builder.losses.add([source], "reset")
@@ -308,9 +316,9 @@ class OptimizerPlanner:
             declared = self.declare(name, options, states[0], live.shape)
         else:
             declared = redeclare(states[0], live.shape)
-        remapped = remap(
-            route, states, declared, live.shape, self.planner.matching.live[name].values
-        )
+        own = self.planner.matching.live[name].values
+        own = zeros(live.shape, live.dtype) if route.zeroed else own
+        remapped = remap(route, states, declared, live.shape, own)
         if remapped.lost:
             self.builder.losses.add(route.link.sources, "reset")
             self.builder.differs(name, "cannot keep all its state: " + ", ".join(remapped.lost))

@@ -7,11 +7,14 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from ..adapters.finding import adapters_of
 from ..schema.errors import InvalidArgumentError, MismatchError
 from ..schema.snapshot import Snapshot
 from ..schema.text import first_few, plural
+from .adapting.bases import restated
+from .adapting.pairs import name_by_targets
 from .changes import Changes
 from .groups import (
     PROGRESS,
@@ -41,6 +44,8 @@ class Plan:
     report: Report
     differing: list[str]
     """The saved names of the trained weights that the model does not hold."""
+    requantised: set[str] = field(default_factory=set)
+    """The model's weights that are a saved one in another quantisation."""
 
 
 def make_plan(
@@ -60,6 +65,7 @@ def make_plan(
         )
     paired = pair_optimizers(saved, target.snapshot)
     saved = align_positions(saved, target.snapshot, paired)
+    saved, requantised = restated(saved, target.snapshot)
     matching = start_matching(saved, target.snapshot)
     matching.suspects, own = suspects, matching.live
     matching.live = {**target.whole_model, **own}
@@ -71,14 +77,21 @@ def make_plan(
     planner.builder.differences += problems
     if target.whole_model:
         paired = planner.keep_to(own, paired)
-    return planner.run(paired, weights=weights, strict=migrate is False)
+    plan = planner.run(paired, weights=weights, strict=migrate is False)
+    return replace(plan, requantised=requantised)
 
 
 def start_matching(saved: Snapshot, live: Snapshot) -> Matching:
     states = [optimizer.params for optimizer in saved.optimizers.values()]
     trained = frozenset(name for params in states for name in params if params[name].slots)
     targets = tensors_of(live)
-    return Matching(tensors_of(saved, targets), targets, trained)
+    sources = tensors_of(saved, targets)
+    olds = saved.adapters or adapters_of(Snapshot({}, weights=sources))
+    matching = Matching(
+        sources, targets, trained, olds, adapters_of(replace(live, weights=targets))
+    )
+    name_by_targets(matching)
+    return matching
 
 
 class Planner(Planning):
@@ -116,6 +129,8 @@ class Planner(Planning):
                 "correspond with migrate=Rules(rename=...).",
             )
         self.builder.weights = bool(weights)
+        self.edits.plan(self.builder)
+        self.changes = self.edits.without_explained(self.changes)
         kept = self._keep_changes(weights)
         optimizers, groups = {}, {}
         joined, origins = redistributed(self.saved, self.target.snapshot, paired, self.sources)
@@ -145,13 +160,23 @@ class Planner(Planning):
         loaded = {}
         if weights:
             live_side = self.target.snapshot
-            loaded = plan_weights(self.saved, live_side, self.builder, self.report, kept)
+            loaded = plan_weights(
+                self.saved, live_side, self.builder, self.report, kept, self.edits
+            )
         self._refuse(self.builder.differences if strict else [])
+        self.edits.finish(loaded, self.report)
         report_overwritten(self.changes, loaded, self.report)
         self.report.warnings += self._assumptions + self._untrained()
         self.builder.losses.add_pruned(self.matching, self.routes, self._ruled, bool(weights))
         self.builder.losses.tell(self.report)
-        snapshot = replace(self.saved, optimizers=optimizers, weights=loaded)
+        snapshot = replace(
+            self.saved,
+            optimizers=optimizers,
+            weights=loaded,
+            adapters=self.matching.live_adapters,
+            adapter_configs=self.target.snapshot.adapter_configs,
+            models=self.target.snapshot.models,
+        )
         sources = (self.routes[name].link.source for names in self.changes for name in names)
         differing = [source for source in sources if source in self.matching.trained]
         return Plan(snapshot, groups, paired, self.routes, self.report, differing)

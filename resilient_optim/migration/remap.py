@@ -25,7 +25,7 @@ from ..schema.slots import (
 )
 from ..schema.snapshot import ParamState, SlotState, TensorRef
 from ..tensors.refs import ComputedRef, MemoryRef, padded, row_chunks, torch_dtype
-from .gather import Source, gather
+from .gather import Source, gather, times
 from .matching.indices import NEW, IndexMap, simplified
 from .matching.routes import Route, SourceMap, transposed
 
@@ -345,3 +345,20 @@ def without_births(state: ParamState) -> ParamState:
 
     kept = {n: rescaled(s) for n, s in state.slots.items() if s.slot.role is not Role.BIRTH}
     return replace(state, slots=kept)
+
+
+def for_scaled_weight(state: ParamState, factor: float) -> tuple[ParamState, list[str]]:
+    """The state of a weight times `factor`, whose gradient is divided by it; and the slots that
+    are left as they are because nothing is known of them.
+    """
+    slots, unknown = dict(state.slots), []
+    for name, held in state.slots.items():
+        slot = held.slot
+        change = factor if slot.role is Role.WEIGHTS else factor**-slot.power
+        if slot.storage == PLAIN and isinstance(held.value, float):
+            slots[name] = replace(held, value=held.value * change)
+        elif slot.storage != PLAIN and change != 1:
+            slots[name] = encoded(slot, times(decoded(held), change))
+        elif change != 1 or (_is_unknown(slot) and "float" in slot.storage.dtype):
+            unknown.append(name)
+    return replace(state, slots=slots), unknown

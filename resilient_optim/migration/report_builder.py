@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from ..adapters.names import PREFIX, is_original
 from .losses import Losses
 from .matching.assumptions import REMARKS
 from .matching.by_rules import closest
@@ -37,6 +38,8 @@ class ReportBuilder:
         self.losses = Losses()
         self.weights = False
         """Whether the saved weights are asked for."""
+        self.absorbed = dict.fromkeys(filter(is_original, matching.unnamed), "its copy continues")
+        """The saved tensors that the model needs no more, and why."""
         self._explained: set[str] = set()
         self._tied = {alias for weight in matching.live.values() for alias in weight.aliases}
 
@@ -68,7 +71,7 @@ class ReportBuilder:
             if link.basis != "hook":
                 self.differs(name, f"continues the saved {link.source} ({words[0]})")
         else:
-            adapted = ("base_model.model." in name) != ("base_model.model." in link.source)
+            adapted = (PREFIX in name) != (PREFIX in link.source)
             action = "renamed" if adapted else "kept"
         words += route.remarks + (
             [REMARKS[route.assumption]] if route.assumption in REMARKS else []
@@ -92,6 +95,11 @@ class ReportBuilder:
         label = f"{source} (saved)" if source in self.matching.live else source
         self.differs(label, f"was saved, but is {detail}")
         ruled = source in self.matching.dropped
-        if source in self.matching.trained or (self.weights and self.matching.saved[source].parts):
+        if source in self.absorbed:
+            detail = self.absorbed[source]
+            self.losses.add([source] if source in self.matching.trained else [], None)
+        elif source in self.matching.trained or (
+            self.weights and self.matching.saved[source].parts
+        ):
             self.losses.add([source], None if ruled else "dropped")
         return label, Entry("dropped", source, "by rule" if ruled else detail)

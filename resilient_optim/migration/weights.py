@@ -10,8 +10,9 @@ from ..containers.coding import cast
 from ..schema.errors import MismatchError
 from ..schema.snapshot import Snapshot, TensorRef, Weight
 from ..schema.text import plural
+from .adapting.edits import AdapterEdits
 from .changes import Changes
-from .gather import gather
+from .gather import gather, times
 from .losses import listed
 from .matching.comparison import has_moved_slices, is_comparable
 from .matching.fingerprint import has_values_of
@@ -25,10 +26,16 @@ KEEP_CHANGED: Literal["keep_changed"] = "keep_changed"
 
 
 def plan_weights(
-    saved: Snapshot, live: Snapshot, builder: ReportBuilder, report: Report, kept: Collection[str]
+    saved: Snapshot,
+    live: Snapshot,
+    builder: ReportBuilder,
+    report: Report,
+    kept: Collection[str],
+    edits: AdapterEdits,
 ) -> dict[str, Weight]:
     """The weights that get saved values. New entries in them keep the model's own."""
     loaded, unsaved = {}, []
+    adapted = saved.adapters or saved.adapter_configs or live.adapter_configs
     for name, weight in live.weights.items():
         entry, route = builder.entry(name), builder.routes.get(name)
         sources = (
@@ -36,7 +43,12 @@ def plan_weights(
             if route
             else []
         )
-        if route and name in kept:
+        if values := edits.values.get(name):
+            sources = [Weight(values.shape, weight.dtype, {"": values})]
+            entry = amended(entry, "with its adapter merged") if name in edits.merged else entry
+        if name in edits.kept:
+            entry = amended(entry, edits.kept[name])
+        elif route and name in kept:
             entry = replace(amended(entry, "changed, and keeps its own values"), action="fresh")
             builder.losses.add(route.link.sources, None)
         elif route and sources and all(source.parts for source in sources):
@@ -45,9 +57,9 @@ def plan_weights(
             if sources[0].dtype != weight.dtype:
                 entry = amended(entry, f"{sources[0].dtype} to {weight.dtype}")
                 entry = replace(entry, action="converted") if entry.action == "kept" else entry
-        elif route and route.is_identity and has_values_of(weight, sources[0]):
+        elif route and route.is_identity and _is_same(weight, sources[0]):
             entry = amended(entry, "not saved, but the same by its fingerprint")
-        elif route and route.is_identity and _is_unrecorded_base(name, sources[0]):
+        elif route and route.is_identity and adapted and _is_unrecorded(sources[0]):
             entry = amended(entry, "an adapter is saved without its base")
         elif route:
             unsaved.append(name)
@@ -70,9 +82,17 @@ def find_suspects(
     """The saved tensors whose values, now that they are `read`, show moves that a sample missed."""
     suspects = set()
     for name, weight in read.items():
-        route, old, new = routes[name], weight.parts.get(""), live[name].values
-        alike = route.sampled and route.likeness and route.likeness.is_found
-        if alike and old and new and is_comparable(old, new) and len(new.shape) > 1:
+        route, old, new = routes.get(name), weight.parts.get(""), live[name].values
+        alike = route and route.sampled and route.likeness and route.likeness.is_found
+        if (
+            route
+            and route.factor == 1
+            and alike
+            and old
+            and new
+            and is_comparable(old, new)
+            and len(new.shape) > 1
+        ):
             eps = resolution(old.dtype, new.dtype)
             if has_moved_slices(old.read(), new.read(), eps):
                 suspects.add(route.link.source)
@@ -105,9 +125,14 @@ def report_overwritten(changes: Changes, loaded: Collection[str], report: Report
         )
 
 
-def _is_unrecorded_base(name: str, saved: Weight) -> bool:
-    """Whether this is PEFT's frozen base, of which its own files record no fingerprint."""
-    return "base_model.model." in name and saved.frozen and not saved.fingerprint
+def _is_same(live: Weight, saved: Weight) -> bool:
+    """Either may have been cast to a narrower type."""
+    return has_values_of(live, saved) or (saved.frozen and has_values_of(saved, live))
+
+
+def _is_unrecorded(base: Weight) -> bool:
+    """PEFT's own files have no fingerprints of the base."""
+    return base.frozen and not base.fingerprint
 
 
 def _parts(name: str, route: Route, sources: list[Weight], live: Weight) -> dict[str, TensorRef]:
@@ -116,7 +141,7 @@ def _parts(name: str, route: Route, sources: list[Weight], live: Weight) -> dict
             f"{name} changed, and the model's files do not hold its values under that name.",
             advice="Nothing was changed. Pass the live model instead of its files.",
         )
-    if any(set(weight.parts) - {""} for weight in (live, *sources)):
+    if any(weight.quantised or set(weight.parts) - {""} for weight in (live, *sources)):
         stored, wanted = (
             {part: (ref.shape, ref.dtype) for part, ref in weight.parts.items()}
             for weight in (sources[0], live)
@@ -129,10 +154,12 @@ def _parts(name: str, route: Route, sources: list[Weight], live: Weight) -> dict
             "Nothing was changed. Quantise it as it was, or pass weights=False.",
         )
     refs = [source.parts[""] for source in sources]
+    if route.factor != 1:
+        refs = [times(ref, route.factor, live.dtype) for ref in refs]
     if route.is_identity:
         return {"": cast(refs[0], live.dtype)}
     pieces = [
         (transposed(ref) if source_map.transposed else ref, source_map.maps)
         for ref, source_map in zip(refs, route.source_maps, strict=True)
     ]
-    return {"": gather(live.shape, live.dtype, pieces, live.parts[""])}
+    return {"": gather(live.shape, live.dtype, pieces, 0.0 if route.zeroed else live.parts[""])}

@@ -175,7 +175,8 @@ class Snapshot:
 
     `adapters` is empty if none were recorded; `adapters.finding.adapters_of` works without.
     `adapter_configs` has PEFT's, by the prefix of their model and the adapter's name, and `models`
-    describes each model of a known library, by its prefix. Both are JSON.
+    describes each model of a known library, by its prefix. Both are JSON. `published` gives the
+    weights of the model that another tool's adapter names as its base, if they are at hand.
     """
 
     optimizers: dict[str, OptimizerState]
@@ -190,3 +191,4 @@ class Snapshot:
     adapters: list[AdaptedWeight] = field(default_factory=list)
     adapter_configs: dict[str, dict[str, Any]] = field(default_factory=dict)
     models: dict[str, dict[str, Any]] = field(default_factory=dict)
+    published: Callable[[], dict[str, Weight]] = dict

@@ -7,7 +7,11 @@ from dataclasses import replace
 
 from torch import nn
 
+from ...adapters.names import PREFIX
+from ...live.adapted import live_adapters, live_configs
+from ...live.configs import live_models
 from ...live.model import LiveModel, Model, as_module
+from ...migration.adapting.bases import restated
 from ...migration.copies import Edit, held_in
 from ...migration.groups import assign_groups
 from ...migration.matching.fingerprint import fingerprint_of
@@ -19,7 +23,7 @@ from ...migration.report import Report
 from ...migration.rules import Rules
 from ...migration.weights import KEEP_CHANGED
 from ...schema.errors import NamingError
-from ...schema.snapshot import Group, ParamState, Snapshot, Weight
+from ...schema.snapshot import Group, OptimizerState, ParamState, Snapshot
 from ...schema.text import split_indices
 from ...serialization.opening import open_snapshot, passing_over_damage
 from ...serialization.rules_file import as_policy
@@ -57,15 +61,16 @@ def migrate(
             saved.metadata.get("unnamed")
             or f"{saved.source} was saved without parameter names, so it cannot follow an edit."
         )
-    weights = _weights_of(model, saved, storage_options)
-    matching = start_matching(saved, Snapshot({}, weights=weights))
+    edited = _edited(model, saved, storage_options)
+    with_values = any(weight.parts for weight in saved.weights.values())
+    saved, _ = restated(saved, edited)
+    matching = start_matching(saved, edited)
     match(matching, policy)
     if not isinstance(model, nn.Module):
         _infer_roles(saved, matching)
 
     notes: list[str] = []
-    target = Target(_outline(saved, matching, notes))
-    with_values = any(weight.parts for weight in saved.weights.values())
+    target = Target(replace(edited, optimizers=_outlines(saved, matching, notes)))
     planner = Planner(saved, target, matching, policy, "current")
     which = with_values and (KEEP_CHANGED if matching.holds_weights else True)
     plan = planner.run({key: key for key in saved.optimizers}, weights=which, strict=False)
@@ -79,10 +84,12 @@ def migrate(
         if any(edit.outdates(*at) for at in held_in(extra.load()))
     ]
     if not dry_run:
-        for name, weight in weights.items():
+        fitted = planner.edits.fitted
+        for name, weight in edited.weights.items():
             bare = replace(weight, fingerprint=fingerprint_of(weight), parts={}, live=None)
             # A model that was edited from the trained one is the truth about its own weights.
-            if name not in plan.snapshot.weights or (matching.holds_weights and weight.parts):
+            is_true = matching.holds_weights and weight.parts and name not in fitted
+            if name not in plan.snapshot.weights or is_true:
                 plan.snapshot.weights[name] = weight if with_values else bare
         write_output(
             replace(plan.snapshot, metadata={}),
@@ -94,21 +101,21 @@ def migrate(
     return plan.report
 
 
-def _weights_of(
+def _edited(
     model: Location | nn.Module, saved: Snapshot, storage_options: StorageOptions
-) -> dict[str, Weight]:
+) -> Snapshot:
     if isinstance(model, nn.Module):
-        return LiveModel(model).weights(values=True)
-    from ...serialization import foreign
+        live = LiveModel(model)
+        edited = Snapshot({}, weights=live.weights(values=True), models=live_models(live))
+        edited.adapters = live_adapters(live, edited.weights)
+        return replace(edited, adapter_configs=live_configs(live))
+    from ...serialization.foreign.models.weights import read_model
 
-    weights = foreign.read_weights(model, storage_options)
-    adapter_only = all(name.startswith("base_model.") for name in weights) and not any(
-        ".base_layer." in name for name in weights
-    )
-    if adapter_only:  # a PEFT folder leaves out the frozen base model, which has not changed
-        base = {n: w for n, w in saved.weights.items() if w.frozen and n.startswith("base_model.")}
-        return base | weights
-    return weights
+    edited = read_model(model, storage_options)
+    if edited.adapter_configs:  # a PEFT folder leaves out the frozen base, which has not changed
+        base = {n: w for n, w in saved.weights.items() if w.frozen and n.startswith(PREFIX)}
+        edited.weights = base | edited.weights
+    return edited
 
 
 def _infer_roles(saved: Snapshot, matching: Matching) -> None:
@@ -129,7 +136,7 @@ def _infer_roles(saved: Snapshot, matching: Matching) -> None:
             weight.buffer = weight.frozen = True
 
 
-def _outline(saved: Snapshot, matching: Matching, notes: list[str]) -> Snapshot:
+def _outlines(saved: Snapshot, matching: Matching, notes: list[str]) -> dict[str, OptimizerState]:
     """The optimizers as they would be if they were built for the edited model."""
     weights = dict(matching.live)
     outlines = {
@@ -140,4 +147,4 @@ def _outline(saved: Snapshot, matching: Matching, notes: list[str]) -> Snapshot:
         weight = weights[name]
         outlines[key].groups[index].params.append(name)
         outlines[key].params[name] = ParamState(weight.shape, weight.dtype, frozen=weight.frozen)
-    return Snapshot(outlines, weights=weights)
+    return outlines

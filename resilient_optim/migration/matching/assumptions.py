@@ -38,23 +38,12 @@ def mark_assumptions(matching: Matching, routes: Mapping[str, Route]) -> list[st
     for assumption, text in _WARNINGS.items():
         if names := [name for name, route in routes.items() if route.assumption == assumption]:
             warnings.append(text.format(first_few(names)))
-    if any(_changes_rank(name, route) for name, route in routes.items()):
-        warnings.append(
-            "The LoRA rank changed. PEFT scales an adapter by lora_alpha / r, so change lora_alpha "
-            "in proportion, or what the adapter has learnt is scaled too."
-        )
     if unsettled := sorted(matching.ambiguous - routes.keys()):
         warnings.append(
             f"It is ambiguous which saved tensors {first_few(unsettled)} continue, so they start "
             "afresh. Rules(rename=...) settles it."
         )
     return warnings
-
-
-def _changes_rank(name: str, route: Route) -> bool:
-    return ".lora_A." in name and any(
-        source_map.maps[0] is not None for source_map in route.source_maps
-    )
 
 
 def _positions(name: str) -> Iterator[tuple[str, str]]:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ...schema.adapters import AdaptedWeight
 from ...schema.snapshot import Weight
 from .similarity import Likeness
 
@@ -42,6 +43,12 @@ class Matching:
     live: Mapping[str, Weight]
     trained: frozenset[str]
     """The saved names that have optimizer state."""
+    saved_adapters: list[AdaptedWeight] = field(default_factory=list)
+    live_adapters: list[AdaptedWeight] = field(default_factory=list)
+    named: dict[str, Link] = field(default_factory=dict)
+    """What the adapters say of their tensors, which counts as a match by name."""
+    unnamed: set[str] = field(default_factory=set)
+    """Saved tensors that the adapters show nothing to continue, unless a rule says so."""
     links: dict[str, Link] = field(default_factory=dict)
     dropped: set[str] = field(default_factory=set)
     """Saved names that a rule drops."""

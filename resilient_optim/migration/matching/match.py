@@ -11,8 +11,9 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
+from ...adapters.names import file_key, is_original, parse
 from ...schema.text import split_indices
-from ..names import stack_position, without_adapter_name, without_wrappers
+from ..names import in_base, stack_position, without_adapter_name, without_wrappers
 from ..rules import Rules
 from .by_rules import check_displaced, follow_rules, spellings
 from .by_samples import SampleMatcher
@@ -28,6 +29,7 @@ _CANDIDATES = 8
 def match(matching: Matching, rules: Rules) -> None:
     """Complete `matching.links`."""
     follow_rules(matching, rules)
+    matching.reserved |= matching.unnamed
     by_name = _match_names(matching)
     samples = SampleMatcher(matching)
     samples.link(by_name)
@@ -60,6 +62,7 @@ def _match_names(matching: Matching) -> dict[str, Link]:
         for name, text in matching.hooked.items()
         if text in saved
     }
+    found |= {name: link for name, link in matching.named.items() if link.source in saved}
     passes: list[tuple[Callable[[str], str], Basis]] = [
         (str, "name"),
         (without_wrappers, "name"),
@@ -77,15 +80,15 @@ def _match_names(matching: Matching) -> dict[str, Link]:
                 sources.sort(key=lambda source: not has_values_of(weight, matching.saved[source]))
             if sources:
                 # PEFT's files leave the adapter's name out; putting it back renames nothing.
-                restored = (
-                    without_wrappers(sources[0]) == normalise(sources[0]) and ".lora_" in name
-                )
+                parts = parse(name)
+                restored = parts and parts.role != "copy" and file_key(sources[0]) == sources[0]
                 found[name] = Link((sources[0],), "name" if restored else basis)
+    copied = any(map(is_original, matching.live.keys() - found.keys()))
+    originals = {in_base(t): name for t, name in saved.items() if copied and not parse(t)}
     for name in matching.live.keys() - found.keys():
         # PEFT keeps a frozen original beside the copy of a module that it trains.
-        original = without_wrappers(name).replace(".original_module.", ".")
-        if ".original_module." in name and original in saved:
-            found[name] = Link((saved[original],), "adapter", copy=True)
+        if is_original(name) and (original := originals.get(in_base(name))):
+            found[name] = Link((original,), "adapter", copy=True)
     targets: dict[str, list[str]] = defaultdict(list)
     for name, link in found.items():
         if not link.copy:

@@ -39,6 +39,10 @@ class Route:
     """Of the model's values to the saved ones at the mapped indices. None if not compared."""
     sampled: bool = False
     """Only a sample was compared, which can miss a few moved rows."""
+    factor: float = 1.0
+    """Multiplies the saved values, to make up for an adapter's new scale."""
+    zeroed: bool = False
+    """New entries start at zero, and not at the model's own values."""
 
     @property
     def is_identity(self) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from ...adapters.names import parse
 from ...schema.slots import Shape
 from ...schema.snapshot import Weight
 from ..rules import Sections
@@ -37,9 +38,10 @@ def fused_sections(
 ) -> Sections | str | None:
     """The sections of a weight whose name says that it is fused; `UNEQUAL` if unknown."""
     axis = old.index(max(old))
-    if "lora_A" in name:
+    role = parts.role if (parts := parse(name)) else "copy"
+    if role not in ("up", "magnitude", "copy"):  # these have an entry for each output
         return None
-    if "lora_B" in name or _RECURRENT.search(name):
+    if role == "up" or _RECURRENT.search(name):
         axis = 0
     if _RECURRENT.search(name):
         square = saved.get(_RECURRENT.sub("weight_hh", source))
@@ -48,7 +50,7 @@ def fused_sections(
     elif _ATTENTION.search(name):
         # Under grouped queries the matrix is less than three times as long as it is wide.
         matrix = saved.get(re.sub(r"bias$", "weight", source), saved[source]).shape
-        count, rest = 3, len(matrix) == 2 and "lora" not in name and max(matrix) != 3 * min(matrix)
+        count, rest = 3, len(matrix) == 2 and role == "copy" and max(matrix) != 3 * min(matrix)
     elif _MLP.search(name):
         count, rest = 2, 0
     else:

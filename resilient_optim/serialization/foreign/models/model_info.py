@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -36,7 +36,8 @@ class ModelInfo:
     gaps: list[str] = field(default_factory=list)
     """Sentences on what could not be found out, for an error message."""
     adapter_configs: dict[str, dict[str, Any]] = field(default_factory=dict)
-    """As in a `Snapshot`."""
+    published: Callable[[], dict[str, Weight]] = dict
+    """Both as in a `Snapshot`."""
 
     @property
     def parameters(self) -> dict[str, Weight]:

@@ -5,18 +5,20 @@ from __future__ import annotations
 import json
 import os
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
+from ....adapters.names import CONFIG as ADAPTER_CONFIG
 from ....migration.rules import MAX_NAME
 from ....schema.errors import ResilientOptimError, UnsupportedFormatError
-from ....schema.snapshot import Weight
+from ....schema.snapshot import Snapshot, Weight
 from ..parsing import archives, dcp
 from ..parsing.files import ForeignFile, ForeignFolder, locate, nothing_at
 from . import adapters, architectures
 from .model_info import ModelInfo, is_state_dict, joined, of_tensors
 from .ordering import Order
 
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CONFIG = "config.json"
 FILES = (
     *("adapter_model.safetensors", "adapter_model.bin"),
     *("model.safetensors", "model.safetensors.index.json"),
@@ -35,10 +37,16 @@ def read_weights(url: Any, storage_options: dict[str, Any] | None = None) -> dic
 
     Names are those of the live model, and in its order, as far as the files tell.
     """
+    return read_model(url, storage_options).weights
+
+
+def read_model(url: Any, storage_options: dict[str, Any] | None = None) -> Snapshot:
+    """As `read_weights`, with the config of an adapter."""
     info = of_location(url, storage_options)
     if not info.weights:
         raise UnsupportedFormatError(" ".join([f"{info.source} has no weights.", *info.gaps]))
-    return in_order(info)
+    configs = info.adapter_configs
+    return Snapshot({}, weights=in_order(info), source=info.source, adapter_configs=configs)
 
 
 def in_order(info: ModelInfo) -> dict[str, Weight]:
@@ -136,6 +144,7 @@ def completed(info: ModelInfo, folder: ForeignFolder) -> ModelInfo:
         if config is None:
             info.gaps.append("The config of the adapter's base model was not found.")
             return info
+        info.published = partial(_published, adapter.get("base_model_name_or_path"))
         task = str(adapter.get("task_type"))
         base = architectures.base_model(_settings(config), task, config.url)
         return adapters.over_base(info, base)
@@ -145,6 +154,13 @@ def completed(info: ModelInfo, folder: ForeignFolder) -> ModelInfo:
     if config is None or "model_type" not in (settings := _settings(config)):
         return info
     return architectures.with_config(info, settings, config.url)
+
+
+def _published(name: Any) -> dict[str, Weight]:
+    with suppress(ResilientOptimError):
+        if (config := _base_config(name)) and (info := in_folder(ForeignFolder(config.store))):
+            return architectures.with_config(info, _settings(config), config.url).weights
+    return {}
 
 
 def _if_readable(file: ForeignFile | None) -> ForeignFile | None:
