@@ -104,14 +104,13 @@ def test_wrapping_by_peft_parks_the_base_until_it_is_merged_and_trained_again(
 
 def test_a_higher_rank_under_another_adapter_name(tmp_path):
     _, _, before = trained(tmp_path, model=lora(llama()))
-    with pytest.warns(ro.ResilientOptimWarning, match="change lora_alpha in proportion"):
-        report, after = migrated(tmp_path, lora(llama(), 8, adapter_name="second"))
+    report, after = migrated(tmp_path, lora(llama(), 8, adapter_name="second"))
     assert not {"fresh", "dropped"} & set(report.counts())
     for name, slots in before.items():
         rows, columns = slots["exp_avg"].shape
-        assert_same(
-            after[name.replace("default", "second")]["exp_avg"][:rows, :columns], slots["exp_avg"]
-        )
+        # The scale is halved, so the up factor is doubled, and its gradient halved.
+        expected = slots["exp_avg"] / (2 if "lora_B" in name else 1)
+        assert_same(after[name.replace("default", "second")]["exp_avg"][:rows, :columns], expected)
 
 
 @pytest.mark.parametrize("order", [(0, 2), (0, 2, 1)])
