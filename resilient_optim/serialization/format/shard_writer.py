@@ -78,10 +78,16 @@ class Digest:
 class ShardWriter:
     """One safetensors file to write. `digests` is filled as `chunks` is consumed."""
 
-    def __init__(self, name: str, tensors: Mapping[str, TensorRef], shared: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        tensors: Mapping[str, TensorRef],
+        shared: bool = False,
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
         self.name, self.shared = name, shared
         self.tensors = dict(sorted(tensors.items(), key=lambda item: _place(item[1])))
-        entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+        entries: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
         starts, end = {}, 0
         for key, ref in self.tensors.items():
             starts[key], end = end, end + ref.nbytes

@@ -1,0 +1,111 @@
+"""Hold PEFT's config against an adapter's tensors, and complete the adapter from it."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from ....adapters.finding import adapters_of
+from ....schema.adapters import AdaptedWeight
+from ....schema.errors import UnsupportedFormatError
+from ....schema.records import MALFORMED
+from ....schema.snapshot import Weight
+from .companions import contradiction
+from .context import Context
+from .parts import ModelPart
+
+_KINDS = {"LORA": "lora", "LOHA": "loha", "LOKR": "lokr", "TRAINABLE_TOKENS": "tokens"}
+
+
+def settle(context: Context) -> dict[str, float]:
+    """Returns the scale that the config gives each module. The recorded one may differ."""
+    part, settings = context.part, context.adapter_config
+    snapshot, recorded = part.snapshot, bool(part.snapshot.adapters)
+    if settings is None and recorded:
+        return {}
+    root = part.root
+    names = {*part.originals.values(), *(n for e in part.adapters for n in e.tensors.values())}
+    # The config's patterns match names from the model's own top.
+    weights = {
+        name.removeprefix(root): replace(w, aliases=tuple(a.removeprefix(root) for a in w.aliases))
+        for name, w in snapshot.weights.items()
+        if name in names
+    }
+    alone = replace(snapshot, weights=weights, adapters=[], adapter_configs={})
+    published = {} if context.lists_base else context.published
+    base = {name: Weight(ref.shape, ref.dtype) for name, ref in published.items()}
+    back = {name.removeprefix(root): name for name in names}
+    try:
+        told = [
+            each.renamed(lambda name: back.get(name, root + name))
+            for each in adapters_of(alone, config=settings and settings.values, base=base)
+            if each.name == part.adapters[0].name
+        ]
+        part.adapters = part.adapters if recorded else told
+        checked = settings and (context.given_adapter_config or not recorded)
+        problems = list(_problems(part, told, settings.values)) if settings and checked else []
+    except (UnsupportedFormatError, re.error, *MALFORMED) as error:
+        problems = [str(error).rpartition("does not describe ")[2]]
+    if problems:
+        raise contradiction(settings, part.title, problems, recorded=recorded)
+    return {each.module: each.scale for each in told if each.scale is not None}
+
+
+def _problems(
+    part: ModelPart, told: list[AdaptedWeight], config: Mapping[str, Any]
+) -> Iterator[str]:
+    adapters, kinds = part.adapters, {each.kind for each in part.adapters}
+    if _KINDS.get(config.get("peft_type", "")) not in kinds:
+        yield f"peft_type  is {config.get('peft_type')}, and the tensors are of another kind"
+        return
+    features = {
+        "use_dora": any("magnitude" in each.tensors for each in adapters),
+        "lora_bias": "bias" in kinds,
+        "trainable_token_indices": "tokens" in kinds and len(kinds - {"copy"}) > 1,
+    }
+    for key, held in features.items():
+        if bool(config.get(key)) != held:
+            yield f"{key}  is {config.get(key)}, and there are {'' if held else 'no '}such tensors"
+    scales = {(each.module, each.kind): each for each in told}
+    for each in adapters:
+        path, said = part.local(f"{each.module}.")[:-1], scales.get((each.module, each.kind), each)
+        if each.kind == "copy":
+            if not path.endswith(tuple(config.get("modules_to_save") or ())):
+                yield f"{path}  was trained whole, and is not in modules_to_save"
+        elif each.kind == "tokens":
+            if said.indices and said.indices != each.indices:
+                yield f"{path}  trained other tokens than the config lists"
+        elif not _is_targeted(path, config, any_linear=True):
+            yield f"{path}  has an adapter, and is not among the config's targets"
+        elif each.scale is not None and not math.isclose(each.scale, said.scale or 0):
+            yield f"{path}  was trained at the scale {each.scale:g}, not at {said.scale or 0:g}"
+    adapted = {part.local(f"{each.module}.")[:-1] for each in adapters}
+    inside = tuple(f"{path}." for path in adapted)
+    for path in dict.fromkeys(name.rpartition(".")[0] for name in part.originals):
+        if not f"{path}.".startswith(inside) and _is_targeted(path, config, any_linear=False):
+            yield f"{path}  is among the config's targets, and has no adapter"
+
+
+def _matches(path: str, wanted: Any) -> bool:
+    if isinstance(wanted, str):
+        return bool(re.fullmatch(wanted, path))
+    return f".{path}".endswith(tuple(f".{name}" for name in wanted or ()))
+
+
+def _is_targeted(path: str, config: Mapping[str, Any], *, any_linear: bool) -> bool:
+    """PEFT's rule. `any_linear` is the answer where that takes the module's class."""
+    modules, layers = config.get("target_modules"), config.get("layers_to_transform")
+    if _matches(path, [name.rpartition(".")[0] for name in config.get("target_parameters") or ()]):
+        return any_linear
+    if _matches(path, config.get("exclude_modules")):
+        return False
+    if modules in (None, "all-linear"):
+        return any_linear
+    if layers not in (None, []) and path not in modules:
+        index = re.search(r"\.(\d+)\.", path)
+        if not index or int(index[1]) not in (layers if isinstance(layers, list) else [layers]):
+            return False
+    return _matches(path, modules)
