@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -23,7 +23,7 @@ from ..kernels.update import working_dtype
 from ..schema.errors import InvalidArgumentError
 from ..schema.slots import BLOCK, ResolvedSlot, Role, Shape
 from ..tensors import grids
-from ..tensors.grids import NOT_CHUNKED, Grid, PlacementError
+from ..tensors.grids import NOT_CHUNKED, PlacementError, Tiling
 from ..tensors.regions import checked_grid, distributed_like, is_distributed, local_of, region_like
 
 
@@ -111,7 +111,7 @@ WHOLE = Shard()
 class TileShard(Shard):
     """A shard of any placements. It has no collectives, and so suits elementwise rules alone."""
 
-    def __init__(self, param: Any, grid: Grid) -> None:
+    def __init__(self, param: Any, grid: Tiling) -> None:
         self.param, self.tile, self.length = param, grid.own, len(param)
         starts, shape = (span[0].start if span else 0 for span in self.tile), param.shape
         here = grids.shape_of(self.tile)
@@ -123,13 +123,13 @@ class TileShard(Shard):
     def cut(self, whole: Tensor, axis: int = 0) -> Tensor:
         return grids.cut(whole, self.tile[axis : axis + 1])
 
-    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
         raise InvalidArgumentError(
             f"state.shard has no collectives for a parameter placed as {self.param.placements}. "
             "They need Shard(0) on one axis of the mesh, and Replicate() on the others."
         )
 
-    gather = sum = max = mean = sum_segments = _refuse  # type: ignore[assignment]
+    gather = sum = max = mean = sum_segments = _refuse
 
     def cuts(self, slot: ResolvedSlot) -> bool:
         axes = () if slot.axes == "opaque" else slot.axes
@@ -190,7 +190,7 @@ class RowShard(TileShard):
 
     ranks: RankGroup
 
-    def __init__(self, param: Any, grid: Grid, mesh_axis: int) -> None:
+    def __init__(self, param: Any, grid: Tiling, mesh_axis: int) -> None:
         super().__init__(param, grid)
         mesh = param.device_mesh
         self.ranks = RankGroup(mesh.get_group(mesh_axis), mesh.device_type)

@@ -24,7 +24,7 @@ class PlacementError(ValueError):
     """A DTensor is placed in a way that we cannot follow. The message continues a sentence."""
 
 
-class Grid(NamedTuple):
+class Tiling(NamedTuple):
     """The tiles of a DTensor: every combination of one span on each axis."""
 
     spans: tuple[tuple[Span, ...], ...]
@@ -86,7 +86,7 @@ def paste(whole: Tensor, tile: Sequence[Span | None], values: Tensor, axis: int 
             paste(whole.narrow(axis, run.start, len(run)), tile, part, axis + 1)
 
 
-def grid_of(mesh: Any, placements: Sequence[Any], shape: Shape) -> Grid:
+def grid_of(mesh: Any, placements: Sequence[Any], shape: Shape) -> Tiling:
     """Raises `PlacementError` unless the placements are `Shard`s, strided or not, and replicas."""
     if (coordinate := mesh.get_coordinate()) is None:
         raise PlacementError(
@@ -96,7 +96,7 @@ def grid_of(mesh: Any, placements: Sequence[Any], shape: Shape) -> Grid:
 
 
 @lru_cache(maxsize=1024)
-def _grid(mesh: Any, placements: tuple[Any, ...], shape: Shape, coordinate: Shape) -> Grid:
+def _grid(mesh: Any, placements: tuple[Any, ...], shape: Shape, coordinate: Shape) -> Tiling:
     cuts = _cuts(mesh, placements)
     spans: list[tuple[Span, ...]] = [((range(size),) if size else (),) for size in shape]
     own = [0] * len(shape)
@@ -113,7 +113,7 @@ def _grid(mesh: Any, placements: tuple[Any, ...], shape: Shape, coordinate: Shap
     if rows and cuts[-1][0] == 0:
         even = tuple(_chunk((range(shape[0]),), len(rows), index) for index in range(len(rows)))
         chunk = length(rows[0]) if rows == even else None
-    return Grid(tuple(spans), mesh, tuple(mesh_axis for _, mesh_axis, _ in cuts), tile, chunk)
+    return Tiling(tuple(spans), mesh, tuple(mesh_axis for _, mesh_axis, _ in cuts), tile, chunk)
 
 
 def _cuts(mesh: Any, placements: Sequence[Any]) -> list[tuple[int, int, int]]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..schema.errors import UnstorableValueError
 from ..schema.slots import Shape
-from .grids import NOT_CHUNKED, Grid, PlacementError, Tile, grid_of, placements_like, shape_of
+from .grids import NOT_CHUNKED, PlacementError, Tile, Tiling, grid_of, placements_like, shape_of
 
 
 class Region(NamedTuple):
@@ -21,7 +21,7 @@ class Region(NamedTuple):
     chunk: int
     holders: tuple[tuple[int, ...], ...]
     """For each replica of the tensor, the global rank that holds each chunk or tile."""
-    grid: Grid | None = None
+    grid: Tiling | None = None
     """That of a DTensor."""
 
     @property
@@ -50,7 +50,7 @@ def local_of(tensor: Any) -> Tensor:
     return local
 
 
-def checked_grid(tensor: Any) -> Grid:
+def checked_grid(tensor: Any) -> Tiling:
     """A DTensor's grid. Raises `PlacementError` unless its local tensor is this rank's tile."""
     grid = grid_of(tensor.device_mesh, tensor.placements, tensor.shape)
     if local_of(tensor).shape != shape_of(grid.own):
@@ -71,7 +71,7 @@ def region_like(param: Any, shape: Shape) -> Region | None:
     return _region(grid_of(param.device_mesh, placements_like(param, shape), shape))
 
 
-def _region(grid: Grid) -> Region | None:
+def _region(grid: Tiling) -> Region | None:
     if not grid.mesh_axes:
         return None
     rows = grid.own[0][0] if grid.chunk and grid.own[0] else range(0)

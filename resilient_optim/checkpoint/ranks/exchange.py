@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...schema.snapshot import Snapshot, TensorRef
-from ...tensors.grids import Grid, Span, Tile, below, paste, shape_of, within
+from ...tensors.grids import Span, Tile, Tiling, below, paste, shape_of, within
 from ...tensors.memory import host_tensor
 from ...tensors.refs import MemoryRef, region_in
 from ...tensors.regions import Region
@@ -41,7 +41,7 @@ def gathered(ref: TensorRef) -> TensorRef:
 
 class _Move(NamedTuple):
     tile: Tensor
-    grid: Grid
+    grid: Tiling
     rows: Tensor
     """Where this rank's chunk of whole rows arrives."""
     region: Region

@@ -100,7 +100,7 @@ def merged(reports: list[dict[str, Any]], stages: list[int]) -> dict[str, Any]:
         section: {key: vars(ref)["record"] for key, ref in flat.sections[section].items()}
         for section in ("model", "optimizer")
     }
-    holders = [
+    holders: list[Any] = [
         described[rank]["holders"] if rank in described else [] for rank in range(len(stages))
     ]
     return {"document": flat.document, "tensors": tensors, "holders": holders}
@@ -162,7 +162,8 @@ def filled(
     """
     teams = {first: tuple(r for r, s in enumerate(stages) if s == first) for first in set(stages)}
     meshes = [[tuple(map(tuple, holders)) for holders in each] for each in whole["holders"]]
-    sections, holding = {"extras": own.sections["extras"]}, {}
+    sections = {"extras": own.sections["extras"]}
+    holding: dict[str, tuple[int, ...]] = {}
     for section, tensors in whole["tensors"].items():
         sections[section] = {}
         for key, (first, own_key, shape, dtype, cut) in tensors.items():

@@ -17,7 +17,7 @@ from ...live.training_state import TrainingState
 from ...migration.losses import listed
 from ...migration.plan import Plan
 from ...schema.errors import RankError
-from ...schema.snapshot import Snapshot
+from ...schema.snapshot import Extra, Snapshot, TensorRef
 from ...serialization.format.document import flatten, unflatten
 from .coordinator import Coordinator, require_equal
 from .merging import digest
@@ -58,7 +58,9 @@ class Stage:
         self.training.fingerprints = {n: text for n, text in fingerprints.items() if n in own}
         if any(self._stages):
             whole = coordinator.agree(self._outline, _whole_outline)
-            self.training.whole_model = unflatten(whole["document"], {}.__getitem__, "").weights
+            no_tensors: dict[str, TensorRef] = {}
+            outline = unflatten(whole["document"], no_tensors.__getitem__, "the model")
+            self.training.whole_model = outline.weights
             self._elsewhere = {k: set(whole[k]) - set(names) for k, names in self._names().items()}
 
     def _names(self) -> dict[str, list[str]]:
@@ -82,7 +84,8 @@ class Stage:
         def own_modules(load: Callable[[], dict[str, Any]]) -> dict[str, Any]:
             return {k: v for k, v in load().items() if k not in self._elsewhere["modules"]}
 
-        theirs, runtime = {f"extras/{name}" for name in self._elsewhere["extras"]}, {}
+        theirs = {f"extras/{name}" for name in self._elsewhere["extras"]}
+        runtime: dict[str, Extra] = {}
         for name, extra in saved.runtime.items():
             _, key = rank_key(name)
             if key == MODULES:

@@ -229,6 +229,14 @@ def check_a_load_follows_an_edit(folder):
         ro.rebind(*run.both)
 
 
+def check_rebind_keeps_the_tiles_of_an_edited_model(folder):
+    run = Placed("placed", eight_bit).train(1)
+    before = run.all()["state"]
+    run.model.late = nn.Parameter(run.spread("columns", torch.ones(4, 70)))
+    assert ro.rebind(*run.both).counts() == {"kept": len(PLACED), "fresh": 1}
+    assert_same(run.all()["state"], before)
+
+
 def check_state_dicts_and_torchs_own_checkpoints(folder):
     for flat in (False, True):
         options = StateDictOptions(flatten_optimizer_state_dict=flat)
