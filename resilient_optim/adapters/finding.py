@@ -41,7 +41,17 @@ def adapters_of(
             raise UnsupportedFormatError(
                 f"The {CONFIG} of {snapshot.source} does not describe {each.module}: {error}"
             ) from None
-    return found
+    return [_oriented(each, found) if each.experts else each for each in found]
+
+
+def _oriented(each: AdaptedWeight, others: list[AdaptedWeight]) -> AdaptedWeight:
+    """Square experts do not show whether they are transposed. The model's other ones are alike."""
+    if not each.shape or each.shape[1] != each.shape[2]:
+        return each
+    shown = (e for e in others if e.experts and e.shape and e.shape[1] != e.shape[2])
+    if sibling := next(shown, None):
+        return replace(each, transposed=sibling.transposed)
+    return replace(each, variant="square experts, which may be transposed")
 
 
 def config_of(snapshot: Snapshot, each: AdaptedWeight) -> Config | None:

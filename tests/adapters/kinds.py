@@ -13,11 +13,12 @@ class Experts(nn.Module):
     def __init__(self, count, is_transposed):
         super().__init__()
         self.is_transposed = is_transposed
-        self.rise = nn.Parameter(torch.randn(count, 16, 16) / 4)
+        self.rise = nn.Parameter(torch.randn(count, 16, 32) / 4)
         self.fall = nn.Parameter(torch.randn(count, 16, 16) / 4)
 
     def forward(self, x):
-        return (torch.tanh(x[:, None] @ self.rise) @ self.fall).mean(1)
+        gate, rest = (x[:, None] @ self.rise).chunk(2, -1)
+        return ((torch.tanh(gate) * rest) @ self.fall).mean(1)
 
 
 class Net(nn.Module):

@@ -34,7 +34,7 @@ def test_the_merged_weights_give_the_adapted_output(kind, tmp_path):
     assert_plays(plain, model())
 
 
-@pytest.mark.parametrize("kind", sorted(KINDS.keys() - {"transposed experts"}))
+@pytest.mark.parametrize("kind", KINDS)
 def test_without_a_record_names_and_config_tell_the_same(kind, tmp_path):
     model = KINDS[kind]()
     ro.save(tmp_path, trained(model, steps=1), model)

@@ -29,6 +29,7 @@ from ..matching.indices import NEW
 from ..matching.links import Matching
 from ..matching.routes import Route
 from ..matching.similarity import resolution
+from ..names import without_wrappers
 from ..report import Report
 from ..report_builder import ReportBuilder, amended
 from .bases import is_near
@@ -66,7 +67,7 @@ class AdapterEdits:
 
     def _warn(self, text: str, name: str) -> None:
         """`text` has `{}` for all the names that it is said of."""
-        self._remarks[text].append(name)
+        self._remarks[text].append(without_wrappers(name))
 
     def plan(self, builder: ReportBuilder) -> None:
         """Call this before the optimizers and the weights are planned."""

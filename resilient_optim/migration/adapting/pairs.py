@@ -32,6 +32,8 @@ def name_by_targets(matching: Matching) -> None:
         partners = news.get(place, [])
         for old in held:
             named = [new for new in partners if new.name == old.name]
+            if len(named) > 1 or sum(other.name == old.name for other in held) > 1:
+                continue  # without the base, the parameters of one module cannot be told apart
             if found := named or (partners if len(partners) == len(held) == 1 else []):
                 for role in old.tensors.keys() & found[0].tensors.keys():
                     name, source = found[0].tensors[role], old.tensors[role]
