@@ -40,8 +40,9 @@ def load(
     storage_options: StorageOptions = None,
     process_group: ProcessGroup = None,
     timeout: float = TIMEOUT,
+    low_memory: bool | None = None,
 ) -> Report:
-    """Load a checkpoint by parameter name. If this raises, nothing was changed.
+    """Load a checkpoint by parameter name. Any error but `PartialLoadError` has changed nothing.
 
     Args:
         url: a checkpoint, a run (its newest sound one), or another tool's, at any fsspec URL.
@@ -59,15 +60,22 @@ def load(
         process_group: the ranks that all make this call. By default, those of `torch.distributed`'s
             default group if there is one. `"alone"` means this process only.
         timeout: the seconds to wait for another rank, at each stage.
+        low_memory: True holds no copy in host memory: it verifies everything, and then reads it
+            again, straight into place. None does so, with a warning, only if a copy would not fit.
     """
     if peers := find_peers(process_group, timeout):
         coordinator = peers.coordinator_for(f"load {locate(url, storage_options).url}")
         build = partial(TrainingState, optimizer, model, extras)
-        joint = JointLoad(coordinator, build, weights, migrate, hyperparameters)
+        joint = JointLoad(coordinator, build, weights, migrate, hyperparameters, low_memory)
         return joint.from_url(url, storage_options)
     policy, training = as_policy(migrate), TrainingState(optimizer, model, extras)
     prepare = partial(
-        prepare_mended, training, weights=weights, migrate=policy, hyperparameters=hyperparameters
+        prepare_mended,
+        training,
+        weights=weights,
+        migrate=policy,
+        hyperparameters=hyperparameters,
+        low_memory=low_memory,
     )
     checkpoint, skipped = choose_checkpoint(locate(url, storage_options))
     tell(skipped)

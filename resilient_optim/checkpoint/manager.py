@@ -130,15 +130,18 @@ class CheckpointManager:
         migrate: Migrate = False,
         weights: WeightPolicy = True,
         hyperparameters: Policy = "saved",
+        *,
+        low_memory: bool | None = None,
     ) -> Report:
         """Load the newest checkpoint that verifies, or roll back to `step`. Deletes nothing.
 
-        `report.step` is 0 on a new run, and `report.warnings` says what was skipped. If this
-        raises, nothing was changed. If it loses anything, the checkpoint is held: no retention rule
-        removes it. The other arguments are those of `load`.
+        `report.step` is 0 on a new run, and `report.warnings` says what was skipped. Any error
+        but `PartialLoadError` has changed nothing. If it loses anything, the checkpoint is held: no
+        retention rule removes it. The other arguments are those of `load`.
         """
         self._check_open()
         self.wait()
+        self._staging.release()  # the load needs the memory
 
         def attempt(saved: CheckpointInfo) -> Report:
             try:
@@ -152,6 +155,7 @@ class CheckpointManager:
                     weights=weights,
                     migrate=policy,
                     hyperparameters=hyperparameters,
+                    low_memory=low_memory,
                 )
             restoration.apply()
             return restoration.report
@@ -161,7 +165,9 @@ class CheckpointManager:
                 coordinator = self._peers.coordinator_for(
                     f"resume {self.url}{'' if step is None else f' at {step}'}"
                 )
-                joint = JointLoad(coordinator, self._live, weights, migrate, hyperparameters)
+                joint = JointLoad(
+                    coordinator, self._live, weights, migrate, hyperparameters, low_memory
+                )
                 resumed, report, remarks, held = joint.from_run(
                     self._history.store, partial(self._resume_from, step)
                 )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
@@ -33,19 +34,22 @@ class _Mendable(TensorRef):
         try:
             return self._stored.read(rows)
         except CorruptCheckpointError:
-            twin = self.twin or next((ref for ref in self._live() if self._fits(ref, rows)), None)
-            if twin is None:
-                raise
-            self.twin = twin
-            return twin.read(rows).to("cpu", copy=True)
+            if self.twin is None:
+                twin = next((ref for ref in self._live() if self._fits(ref)), None)
+                if twin is None:
+                    raise
+                # A copy, since a load in two passes may overwrite it before it is read again.
+                self.twin = copy.copy(twin)
+                self.twin.tensor = twin.tensor.to("cpu", copy=True)
+            return self.twin.read(rows)
 
-    def _fits(self, live: MemoryRef, rows: range | None) -> bool:
+    def _fits(self, live: MemoryRef) -> bool:
         if live.shape != self.shape or live.tensor.is_meta:
             return False
         if live.region is None:
             return self.is_known_equal(live)
         # A shard can be compared only with a piece that was written from the same rows.
-        piece = self._stored.piece(rows) if rows == live.region.rows else None
+        piece = self._stored.piece(live.region.rows) if live.region.rows else None
         return piece is not None and piece.is_known_equal(rows_of(live, live.region.rows))
 
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from ..live.model import Model
 from ..live.training_state import Optimizers, TrainingState
+from ..live.transfer.extras import record_devices
 from ..migration.precision import in_format
 from ..migration.schedule_free import IN_TRAIN_MODE, in_train_mode
 from ..schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
@@ -20,6 +21,7 @@ from ..serialization.format.document import flatten
 from ..serialization.format.index import Index
 from ..serialization.store import Location, StorageOptions, Store, open_store
 from ..serialization.writing.writer import Draft, check_destination, write_checkpoint
+from ..tensors.devices import wait_for
 from .background import Job
 from .ranks.coordinator import TIMEOUT, Peers, ProcessGroup, find_peers
 from .ranks.saving import JointSave
@@ -121,6 +123,8 @@ def capture(training: TrainingState, step: int | None, weights: bool | Collectio
     snapshot = training.capture(
         step=None if step is None else checked_step(step), weights=bool(weights)
     )
+    record_devices(snapshot)
+    wait_for(tensor.device for tensor in training.tensors().values())  # threads read them
     if in_train_mode(snapshot):
         snapshot.metadata[IN_TRAIN_MODE] = True
     if isinstance(weights, Collection):

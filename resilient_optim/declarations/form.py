@@ -37,6 +37,8 @@ class Form:
     def __init__(self, **fixed: Any) -> None:
         self.fixed = fixed
         """Options that the class has at one value, and does not keep in its groups."""
+        self.implied: dict[str, Any] = {}
+        """Options that are fixed only in those releases of the class whose groups lack them."""
 
     def unpack(self, state: dict[Any, Any]) -> dict[Any, Any]:
         """One parameter's portable state, under the declared names and with any codes `Coded`."""
@@ -61,6 +63,10 @@ class Form:
 
 class InWeightsDtype(Form):
     """Torch's kernels rely on state in the dtype of the weights, and on a step count in floats."""
+
+    def __init__(self, **implied: Any) -> None:
+        super().__init__()
+        self.implied = implied
 
     def storage(
         self, holder: Holder, slot: ResolvedSlot, held: Storage | None, saved_dtype: str

@@ -106,11 +106,14 @@ def _rprop(shape: Shape, group: Options) -> dict[str, Slot]:
 def _declare(name: str, slots: SlotsOf | dict[str, Slot], marks: str = "", **facts: Any) -> None:
     facts.setdefault("family", name.lower())
     facts.setdefault("derivable", True)
-    declare(f"torch.optim.{name}", slots, marks=marks.split(), form=InWeightsDtype(), **facts)
+    facts.setdefault("form", InWeightsDtype())
+    declare(f"torch.optim.{name}", slots, marks=marks.split(), **facts)
 
 
-_declare("AdamW", adam, moments=(1, 2), family="adam")
-_declare("Adam", adam, moments=(1, 2))
+# Before torch 2.7 only the class tells whether the decay is decoupled.
+for _name, _decoupled in ("AdamW", True), ("Adam", False):
+    _form = InWeightsDtype(decoupled_weight_decay=_decoupled)
+    _declare(_name, adam, moments=(1, 2), family="adam", form=_form)
 _declare("RAdam", adam, moments=(1, 2))
 _declare(
     "SparseAdam",

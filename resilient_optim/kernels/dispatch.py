@@ -48,22 +48,28 @@ def check_backend(backend: str, device: torch.device) -> None:
         )
 
 
+def automatic(device: torch.device) -> tuple[str, str]:
+    """The backend that `"auto"` means on a device, and why."""
+    name = _AUTOMATIC.get(device.type, "torch")
+    if name == "torch":
+        return name, f"There are no kernels for {device.type}, so steps take the torch path"
+    if obstacle := _obstacle(name, device):
+        return "torch", f"Optimizer steps on {device} take the much slower torch path: {obstacle}"
+    return name, f"{name.title()} is installed, and compiles kernels for {device.type}"
+
+
 @cache
 def choose(backend: str, device: torch.device) -> Backend | None:
     """The fused backend for a device, or None for the torch path. Warns once if it is missing."""
     check_backend(backend, device)
-    name = _AUTOMATIC.get(device.type, "torch") if backend == "auto" else backend
-    if name == "torch":
-        return None
-    if obstacle := _obstacle(name, device):
+    name, reason = automatic(device) if backend == "auto" else (backend, "")
+    if reason and name != _AUTOMATIC.get(device.type, "torch"):
         warnings.warn(
-            f"Optimizer steps on {device} take the much slower torch path: {obstacle}, "
-            "or pass backend='torch' to silence this.",
+            f"{reason}, or pass backend='torch' to silence this.",
             ResilientOptimWarning,
             stacklevel=2,
         )
-        return None
-    return load(name)
+    return None if name == "torch" else load(name)
 
 
 def run(updates: Iterable[Update], backend: str = "auto") -> list[Job]:

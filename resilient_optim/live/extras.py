@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import random
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,9 +14,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
-from ..schema.errors import MismatchError
+from ..schema.errors import MismatchError, warn
 
 _TRAINED = (torch.nn.Module, Optimizer)
 
@@ -93,18 +95,52 @@ def scheduler_accessor(item: Any) -> Accessor:
     )
 
 
-def copied(value: Any) -> Any:
-    """A copy of the collections and tensors in a value. Any other object in it is shared."""
-    if isinstance(value, torch.Tensor):
-        return value.detach().clone()
+def members_of(value: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        return value.items()
+    return enumerate(value) if isinstance(value, list | deque) or type(value) is tuple else ()
+
+
+def with_tensors(
+    value: Any, change: Callable[[tuple[Any, ...], Tensor], Tensor], path: tuple[Any, ...] = ()
+) -> Any:
+    """A copy of the collections in a value, with `change(path, tensor)` for each tensor."""
+    if isinstance(value, Tensor):
+        return change(path, value)
+    if type(value) is tuple:
+        return tuple(with_tensors(m, change, (*path, key)) for key, m in members_of(value))
     if isinstance(value, dict | list | deque):
         result = copy.copy(value)
-        for key, member in value.items() if isinstance(value, dict) else enumerate(value):
-            result[key] = copied(member)
+        for key, member in members_of(value):
+            if type(member) not in (int, float, str):
+                result[key] = with_tensors(member, change, (*path, key))
         return result
-    if type(value) is tuple:
-        return tuple(map(copied, value))
     return value.copy() if isinstance(value, np.ndarray | set) else value
+
+
+def copied(value: Any) -> Any:
+    """A copy of the collections and tensors in a value. Any other object in it is shared."""
+    return with_tensors(value, lambda _, tensor: tensor.detach().clone())
+
+
+def _undoer(access: Accessor) -> Callable[[], None]:
+    """What puts an object back as it is now. The copy is on the host, which has more memory."""
+    homes: dict[tuple[Any, ...], torch.device] = {}
+
+    def to_host(path: tuple[Any, ...], tensor: Tensor) -> Tensor:
+        if tensor.is_meta or hasattr(tensor, "__tensor_flatten__"):
+            return tensor.detach().clone()
+        homes[path] = tensor.device
+        return tensor.detach().to("cpu", copy=True)
+
+    def undo() -> None:
+        state = before
+        with suppress(torch.OutOfMemoryError):  # one that copies what it is given can do without
+            state = with_tensors(before, lambda path, tensor: tensor.to(homes.get(path)))
+        access.set(state)
+
+    before = with_tensors(access.get(), to_host)
+    return undo
 
 
 def fill_in_place(item: Any, value: Any) -> bool:
@@ -127,10 +163,15 @@ def fill_in_place(item: Any, value: Any) -> bool:
 
 
 class Generators:
-    """The global generators: Python's, NumPy's, and torch's on the CPU and the given devices."""
+    """The global generators: Python's, NumPy's, and torch's on the CPU and the given devices.
+
+    A model that is offloaded to the CPU still draws on the GPU, so one that is in use counts.
+    """
 
     def __init__(self, devices: Iterable[torch.device]) -> None:
         self._devices = sorted({d for d in devices if d.type not in ("cpu", "meta")}, key=str)
+        if not self._devices and torch.cuda.is_initialized():
+            self._devices = [torch.device("cuda", torch.cuda.current_device())]
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -146,12 +187,16 @@ class Generators:
         random.setstate(state["python"])
         np.random.set_state(state["numpy"])
         torch.set_rng_state(state["torch"])
+        if not self._devices and state["devices"] and torch.cuda.is_available():
+            self._devices = [torch.device("cuda")]  # not in use yet; torch sets it once it is
         for device, (kind, saved) in zip(self._devices, state["devices"], strict=False):
             if device.type == kind:
                 torch.get_device_module(device).set_rng_state(saved, device)
 
     def fits(self, state: dict[str, Any]) -> bool:
-        return [d.type for d in self._devices] == [kind for kind, _ in state["devices"]]
+        kinds = [kind for kind, _ in state["devices"]]
+        unused = not self._devices and kinds == ["cuda"] and torch.cuda.is_available()
+        return unused or [device.type for device in self._devices] == kinds
 
 
 @contextmanager
@@ -171,12 +216,14 @@ def preserved(dicts: Iterable[dict[str, Any]], *, unless_done: bool = False) -> 
 @contextmanager
 def all_or_none() -> Iterator[Callable[[str, Accessor, Any], None]]:
     """Yield `load(title, accessor, state)`. If the block fails, every load so far is undone."""
-    undo: list[tuple[Accessor, Any]] = []
+    undo: list[tuple[str, Callable[[], None]]] = []
 
     def load(title: str, access: Accessor, state: Any) -> None:
-        undo.append((access, copied(access.get())))
+        undo.append((title, _undoer(access)))
         try:
             access.set(state)
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
             raise MismatchError(
                 f"{title} does not accept its saved state.",
@@ -186,8 +233,14 @@ def all_or_none() -> Iterator[Callable[[str, Accessor, Any], None]]:
 
     try:
         yield load
-    except BaseException:
-        for access, before in reversed(undo):
-            with suppress(Exception):  # one that refuses its own state must not stop the others
-                access.set(before)
+    except BaseException as failure:
+        if isinstance(failure, torch.OutOfMemoryError):
+            traceback.clear_frames(failure.__traceback__)  # they hold the device's memory
+        for title, put_back in reversed(undo):
+            try:
+                put_back()
+            except torch.OutOfMemoryError:
+                warn(f"{title} may not be as it was before the load: the device is out of memory.")
+            except Exception:  # one that refuses its own state must not stop the others
+                continue
         raise

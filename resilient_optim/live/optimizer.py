@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from types import MethodType
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -17,11 +19,16 @@ from ..migration.matching.links import Link
 from ..migration.matching.routes import Route, SourceMap
 from ..migration.names import strip_wrappers
 from ..migration.remap import remap
-from ..schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
+from ..schema.errors import (
+    InvalidArgumentError,
+    MismatchError,
+    PartialLoadError,
+    ResilientOptimWarning,
+)
 from ..schema.slots import PLAIN, ResolvedSlot, Shape, part_key
 from ..schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, TensorRef
-from ..tensors.portable import from_portable, in_memory, to_portable
-from ..tensors.refs import dtype_name
+from ..tensors.portable import from_portable, in_memory, to_portable, with_refs
+from ..tensors.refs import MemoryRef, dtype_name
 from ..tensors.regions import Region, distributed_like, is_distributed
 from .adapters.base import Adapter
 from .adapters.choosing import adapt, unwrap
@@ -33,6 +40,25 @@ from .placement import follows_rows, local_rows, slot_region, with_owner
 
 def portable_options(options: dict[str, Any], where: str) -> dict[str, Any]:
     return dict(to_portable(options, where, scalars=True, objects=True))
+
+
+Fetch = Callable[[str, dict[str, SlotState]], None]
+_STEP_BEFORE = "_resilient_optim_step_before_partial_load"
+
+
+def _refuse(optimizer: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    raise PartialLoadError(
+        f"{type(optimizer).__name__} and its model are partly loaded, since a load with low_memory "
+        "failed. Load a checkpoint into them, or build them anew."
+    )
+
+
+def _on_host(ref: TensorRef) -> TensorRef:
+    if not isinstance(ref, MemoryRef):
+        return MemoryRef(ref.read().cpu())
+    moved = copy.copy(ref)
+    moved.tensor = ref.tensor.cpu()
+    return moved
 
 
 class Installation(NamedTuple):
@@ -134,6 +160,11 @@ class LiveOptimizer:
 
     def capture(self) -> OptimizerState:
         """The state, by reference. Nothing is allocated or changed."""
+        if _STEP_BEFORE in vars(self.optimizer):
+            _refuse(self.optimizer)
+        return self._capture()
+
+    def _capture(self) -> OptimizerState:
         result = self.outline()
         held, result.shared = self.adapter.read({p: name for name, (p, _) in self.members.items()})
         for name, (param, _) in self.members.items():
@@ -167,14 +198,33 @@ class LiveOptimizer:
 
     # Installing
 
-    def backup(self) -> Installation:
+    def backup(self, *, on_host: bool = False) -> Installation:
         """What puts the optimizer back as it is. Only shared state is refilled in place."""
-        state = self.capture()
+        state = self._capture()
         state.shared = in_memory(state.shared)
+        for held in state.params.values() if on_host else ():
+            held.slots = {
+                key: SlotState(
+                    slot.slot,
+                    {part: _on_host(ref) for part, ref in slot.parts.items()},
+                    with_refs(slot.value, _on_host),
+                )
+                for key, slot in held.slots.items()
+            }
         return Installation(state, [from_portable(group.options) for group in state.groups])
 
-    def install(self, installation: Installation) -> None:
-        """Replace all state, and update each group."""
+    def mark_partly_loaded(self, partly: bool) -> None:
+        """While it is, it refuses to step and to be saved."""
+        own = vars(self.optimizer)
+        if partly and _STEP_BEFORE not in own:
+            own[_STEP_BEFORE], own["step"] = own.get("step"), MethodType(_refuse, self.optimizer)
+        elif not partly and _STEP_BEFORE in own:
+            del own["step"]
+            if step := own.pop(_STEP_BEFORE):  # a scheduler's wrapper
+                own["step"] = step
+
+    def install(self, installation: Installation, fetch: Fetch | None = None) -> None:
+        """Replace all state, and update each group. `fetch` reads each parameter's in turn."""
         (state, updates), optimizer = installation, self.optimizer
         fixed = self.adapter.kinds.fixed
         self.adapter.set_options([{k: v for k, v in u.items() if k not in fixed} for u in updates])
@@ -184,8 +234,11 @@ class LiveOptimizer:
         self.adapter.clear(state.shared)
         parking = Parking()
         for name, held in state.params.items():
+            if fetch:
+                fetch(name, held.slots)
             if name in self.members:
                 self._put(name, held.slots)
+                held.slots = {} if fetch else held.slots  # it may have made copies
             else:
                 parking[name] = Parked(held, self.model.tensors.get(name) if self.model else None)
         vars(optimizer).pop(PARKING, None)

@@ -22,13 +22,16 @@ from ..migration.report import Report
 from ..migration.rules import Rules
 from ..schema.errors import InvalidArgumentError, MismatchError
 from ..schema.snapshot import Snapshot, Weight
+from ..tensors.devices import host_by_default
 from .interrupts import uninterrupted
 from .model import LiveModel
 from .parking import parking_of
-from .restore import Restoration, read_all
+from .restore import Restoration
 from .training_state import Optimizers, TrainingState
+from .transfer.reading import parts_of, take_over
 
 
+@host_by_default()
 def follow_edit(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) -> Report:
     before, now = TrainingState(optimizer), LiveModel(model)
     for live in before.optimizers.values():
@@ -68,8 +71,10 @@ def follow_edit(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) 
             {key: key for key in training.optimizers}, weights=False, strict=migrate is False
         )
         plan.report.notes += notes
-        read_all(plan.snapshot, training)
-        Restoration(training, saved, plan, "current", skip=set(), modules=False).apply()
+        take_over(parts_of(plan.snapshot, training), saved)
+        Restoration(
+            training, saved, plan, "current", skip=set(), modules=False, tensors="in place"
+        ).apply()
         for param in model.parameters():
             if param.grad is not None and param.grad.shape != param.shape:
                 param.grad = None

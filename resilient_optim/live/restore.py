@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, MutableMapping
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
+from torch import nn
 
 from ..migration.groups import Policy
 from ..migration.losses import listed
@@ -16,21 +17,30 @@ from ..migration.report import Report
 from ..migration.rules import Rules
 from ..migration.schedule_free import in_train_mode
 from ..migration.weights import KEEP_CHANGED, WeightPolicy, find_suspects
-from ..schema.errors import InvalidArgumentError, warn
+from ..schema.errors import InvalidArgumentError, PartialLoadError, warn
 from ..schema.snapshot import SlotState, Snapshot
-from ..tensors.portable import from_portable, in_memory
-from ..tensors.regions import Region, local_of, region_of
+from ..schema.text import format_bytes
+from ..tensors.devices import host_by_default
+from ..tensors.memory import available
+from ..tensors.portable import from_portable
+from ..tensors.refs import MemoryRef
+from ..tensors.regions import local_of, region_of
 from .averages import Averages, Followed
 from .extras import Accessor, accessor, all_or_none, fill_in_place, preserved
 from .interrupts import whole_load
 from .model import inner_tensors
-from .optimizer import Installation
+from .optimizer import Installation, LiveOptimizer
 from .per_rank import SINGLE_PROCESS, RankInfo, for_rank
-from .placement import local_rows, read_region
+from .placement import local_rows
 from .schedulers import plan_schedule
 from .training_state import TrainingState
+from .transfer.extras import Placer, has_tensors
+from .transfer.reading import Part, fill, parts_of, read_all, state_parts, verify_all
 
-_READERS = 8
+_STREAMING_BYTES = 256 << 20
+"""What a load in two passes may take, besides the model and the optimizer."""
+Together = Callable[[Callable[[], Any], Callable[[list[Any]], Any]], Any]
+"""Runs some work on every rank, and gives a verdict on the results. Raises if any rank failed."""
 
 
 def restore(
@@ -56,6 +66,7 @@ def restore(
     return report
 
 
+@host_by_default()
 def prepare(
     training: TrainingState,
     saved: Snapshot,
@@ -64,8 +75,17 @@ def prepare(
     migrate: bool | Rules,
     hyperparameters: Policy,
     rank_info: RankInfo = SINGLE_PROCESS,
+    low_memory: bool | None = False,
+    sharing: int = 1,
 ) -> Restoration:
-    """Plan, and read what this rank needs. Nothing is changed yet."""
+    """Plan, and read or verify what this rank needs. Nothing is changed yet.
+
+    `sharing` is the number of ranks that load into this machine's memory.
+    """
+    if not (low_memory is None or isinstance(low_memory, bool)):
+        raise InvalidArgumentError(
+            f"low_memory must be True, False or None, not {low_memory!r:.60}."
+        )
     if isinstance(weights, str) and weights != KEEP_CHANGED:
         raise InvalidArgumentError(
             f"weights must be True, False or {KEEP_CHANGED!r}, not {weights!r:.60}."
@@ -77,7 +97,7 @@ def prepare(
     problems = {name: text for name, text in missing.items() if name not in left}
     target = training.target(weights=wanted and has_weights)
 
-    def planned(suspects: Collection[str] = ()) -> Plan:
+    def planned(suspects: Collection[str] = ()) -> tuple[Plan, bool]:
         plan = make_plan(
             saved,
             target,
@@ -87,13 +107,19 @@ def prepare(
             problems=list(problems.values()),
             suspects=suspects,
         )
-        read_all(plan.snapshot, training)
-        return plan
+        parts = parts_of(plan.snapshot, training)
+        streams, warnings = _streams(low_memory, parts, sharing)
+        plan.report.warnings += warnings
+        if streams:
+            verify_all(parts)
+        else:
+            read_all(parts, training, saved)
+        return plan, streams
 
-    plan = planned()
+    plan, streams = planned()
     if suspects := find_suspects(plan.snapshot.weights, target.snapshot.weights, plan.routes):
         del plan  # and the memory that it holds
-        plan = planned(suspects)
+        plan, streams = planned(suspects)
     report = plan.report
     report.notes += remarks.notes
     report.warnings += remarks.warnings
@@ -134,6 +160,7 @@ def prepare(
         skip=set(problems),
         modules=wanted,
         averages=averages,
+        tensors="in files" if streams else "in memory",
     )
 
 
@@ -163,45 +190,21 @@ def _missing_extras(training: TrainingState, saved: Snapshot, policy: Policy) ->
     return problems
 
 
-def read_all(snapshot: Snapshot, training: TrainingState) -> None:
-    """Replace every reference by this rank's rows of its tensor, verified and in memory."""
-    tensors = training.tensors()
-    params = (item for each in snapshot.optimizers.values() for item in each.params.items())
-    filled = [*snapshot.weights, *(name for name, state in params if state.slots)]
-    if meta := [name for name in filled if name in tensors and tensors[name].is_meta]:
-        raise InvalidArgumentError(
-            f"{listed(dict.fromkeys(meta))}: a tensor on the meta device has no memory to load "
-            "into. Nothing was changed. Call model.to_empty(device=...), and then build the "
-            "optimizer."
-        )
-    holders: list[tuple[Any, dict[str, Region | None]]] = [
-        (weight, {"": region_of(tensors[name], name)}) for name, weight in snapshot.weights.items()
+def _streams(low_memory: bool | None, parts: list[Part], sharing: int) -> tuple[bool, list[str]]:
+    """Whether to load in two passes, and the warning if nobody asked for that."""
+    needed = sum(part.nbytes for part in parts) if low_memory is None else 0
+    if needed <= _STREAMING_BYTES or needed + _STREAMING_BYTES <= (free := available(sharing)):
+        return bool(low_memory), []
+    return True, [
+        f"A copy of what is loaded takes {format_bytes(needed)}, and {format_bytes(free)} of host "
+        "memory are available, so it is verified first and then streamed in. If that second pass "
+        "fails, the objects are left partly loaded. Pass low_memory=True to silence this, or False "
+        "to forbid it."
     ]
-    for key, optimizer in snapshot.optimizers.items():
-        optimizer.shared = in_memory(optimizer.shared)
-        for name, state in optimizer.params.items():
-            for slot, held in state.slots.items():
-                state.slots[slot] = SlotState(held.slot, held.parts, in_memory(held.value))
-                holders.append((state.slots[slot], training.optimizers[key].regions(name, held)))
-
-    def read(holder: Any, regions: dict[str, Region | None]) -> None:
-        holder.parts = {k: read_region(ref, regions.get(k)) for k, ref in holder.parts.items()}
-
-    large = [h for h in holders if sum(ref.nbytes for ref in h[0].parts.values()) > 1 << 16]
-    pool = ThreadPoolExecutor(_READERS)
-    try:
-        jobs = {id(holder): pool.submit(read, holder, regions) for holder, regions in large}
-        for holder, regions in holders:
-            if id(holder) in jobs:
-                jobs[id(holder)].result()
-            else:
-                read(holder, regions)
-    finally:
-        pool.shutdown(cancel_futures=True)
 
 
 class Restoration:
-    """A load whose tensors have been read. Only `apply` changes the objects."""
+    """A load whose tensors have been verified. Only `apply` changes the objects."""
 
     def __init__(
         self,
@@ -213,7 +216,11 @@ class Restoration:
         skip: set[str],
         modules: bool,
         averages: Averages | None = None,
+        tensors: Literal["in files", "in memory", "in place"] = "in memory",
     ) -> None:
+        """`tensors` says where the plan's are: only verified, read, or on their devices."""
+        self.tensors = tensors
+        self.place = Placer(saved, (tensor.device for tensor in training.tensors().values()))
         self.training, self.saved, self.plan, self.policy = training, saved, plan, policy
         self.report = plan.report
         for plans in plan.groups.values():
@@ -233,6 +240,8 @@ class Restoration:
             else:
                 followed = averages.follow(title, state, item) if averages else Followed(state)
                 if access := accessor(item):
+                    # A module copies what it is given.
+                    access = access if isinstance(item, nn.Module) else self._placing(name, access)
                     self.loads.append((title, followed.through(access), followed.state))
                 else:
                     self.report.extras[name] = followed.state
@@ -249,6 +258,13 @@ class Restoration:
             if not training.generators.fits(state):
                 self.report.notes.append("The devices differ, so not all generators were restored.")
         self._check_unscheduled()
+
+    def _placing(self, name: str, access: Accessor) -> Accessor:
+        def set_placed(state: Any) -> None:
+            # To ask an object for its state can start a data loader.
+            access.set(self.place(name, state, access.get()) if has_tensors(state) else state)
+
+        return Accessor(access.get, set_placed)
 
     def _stage(self, title: str, item: Any, state: Any) -> None:
         access = accessor(item)
@@ -302,51 +318,91 @@ class Restoration:
                     )
                     return
 
-    def apply(self, together: Callable[[Callable[[], None]], object] | None = None) -> None:
-        """`together` runs the part that may fail, and raises if it failed on any rank."""
+    def apply(self, together: Together | None = None) -> None:
         # A scheduler's load_state_dict may set rates. The plan has those that are to stay.
         optimizers = self.training.optimizers.values()
         groups = [group for live in optimizers for group in live.optimizer.param_groups]
+        run = together or (lambda work, verdict: verdict([work()]))
         with whole_load() as hold_signals:
             hold_signals()
             with preserved(groups, unless_done=True), all_or_none() as load:
-
-                def begin() -> None:
-                    warn(*self.report.warnings)  # first, in case warnings are errors
-                    with preserved(groups if self.schedulers else ()):
-                        for title, access, state in self.loads:
-                            load(title, access, state)
-                    for key, live in self.training.optimizers.items():
-                        if live.adapter.may_refuse():
-                            access = Accessor(live.backup, live.install)
-                            load(live.name, access, self._planned(key))
-
-                if together:
-                    together(begin)
+                someone_streams = run(lambda: self._begin(load, groups), any)
+            try:
+                if someone_streams:
+                    run(self._install, any)
                 else:
-                    begin()
-            self._install()
+                    self._install()
+            except Exception as error:
+                for live in optimizers:
+                    live.mark_partly_loaded(True)
+                raise PartialLoadError(
+                    "The load failed after it had begun to change the model and the optimizer, so "
+                    "they are partly loaded, and the optimizer refuses to step. Load a checkpoint "
+                    f"into them, or build them anew. The cause: {type(error).__name__}: {error}"
+                ) from error
+            for live in optimizers:
+                live.mark_partly_loaded(False)
+
+    def _begin(self, load: Callable[[str, Accessor, Any], None], groups: list[Any]) -> bool:
+        """All that can be undone, such as finding room on a device. Whether the rest may fail."""
+        warn(*self.report.warnings)  # first, in case warnings are errors
+        for name, state in self.report.extras.items():
+            followed = self.plain.get(name)
+            averages = [(*path, key) for path, key in followed.places] if followed else []
+            live = self.training.extras[name] if followed else None
+            self.report.extras[name] = self.place(name, state, live, set(averages))
+        with preserved(groups if self.schedulers else ()):
+            for title, access, state in self.loads:
+                load(title, access, state)
+        for key, live in self.training.optimizers.items():
+            if self._installs_early(live):
+                backup = partial(live.backup, on_host=self.tensors == "in memory")
+                load(live.name, Accessor(backup, live.install), self._planned(key))
+        return self.tensors == "in files"
+
+    def _installs_early(self, live: LiveOptimizer) -> bool:
+        """Its old state then waits on the host, so that a device never needs room for both."""
+        if self.tensors == "in files":
+            return False
+        on_device = not all(param.is_cpu for param, _ in live.members.values())
+        return live.adapter.may_refuse() or (on_device and self.tensors == "in memory")
 
     def _planned(self, key: str) -> Installation:
         updates = [group.updates for group in self.plan.groups[key]]
         return Installation(self.plan.snapshot.optimizers[key], updates)
 
+    def _fetch(self, key: str, name: str, slots: dict[str, SlotState]) -> None:
+        with host_by_default():
+            for part in state_parts(self.training, key, name, slots):
+                part.read_to_device()
+
     def _install(self) -> None:
+        streams = self.tensors == "in files"
         with torch.no_grad():
-            tensors = self.training.tensors()
-            for name, weight in self.plan.snapshot.weights.items():
-                inner = inner_tensors(tensors[name])
-                while weight.parts:
-                    part, ref = weight.parts.popitem()
-                    local_of(inner[part]).copy_(local_rows(ref, region_of(inner[part])))
-            if model := self.training.model:
-                model.mark_tuned(n for n, w in self.plan.snapshot.weights.items() if w.tuned)
             for key, live in self.training.optimizers.items():
-                if not live.adapter.may_refuse():
-                    live.install(self._planned(key))
+                if not self._installs_early(live):
+                    live.install(self._planned(key), partial(self._fetch, key) if streams else None)
+            self._install_weights()
+            for live in self.training.optimizers.values():
                 live.adapter.follow_weights()
         for name, followed in self.plain.items():
             extras = self.training.extras
-            value = self.report.extras[name] = followed.in_place(followed.state, extras[name])
+            value = followed.in_place(self.report.extras[name], extras[name])
+            self.report.extras[name] = value
             if not fill_in_place(extras[name], value) and isinstance(extras, MutableMapping):
                 extras[name] = value
+
+    @host_by_default()
+    def _install_weights(self) -> None:
+        tensors, weights = self.training.tensors(), self.plan.snapshot.weights
+        for name, weight in weights.items():
+            inner = inner_tensors(tensors[name])
+            while weight.parts:
+                part, ref = weight.parts.popitem()
+                local, region = local_of(inner[part]), region_of(inner[part])
+                if isinstance(ref, MemoryRef):
+                    local.copy_(local_rows(ref, region))
+                else:
+                    fill(local, ref, region)
+        if model := self.training.model:
+            model.mark_tuned(name for name, weight in weights.items() if weight.tuned)

@@ -79,5 +79,9 @@ class StorageError(ResilientOptimError, OSError):
     """The store failed or cannot be reached. This says nothing about a checkpoint's health."""
 
 
+class PartialLoadError(ResilientOptimError, RuntimeError):
+    """A load with `low_memory` failed after it had begun to change the model and the optimizer."""
+
+
 class RankError(ResilientOptimError, RuntimeError):
     """Another rank failed, did not come in time, or disagrees with this one."""

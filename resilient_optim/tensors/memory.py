@@ -1,18 +1,28 @@
-"""Allocate host tensors that are about to be overwritten in full."""
+"""Host memory: how much is available, and tensors that are about to be overwritten in full."""
 
 from __future__ import annotations
 
 import ctypes
 import mmap
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor
 
 from ..schema.slots import Shape
 
 _HUGE_PAGE = 2 << 20
+_OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_CGROUP_FILES = {
+    "": ("memory.max", "anon"),
+    "memory": ("memory.limit_in_bytes", "total_rss"),
+}
+"""By controller, for versions 2 and 1: the limit, and the use that cannot be reclaimed."""
 
 
 @cache
@@ -35,3 +45,25 @@ def host_tensor(shape: Shape, dtype: torch.dtype, *, pinned: bool = False) -> Te
     if length > 0 and not pinned and _madvise():
         _madvise()(tensor.data_ptr() + skipped, length, mmap.MADV_HUGEPAGE)  # only a hint
     return tensor
+
+
+def available(sharing: int = 1) -> int:
+    """The bytes that this process may take, if `sharing` processes take as much."""
+    room = min([psutil.virtual_memory().available, *_room_in_cgroups()]) // sharing
+    if hasattr(psutil, "RLIMIT_AS"):
+        process = psutil.Process()
+        if (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+            room = min(room, limit - process.memory_info().vms)
+    return max(0, room)
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """Containers and cluster jobs are limited there, while psutil sees the whole machine."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller in _CGROUP_FILES:
+            (limit, used), own = _CGROUP_FILES[controller], Path(path.lstrip("/"))
+            for folder in (_CGROUPS / controller / part for part in (own, *own.parents)):
+                with suppress(OSError, ValueError, KeyError):  # no limit there
+                    use = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                    yield int((folder / limit).read_text()) - int(use[used])

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..schema.errors import UnsupportedFormatError
 from ..schema.text import printable
+from .devices import is_ordinary
 from .regions import is_distributed
 
 _BEHAVIOUR = (
@@ -66,11 +67,11 @@ def _is_subclass(kind: type) -> bool:
 def taken_apart(value: Any) -> tuple[str, list[Any]] | None:
     """The key in `BUILDERS` and the arguments that build the value again, if any do."""
     kind = type(value)
-    if kind is Tensor and value.layout == torch.strided and not value.is_contiguous():
+    if is_ordinary(value) and value.layout == torch.strided and not value.is_contiguous():
         # A product of matrices rounds differently if one is laid out as its transpose.
         order = sorted(range(value.ndim), key=value.stride, reverse=True)
         return ("permuted", [value.permute(order), order]) if order != sorted(order) else None
-    if kind is Tensor or kind.__module__ == "builtins":
+    if is_ordinary(value) or kind.__module__ == "builtins":
         return None
     if isinstance(value, torch.Generator):
         return "generator", [value.device, value.get_state()]

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..schema.errors import CorruptCheckpointError, ResilientOptimError, UnstorableValueError
 from ..schema.plain import MAPPINGS, Scalar, Tagged
 from ..schema.snapshot import DTYPES, TensorRef
+from .devices import is_ordinary
 from .objects import BUILDERS, taken_apart
 from .refs import MemoryRef, dtype_name, read_owned, torch_dtype
 from .regions import is_distributed, local_of
@@ -41,7 +42,9 @@ def storable_ref(tensor: Tensor, where: str) -> MemoryRef:
 
 
 def _is_dense(value: Tensor) -> bool:
-    return type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
+    return (
+        is_ordinary(value) or type(value) is torch.nn.Parameter
+    ) and value.layout == torch.strided
 
 
 def state_to_portable(state: Mapping[str, Any], where: str) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from ...live.interrupts import whole_load
 from ...live.optimizer import LiveOptimizer
 from ...live.restore import restore
 from ...live.training_state import TrainingState
-from ...migration.matching.fingerprint import fingerprint_of
+from ...migration.matching.fingerprint import fingerprint_of, take_fingerprints
 from ...migration.report import Report
 from ...migration.rules import Rules
 from ...schema.errors import InvalidArgumentError, warn
@@ -40,6 +40,7 @@ def _add_headers(optimizer: Any, packed: dict[str, Any]) -> None:
     training = TrainingState(optimizer, adapt=OwnAdapter)
     snapshot = training.capture_optimizers()
     state = snapshot.optimizers[SOLE]
+    take_fingerprints(snapshot.weights.values())
     more = {
         name: {"fingerprint": "" if is_distributed(p) else fingerprint_of(snapshot.weights[name])}
         | ({} if optimizer.owner_of(p) is None else {"owned": True})

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import socket
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -37,6 +39,7 @@ class JointLoad:
         weights: WeightPolicy,
         migrate: Migrate,
         hyperparameters: Policy,
+        low_memory: bool | None = None,
     ) -> None:
         self._coordinator = coordinator
         self._options: dict[str, Any] = {"weights": weights, "hyperparameters": hyperparameters}
@@ -47,6 +50,10 @@ class JointLoad:
 
         self._stage = Stage(coordinator, checked)
         self._training = self._stage.training
+        self._options["low_memory"] = low_memory
+        if low_memory is None:
+            machine = socket.gethostname()
+            self._options["sharing"] = coordinator.agree(lambda: machine, Counter)[machine]
 
     def from_url(self, url: Location, storage_options: StorageOptions) -> Report:
         """The first rank chooses the checkpoint, since a run may gain one in the meantime."""

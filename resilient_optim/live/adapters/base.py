@@ -103,6 +103,10 @@ class Adapter(ABC):
 
     # Installing: `clear`, then `put` for each parameter, then `finish`
 
+    def device_of(self, param: Tensor) -> torch.device | None:
+        """Where `put` will keep a parameter's state, scalars aside, if that is known."""
+        return None
+
     def may_refuse(self) -> bool:
         """Whether installing runs code of the optimizer's that may fail."""
         return False

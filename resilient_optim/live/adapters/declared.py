@@ -18,6 +18,7 @@ from ...migration.optimizer_plan import Arrival
 from ...migration.remap import redeclare
 from ...schema.slots import PLAIN, STEP, ResolvedSlot, Role, Shape, is_plain_name
 from ...schema.snapshot import OptimizerState, ParamState
+from ...tensors.devices import is_ordinary
 from ...tensors.portable import from_portable, state_to_portable
 from ...tensors.refs import torch_dtype
 from .base import Adapter, Contents, Held, Labels, ParamGroup
@@ -27,7 +28,7 @@ from .places import is_entry, named_by_key, place_of
 
 def placed(key: Any, value: Any, param: Tensor, group: ParamGroup) -> Any:
     """A tensor from the host, where and how another library's optimizer expects it."""
-    if type(value) is not Tensor or value.is_sparse:
+    if not is_ordinary(value) or value.is_sparse:
         return value
     if key == STEP and not (group.get("fused") or group.get("capturable")):
         return value.cpu()
@@ -58,11 +59,15 @@ class DeclaredAdapter(Adapter):
         self.declaration, self.form = declaration, declaration.form
         self.name, self.family = class_name(type(optimizer)), declaration.family
         self.facts, self.ndim = declaration.facts, declaration.ndim
-        self.kinds = OptionKinds(arguments_of(type(optimizer)), fixed=frozenset(self.form.fixed))
+        known = getattr(optimizer, "defaults", ())
+        self._fixed = self.form.fixed | {
+            k: v for k, v in self.form.implied.items() if k not in known
+        }
+        self.kinds = OptionKinds(arguments_of(type(optimizer)), fixed=frozenset(self._fixed))
         self._links: dict[Tensor, dict[str, Any]] = {}
 
     def options(self, group: ParamGroup) -> dict[str, Any]:
-        return super().options(group) | self.form.fixed
+        return super().options(group) | self._fixed
 
     def _links_in(self, state: Mapping[str, Any]) -> dict[str, Any]:
         """The entries that only point at a group, as optimi's do under gradient release."""
@@ -113,9 +118,13 @@ class DeclaredAdapter(Adapter):
             slots.setdefault(STEP, saved.slots[STEP].slot)
         return slots
 
+    def device_of(self, param: Tensor) -> torch.device:
+        return param.device
+
     def clear(self, shared: dict[Any, Any]) -> None:
         state = self.optimizer.state
         self._links = {p: self._links_in(state[p]) for p, _ in self.members() if p in state}
+        self._copies_of_weights: list[tuple[Tensor, str]] = []
         state.clear()
         state.update(from_portable(shared))
 
@@ -146,4 +155,11 @@ class DeclaredAdapter(Adapter):
                 state[key] = torch.full_like(param, slot.init, dtype=dtype)
             else:
                 state[key] = initial(slot, "cpu", param.detach()).parts[""]
+                self._copies_of_weights += [(param, key)] * (slot.role is Role.WEIGHTS)
         return state
+
+    def follow_weights(self) -> None:
+        for param, key in self._copies_of_weights:
+            self.optimizer.state[param][key].copy_(
+                param.reshape_as(self.optimizer.state[param][key])
+            )

@@ -18,6 +18,7 @@ from ...schema.facts import Facts
 from ...schema.slots import ResolvedSlot, Shape, holder_of, is_plain_name
 from ...schema.snapshot import OptimizerState, ParamState, SlotState
 from ...schema.text import first_few
+from ...tensors.devices import is_ordinary
 from ...tensors.portable import from_portable
 from ...tensors.refs import MemoryRef
 from ...tensors.regions import is_distributed
@@ -285,7 +286,7 @@ class InspectedAdapter(Nest):
 
 
 def _is_copy_of(value: Any, param: Tensor) -> bool:
-    alike = type(value) is Tensor and value.shape == param.shape and not is_distributed(param)
+    alike = is_ordinary(value) and value.shape == param.shape and not is_distributed(param)
     return alike and bool(value.any()) and torch.equal(value, param.to(value.dtype))
 
 

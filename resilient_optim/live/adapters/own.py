@@ -15,6 +15,7 @@ from ...migration.remap import redeclare
 from ...schema.facts import Facts
 from ...schema.slots import ResolvedSlot, Role, Shape
 from ...schema.snapshot import OptimizerState, ParamState
+from ...tensors.devices import is_ordinary
 from ...tensors.portable import from_portable
 from .base import STRUCTURE, Adapter, Held, Labels, ParamGroup
 from .code import arguments_of
@@ -83,6 +84,9 @@ class OwnAdapter(Adapter):
     def computes_on_dtensors(self) -> bool:
         return False
 
+    def device_of(self, param: Tensor) -> torch.device:
+        return param.device
+
     def clear(self, shared: dict[Any, Any]) -> None:
         self.optimizer.state.clear()
         self.optimizer.refresh()  # frees the old tensors before the new ones reach the device
@@ -91,7 +95,7 @@ class OwnAdapter(Adapter):
     def put(self, param: Tensor, group: ParamGroup, state: dict[str, Any]) -> None:
         if state:  # `refresh` moves it to the device
             self.optimizer.state[param] = {
-                key: value.contiguous() if type(value) is torch.Tensor else value
+                key: value.contiguous() if is_ordinary(value) else value
                 for key, value in state.items()
             }
 

@@ -23,6 +23,7 @@ from torch import Tensor, nn
 from ...schema.errors import UnstorableValueError
 from ...schema.plain import Tagged
 from ...schema.slots import is_plain_name
+from ...tensors.devices import is_ordinary
 from ...tensors.portable import (
     MAX_DEPTH,
     STATE_OF,
@@ -255,7 +256,7 @@ class Survey:
             return live
         if isinstance(live, Tensor):
             value = from_portable(saved, live.device)
-            alike = type(value) is Tensor and (value.shape, value.dtype) == (live.shape, live.dtype)
+            alike = is_ordinary(value) and (value.shape, value.dtype) == (live.shape, live.dtype)
             if not alike or self.is_link(live) or 0 in live.stride() or id(live) in self._filled:
                 return value
             self._filled[id(live)] = live

@@ -189,11 +189,13 @@ def is_comparable(old: TensorRef, new: TensorRef) -> bool:
     return real and fits and is_whole(old) and is_whole(new)
 
 
-def has_moved_slices(old: Tensor, new: Tensor, eps: float) -> bool:
-    """A quick look at a strip along each axis of two tensors of one shape, in memory."""
+def has_moved_slices(old: TensorRef, new: TensorRef, eps: float) -> bool:
+    """A quick look at a strip along each axis of two tensors of one shape."""
+    old, new = (MemoryRef(each) if isinstance(each, Tensor) else each for each in (old, new))
     for axis in (0, 1):
-        strip = 1 - axis, 0, min(old.shape[1 - axis], _STRIP)
-        strips = old.narrow(*strip), new.narrow(*strip).cpu()
+        across = old.shape[1 - axis]
+        width = min(across, _STRIP, max(1, _CHUNK * across // math.prod(old.shape)))
+        strips = _strip(old, axis, width), _strip(new, axis, width)
         if torch.equal(*strips):
             continue
         saved, live = (
@@ -208,6 +210,16 @@ def has_moved_slices(old: Tensor, new: Tensor, eps: float) -> bool:
             if (evidence(live[some], saved[far[best]], saved[some], eps) >= SIGNIFICANT).any():
                 return True
     return False
+
+
+def _strip(ref: TensorRef, axis: int, width: int) -> Tensor:
+    if axis:
+        return ref.read(range(width)).cpu()
+    if ref.borrowed:
+        return ref.read()[:, :width].cpu()
+    return torch.cat(
+        [ref.read(rows)[:, :width].to("cpu", copy=True) for rows in row_chunks(ref.shape)]
+    )
 
 
 def _held(ref: TensorRef) -> TensorRef:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import base64
 import math
+from collections.abc import Iterable
 from functools import lru_cache
+from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor
 
 from ...schema.snapshot import TensorRef, Weight
-from ...tensors.refs import is_whole, row_chunks
+from ...tensors.refs import MemoryRef, is_whole, row_chunks
 from .similarity import Array
 
 SAMPLE = 1024
@@ -71,6 +73,27 @@ def fingerprint_of(weight: Weight) -> str:
     if not weight.fingerprint and weight.values is not None and is_whole(weight.values):
         weight.fingerprint = fingerprint(sample(weight.values))
     return weight.fingerprint
+
+
+def take_fingerprints(weights: Iterable[Weight]) -> None:
+    """As `fingerprint_of` for many weights, waiting for a device once and not for each."""
+    batches: dict[Any, list[tuple[Weight, Tensor]]] = {}
+    for weight in weights:
+        ref = weight.values
+        if isinstance(ref, MemoryRef) and is_whole(ref) and not weight.fingerprint:
+            values = ref.tensor
+            if not values.is_cpu and values.is_contiguous():
+                some = values.view(-1)[_indices_on(values.device, values.numel())]
+                batches.setdefault((values.device, values.dtype), []).append((weight, some))
+    for batch in batches.values():
+        samples = torch.cat([some for _, some in batch]).cpu().split([len(s) for _, s in batch])
+        for (weight, _), values in zip(batch, samples, strict=True):
+            weight.fingerprint = fingerprint(values)
+
+
+@lru_cache(maxsize=256)
+def _indices_on(device: torch.device, size: int) -> Tensor:
+    return sample_indices(size).to(device)
 
 
 def forms(weight: Weight) -> list[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...schema.errors import CorruptCheckpointError, StorageError, UnsupportedFormatError
 from ...schema.snapshot import TensorRef
@@ -14,6 +14,9 @@ from ..format.index import Index
 from ..format.reader import Checkpoint, StoredTensor
 from ..format.shard_writer import Digest
 from ..store import Store
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _LARGE_BUFFER = 1 << 20
 _TURNS = 8
@@ -28,8 +31,29 @@ def frozen_keys(document: Mapping[str, Any], tensors: Mapping[str, TensorRef]) -
         key
         for weight in document["weights"].values()
         for key in weight["parts"].values()
-        if (tensors[key].nbytes >= _LARGE_BUFFER if weight["buffer"] else weight["frozen"])
+        if key in tensors
+        and (tensors[key].nbytes >= _LARGE_BUFFER if weight["buffer"] else weight["frozen"])
     ]
+
+
+class FrozenTensor(TensorRef):
+    """A frozen tensor's values, for as many saves as they stay the same.
+
+    They are a copy until a save has shared them. From then on the checksums stand for them, and
+    the live tensor is read only to replace a damaged file.
+    """
+
+    staged = True
+
+    def __init__(self, copy: TensorRef, mark: bytes) -> None:
+        self.shape, self.dtype, self.mark = copy.shape, copy.dtype, mark
+        self.values: TensorRef | None = copy
+        self.checksums: str | None = None
+        self.healthy, self.fingerprint = True, ""
+
+    def read(self, rows: range | None = None) -> Tensor:
+        assert self.values is not None
+        return self.values.read(rows)
 
 
 class FrozenWeights:
@@ -44,6 +68,7 @@ class FrozenWeights:
         """The file and offset of each tensor that was written or verified here."""
         self._damaged: set[str] = set()
         self._turn = 0
+        self._staged: dict[str, FrozenTensor] = {}
 
     def divide(
         self,
@@ -61,6 +86,7 @@ class FrozenWeights:
         model, index = dict(flat.sections["model"]), Index()
         keys = frozen_keys(flat.document, model) if keys is None else keys
         frozen = {key: model.pop(key) for key in keys}
+        self._staged = {key: ref for key, ref in frozen.items() if isinstance(ref, FrozenTensor)}
         stored = _tensors_of(previous) if keys and previous else {}
         turns = _TURNS if sum(ref.nbytes for ref in frozen.values()) > _ALL_AT_ONCE else 1
         unchanged = []
@@ -85,6 +111,15 @@ class FrozenWeights:
         """Remember the tensors of the save just written, which need only be read back in turns."""
         pieces = (piece for record in index.tensors.values() for piece in record["pieces"])
         self._verified = {(piece["file"], piece["offset"]) for piece in pieces}
+        staged, self._staged, nonfinite = self._staged, {}, set(index.nonfinite)
+        for key, ref in staged.items():
+            checksums = index.tensors[key]["pieces"][0]["checksums"]
+            if ref.checksums not in (None, checksums):
+                raise StorageError(
+                    f"The frozen {key} had to be written again, and was changed while that went "
+                    "on, so nothing was committed. Save again."
+                )
+            ref.checksums, ref.healthy, ref.values = checksums, key not in nonfinite, None
 
     def _read_back(self, stored: StoredTensor, turns: int) -> None:
         piece = stored.pieces[0]
@@ -104,6 +139,9 @@ def _holds(stored: StoredTensor, ref: TensorRef, digest: Digest, previous: Store
         return False
     if piece.file.store.url != previous.parent().child(SHARED).url:
         return False
+    if isinstance(ref, FrozenTensor) and ref.checksums is not None:
+        digest.healthy = ref.healthy
+        return ref.checksums == piece.checksums
     for _ in digest:
         pass
     return digest.checksums == piece.checksums

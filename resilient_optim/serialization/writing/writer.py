@@ -138,7 +138,7 @@ class Draft:
             self._directory(shard.shared).write(shard.name, chunks(shard), shard.size)
 
         with progress(f"Writing {self.store.name}", size) as advance:
-            if size < _WORTH_THREADS or not all(map(_is_in_host_memory, shards)):
+            if size < _WORTH_THREADS or not all(map(_is_in_memory, shards)):
                 for shard in shards:
                     send(shard)
             else:
@@ -210,10 +210,10 @@ class Draft:
                 self.store.remove_if_empty()
 
 
-def _is_in_host_memory(shard: ShardWriter) -> bool:
+def _is_in_memory(shard: ShardWriter) -> bool:
     """Other tensors are computed or fetched as they are read, which is best done one by one."""
-    held = ((ref, getattr(ref, "tensor", None)) for ref in shard.tensors.values())
-    return all(getattr(tensor, "is_cpu", ref.nbytes <= SMALL) for ref, tensor in held)
+    refs = shard.tensors.values()
+    return all(r.borrowed or getattr(r, "staged", False) or r.nbytes <= SMALL for r in refs)
 
 
 def _split(tensors: Mapping[str, TensorRef]) -> Iterator[dict[str, TensorRef]]:

@@ -1,10 +1,14 @@
 """Reusing a step's tables must never show, whatever is done to the optimizer between steps."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import resilient_optim as ro
+from resilient_optim.algos.core import launch_cache
 from tests.kernels.targets import CPU, assert_identical, model_on, steps
 
 pytest.importorskip("numba")
@@ -153,3 +157,20 @@ def test_a_bad_gradient_still_stops_the_whole_step():
     with pytest.raises(ro.UnsupportedGradientError):
         optimizer.step()
     assert_identical(list(model.parameters()), before)
+
+
+def test_a_cached_step_does_not_depend_on_numpys_default_integer(monkeypatch):
+    """Before NumPy 2 it has 32 bits on Windows."""
+
+    def narrow(values, dtype=None, _array=np.array):
+        made = _array(values, dtype)
+        return made.astype(np.int32) if dtype is None and made.dtype == np.int64 else made
+
+    weights = []
+    for patched in False, True:
+        if patched:
+            monkeypatch.setattr(launch_cache, "np", SimpleNamespace(**vars(np) | {"array": narrow}))
+        torch.manual_seed(0)
+        steps(model := model_on(CPU).bfloat16(), ro.Adam8bit(model), range(3))
+        weights.append(model.state_dict())
+    assert_identical(*weights)

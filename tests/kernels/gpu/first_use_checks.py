@@ -10,6 +10,7 @@ import resilient_optim as ro
 from resilient_optim.kernels import dispatch, newton_schulz
 from resilient_optim.kernels.gpu import backend, checking, compiler, products, source
 from resilient_optim.kernels.probe import sample
+from resilient_optim.kernels.program import Signature
 from tests.kernels.targets import CPU, assert_identical, mixed, parts, steps
 
 
@@ -31,6 +32,25 @@ def test_auto_checks_an_interpreted_kernel_before_it_trusts_it(fault, monkeypatc
     messages = [str(w.message) for w in recwarn if w.category is ro.ResilientOptimWarning]
     assert [f"mixed_rule {fault}" in message for message in messages] == [True] * bool(fault)
     assert torch.allclose(ours.weight.decode(), theirs.weight.decode())
+
+
+@pytest.mark.parametrize("fault", [None, "never moves", "stops at the first tensor"])
+def test_the_check_of_an_interpreted_kernel_sees_faults_under_a_warm_up(fault, monkeypatch):
+    def descend(weight, grad, lr):
+        return weight - lr * grad
+
+    def first_only(job, launch=backend.launch):
+        width = len(job.table) // len(job.members)
+        job.table, job.scalars = job.table[:width], job.scalars[:1]
+        launch(job)
+
+    monkeypatch.setattr(checking, "_SHAPES", [(3, 300)])
+    if fault == "never moves":
+        monkeypatch.setitem(source._OPERATIONS, "*", "{} * 0.0 * {}")
+    elif fault:
+        monkeypatch.setattr(backend, "launch", first_only)
+    signature = Signature(descend, "float32", "float32", (), (("lr", "scalar"),))
+    assert checking._agrees(signature, [0.0], CPU) == (fault is None)
 
 
 @pytest.mark.parametrize("faulty", [False, True])

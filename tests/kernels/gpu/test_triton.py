@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import resilient_optim as ro
 from resilient_optim.kernels import dispatch
@@ -42,11 +43,9 @@ def test_under_the_interpreter(files):
 
 
 def ptx(function, types, constants, architecture, options):
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
+    from tools.kernel_budget import compiled
 
-    source = ASTSource(function, types | dict.fromkeys(constants, "constexpr"), constants)
-    kernel = triton.compile(source, GPUTarget("cuda", architecture, 32), options)
+    kernel = compiled(function, types, constants, architecture, options)
     assert kernel.asm["cubin"]
     return kernel.asm["ptx"]
 
@@ -109,6 +108,17 @@ def test_micro_adam_compiles(architecture, name, constants, warps):
     options = {"num_warps": warps, "enable_fp_fusion": False}
     code = ptx(kernel, types, constants, architecture, options)
     assert not re.search(r"\.ftz|\.approx|div\.full|fma\.", code)
+
+
+def test_adam8bit_keeps_to_its_budget_on_sm_90():
+    from tools.kernel_budget import measure, signature_of
+
+    budget = measure(signature_of("Adam8bit", torch.bfloat16))
+    assert budget.spilled_bytes == 0
+    # Counts depend on the compiler. With any other, an H100's memory must still be the bound.
+    registers, instructions = (96, 100) if triton.__version__.startswith("3.9.") else (128, 111)
+    assert budget.registers <= registers
+    assert 50 < budget.instructions <= instructions
 
 
 def test_triton_by_name_refuses_cpu_tensors():

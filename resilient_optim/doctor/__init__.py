@@ -1,0 +1,1 @@
+"""`roptim doctor`: evidence that the optimizers are right, and how fast, on this machine."""
