@@ -35,17 +35,21 @@ def sample_indices(size: int, count: int = SAMPLE) -> Tensor:
 
 def sample(ref: TensorRef, count: int = SAMPLE) -> Tensor:
     indices = sample_indices(math.prod(ref.shape), count)
-    samples = []
+    samples, done = None, 0
     for rows in [None] if ref.borrowed else row_chunks(ref.shape):
         values = ref.read(rows)
         start = 0 if rows is None else rows.start * math.prod(ref.shape[1:])
         here = indices if rows is None else indices[indices >= start] - start
         here = (here if rows is None else here[here < values.numel()]).to(values.device)
+        # One buffer: small tensors that outlive their chunks keep the heap from being reused.
+        samples = values.new_empty(len(indices)) if samples is None else samples
         if values.is_contiguous():
-            samples.append(values.view(-1)[here])
+            samples[done : done + len(here)] = values.view(-1)[here]
         else:
-            samples.append(values[torch.unravel_index(here, values.shape)])
-    return torch.cat(samples).cpu()
+            samples[done : done + len(here)] = values[torch.unravel_index(here, values.shape)]
+        done += len(here)
+    assert samples is not None
+    return samples.cpu()
 
 
 def real(values: Tensor) -> Tensor:
