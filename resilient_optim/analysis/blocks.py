@@ -16,14 +16,14 @@ WHOLE = "(no block)"
 Path = tuple[str, ...]
 
 
-class Grid(NamedTuple):
+class BlockGrid(NamedTuple):
     blocks: list[str]
     kinds: list[str]
     cells: dict[str, tuple[int, int]]
     """Each module's row and column. Several may share them, as a layer's experts do."""
 
 
-def grid(modules: Iterable[str]) -> Grid:
+def grid(modules: Iterable[str]) -> BlockGrid:
     """`layers.3.mlp.up` is the kind `mlp.up` in the block `layers.3`. The order is kept."""
     paths = {module: _path(module) for module in modules}
     stacks = _stacks(paths.values())
@@ -46,7 +46,7 @@ def grid(modules: Iterable[str]) -> Grid:
     columns = {kind: number for number, kind in enumerate(kinds)}
     rest = [f"({len(members) - len(kinds):,} others)"] if len(members) > len(kinds) else []
     cells = {m: (rows[block], columns.get(kind, len(kinds))) for m, (block, kind) in places.items()}
-    return Grid(titles, [_title(kind, kinds) for kind in kinds] + rest, cells)
+    return BlockGrid(titles, [_title(kind, kinds) for kind in kinds] + rest, cells)
 
 
 def _path(module: str) -> Path:

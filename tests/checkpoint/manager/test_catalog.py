@@ -6,6 +6,7 @@ import tarfile
 from unittest import mock
 
 import pytest
+from aiobotocore.session import AioSession
 
 import resilient_optim as ro
 from resilient_optim.serialization.format.manifest import MANIFEST, read_manifest, seal
@@ -17,6 +18,8 @@ from resilient_optim.serialization.store.s3 import S3Store
 from tests.checkpoint.manager.helpers import advance, filled, resumed, warns
 from tests.s3_servers import requests_sent
 from tools.campaigns.subject import Place, Subject, quietly, unlisted_files
+
+SESSION = {"session": AioSession()}  # A new one would load the description of S3 again.
 
 
 @pytest.fixture
@@ -41,7 +44,7 @@ def cloned(minio_server, root, disk):
         minio_server.client().put_object(
             Bucket=bucket[5:], Key="run.tar", Body=packed.getvalue(), Metadata=unpack
         )
-        return Place(f"{bucket}/run", minio_server.storage_options), digest
+        return Place(f"{bucket}/run", minio_server.storage_options | SESSION), digest
 
     return make
 
@@ -76,7 +79,7 @@ def test_a_thousand_steps_take_at_most_fifty_requests(cloned):
 
 
 def test_a_job_keeps_its_catalog_up_to_date(minio_server):
-    place = Place(minio_server.new_bucket() + "/run", minio_server.storage_options)
+    place = Place(minio_server.new_bucket() + "/run", minio_server.storage_options | SESSION)
     digests = filled(place, 2 * catalog.FEW + 2, keep_optimizer_last=3)
     with requests_sent() as sent:
         found = list_run(*place)
