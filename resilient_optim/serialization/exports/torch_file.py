@@ -108,7 +108,7 @@ def _write_locally(tree: Any, path: str, advance: Advance, overwrite: bool) -> N
             syscalls.sync(file.fileno())
         if not overwrite and os.path.lexists(path):
             raise FileExistsError(f"{path} appeared meanwhile, and was left as it is.")
-        os.replace(temporary, path)
+        syscalls.when_free(os.replace, temporary, path)
         syscalls.sync_directory(folder)
     finally:
         with suppress(OSError):

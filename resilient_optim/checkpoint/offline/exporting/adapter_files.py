@@ -85,6 +85,8 @@ def kohya_file(contexts: list[Context]) -> Release:
     two = any(context.part.component == "text_encoder_2" for context in contexts)
     for context in contexts:
         part = context.part
+        if part.adapters[0].name:
+            _component(part, "kohya")
         _check_plain(context, "kohya", ("lora", "loha", "lokr"))
         _pad_text_encoder(part, "out_proj")
         # diffusers misreads a file whose layers differ in alpha, so the factors make up for that.
@@ -272,6 +274,7 @@ def _base_to_ship(context: Context, format: str) -> list[str]:
     trained = trained_in(part.snapshot)
     for each in part.snapshot.adapters:  # another adapter, which the base now contains
         trained |= {each.base} if each.merged and each.base and each not in part.adapters else set()
+    tokens = any(each.kind == "tokens" for each in part.adapters)
     chosen = not all(weights[name].parts for name in part.originals.values())
     ship, unknown = {}, []
     for local, name in part.originals.items():
@@ -292,7 +295,7 @@ def _base_to_ship(context: Context, format: str) -> list[str]:
         if differs and not weight.parts and not is_quantised(weight):
             raise context.other_base(local)
         # PEFT's own file has these, and with no base at hand they cannot be shown to be its.
-        usual = (embedding and adapted) or (
+        usual = (embedding and adapted and not tokens) or (
             not weight.buffer and (chosen or not context.lists_base)
         )
         doubtful = not published and (weight.buffer or (embedding and bool(context.base_name)))

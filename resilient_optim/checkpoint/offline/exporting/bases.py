@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -107,9 +108,11 @@ def _sample(ref: TensorRef, chunk: int) -> torch.Tensor:
     """The values that a fingerprint records, from only the rows that have them."""
     indices = fingerprint.sample_indices(math.prod(ref.shape))
     indices = indices[fingerprint.sample_indices(len(indices), fingerprint.RECORDED)]
-    width, values = math.prod(ref.shape[1:]), []
-    for rows in row_chunks(ref.shape, chunk):
-        start, stop = (rows.start * width, rows.stop * width) if rows else (0, math.prod(ref.shape))
-        if len(here := indices[(indices >= start) & (indices < stop)] - start):
-            values.append(ref.read(rows).reshape(-1)[here])
+    if math.prod(ref.shape) <= chunk:
+        return fingerprint.real(ref.read().reshape(-1)[indices])
+    width = math.prod(ref.shape[1:])
+    step, values = max(1, chunk // width), []
+    for number, here in groupby(indices.tolist(), lambda index: index // (step * width)):
+        rows = range(number * step, min((number + 1) * step, ref.shape[0]))
+        values.append(ref.read(rows).reshape(-1)[[index - rows.start * width for index in here]])
     return fingerprint.real(torch.cat(values))
