@@ -23,6 +23,7 @@ from ..schema.text import fold_names, plural, printable
 from ..serialization.opening import open_snapshot, passing_over_damage
 from ..serialization.progress import Advance, progress
 from ..serialization.store import Location, StorageOptions
+from ..tensors.devices import host_by_default
 from ..tensors.refs import row_chunks
 from .outcome import percent
 from .reading import checked
@@ -45,6 +46,7 @@ _ABSENT = "(absent)"
 
 
 @passing_over_damage
+@host_by_default()
 def diff(
     a: Location,
     b: Location,

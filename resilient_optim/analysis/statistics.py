@@ -17,6 +17,7 @@ from ..migration.remap import step_of
 from ..schema.slots import PLAIN, STEP, Role
 from ..schema.snapshot import ParamState, SlotState, Snapshot, TensorRef, Weight
 from ..serialization.progress import Advance, progress
+from ..tensors.devices import host_by_default
 from ..tensors.refs import ComputedRef, row_chunks
 from .adapter_sizes import AdapterSizes
 from .diagnosis import diagnose
@@ -92,6 +93,7 @@ def _number(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
+@host_by_default()
 def statistics(
     snapshot: Snapshot, param: str | None, base_sizes: dict[str, float]
 ) -> dict[str, Any]:
