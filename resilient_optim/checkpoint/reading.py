@@ -17,7 +17,8 @@ from ..schema.plain import Tagged
 from ..schema.slots import PLAIN, Role, Slot, Storage
 from ..schema.snapshot import SlotState, Snapshot
 from ..serialization.format.reader import StoredTensor
-from ..serialization.opening import locate, open_snapshot, passing_over_damage
+from ..serialization.opening import locate, open_snapshot, passing_over_damage, require_state
+from ..serialization.runs.listing import WEIGHTS_ONLY
 from ..serialization.store import Location, StorageOptions
 from ..tensors.refs import MemoryRef
 from .ranks.exchange import gathered
@@ -115,6 +116,8 @@ def read_state(
     `model` names state that was saved by position.
     """
     snapshot = open_snapshot(url, storage_options, model=model)
+    if not snapshot.metadata.get(WEIGHTS_ONLY):
+        require_state(snapshot)
     if snapshot.source != locate(url, storage_options).url:
         _verify_state(snapshot)
     return _by_name(

@@ -13,7 +13,7 @@ from functools import wraps
 from itertools import chain
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
-from ..schema.errors import CorruptCheckpointError, warn
+from ..schema.errors import CorruptCheckpointError, UnsupportedFormatError, warn
 from ..schema.snapshot import Snapshot
 from .format.filenames import SHARD_NAME, STEP_NAME
 from .format.manifest import MANIFEST, NewerFormatError
@@ -199,6 +199,13 @@ def _refuse_uncommitted(store: Store, names: list[str]) -> None:
         )
 
 
+def require_state(snapshot: Snapshot) -> None:
+    if not snapshot.optimizers:
+        raise UnsupportedFormatError(
+            f"{snapshot.source} holds only a model's weights, and no optimizer state."
+        )
+
+
 def open_snapshot(
     url: Location,
     storage_options: StorageOptions = None,
@@ -218,6 +225,8 @@ def open_snapshot(
     from . import foreign
 
     snapshot = foreign.read(chosen, storage_options=storage_options, model=model, live=live)
+    if repair or live:
+        require_state(snapshot)
     if chosen is not store:
         snapshot.notes.insert(0, _standing_in(store, chosen.name))
     return foreign.repaired(snapshot) if repair else snapshot

@@ -94,8 +94,11 @@ def examine(store: Store) -> Examination:
             found.faults.append("Its weights are missing.")
         if "optimizer.pt" in sizes and "scheduler.pt" not in sizes:
             found.faults.append("Its scheduler.pt is missing.")
-    if found.suspect and not found.faults and (names := list(_nonfinite(snapshot))):
-        found.nonfinite.append(f"It has non-finite values in {first_few(names)}.")
+    try:
+        if found.suspect and not found.faults and (names := list(_nonfinite(snapshot))):
+            found.nonfinite.append(f"It has non-finite values in {first_few(names)}.")
+    except CorruptCheckpointError as error:
+        found.faults.append(str(error))
     return found
 
 

@@ -90,6 +90,11 @@ def _in_folder(folder: ForeignFolder, depth: int) -> Discovered:
         raise UnsupportedFormatError(
             f"{folder.url} holds several checkpoints: {_some(inner)}. Pass one."
         )
+    saves_only_model = folder.find(TRAINER_STATE) and not folder.find("scheduler.pt", *TAGS)
+    if saves_only_model and (info := weights.in_folder(folder)):
+        found = Discovered(folder.url, info=weights.completed(info, folder))
+        _add_companions(found, folder)
+        return found
     raise _no_optimizer(folder)
 
 
@@ -176,7 +181,9 @@ def _no_optimizer(folder: ForeignFolder) -> ResilientOptimError:
     elif any(name.lower().endswith(".distcp") for name in names):
         cause = _NO_METADATA
     elif tag := named_tag(folder.store):
-        cause = f"lacks DeepSpeed's files in {printable(tag)!r}, the folder that `latest` names."
+        cause = (
+            f"lacks {printable(tag)!r}, DeepSpeed's step that `latest` names. Pass another step."
+        )
     elif folder.find(*weights.FILES):
         cause = _MODEL_ONLY
     elif folder.listing:

@@ -66,7 +66,7 @@ def _snapshot(found: Discovered, given: ModelInfo | None, live: Snapshot | None)
     warn(*found.warnings)
     if own is not None and found.owns_weights:
         snapshot.weights = weights.in_order(own)
-        snapshot.adapter_configs = own.adapter_configs
+        snapshot.adapter_configs, snapshot.published = own.adapter_configs, own.published
     infos = [info for info in (own, given, naming.of_optimizers(live)) if info]
     for key, saved in _with_live_keys(optimizers, live).items():
         with _well_formed(saved.source):

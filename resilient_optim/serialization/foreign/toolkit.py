@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ...adapters.names import toolkit_key
 from ...schema.errors import UnsupportedFormatError
 from ...schema.snapshot import TensorRef, Weight
 from ...schema.text import first_few
@@ -19,7 +20,6 @@ from .parsing import archives
 from .parsing.files import ForeignFile, ForeignFolder
 
 _WEIGHTS = re.compile(r"(?P<name>.+?)(?:_(?P<step>[0-9]{9}))?\.safetensors", re.IGNORECASE)
-_SPELLINGS = {"$$": ".", ".lora_down.": ".lora_A.", ".lora_up.": ".lora_B."}
 
 
 class ToolkitSave(NamedTuple):
@@ -98,9 +98,7 @@ def with_live_spelling(saved: ModelInfo, live: ModelInfo) -> ModelInfo:
     """
     names = {}
     for name in live.weights:
-        key = name
-        for ours, theirs in _SPELLINGS.items():
-            key = key.replace(ours, theirs)
+        key = toolkit_key(name)
         names[key] = names[re.sub(r"^transformer\.", "diffusion_model.", key)] = name
     info = saved.renamed({key: names[key] for key in names if key not in live.weights})
     for name in [name for name in info.weights if name not in saved.weights]:

@@ -18,7 +18,7 @@ from ..format.filenames import SHARD_NAME, STEP_NAME, numbered_folders
 from ..format.manifest import MANIFEST
 from ..store import DirEntry, ListingUnsupportedError, Location, StorageOptions, Store, open_store
 from ..store.base import is_plain_name
-from .listing import CheckpointInfo, Status, list_run, read_info
+from .listing import CheckpointInfo, History, Status, list_run, read_info
 from .pruning import apply_verdicts
 from .retention import Verdict
 
@@ -104,13 +104,15 @@ def newest_folders(run: Store) -> Iterator[CheckpointInfo]:
     if MANIFEST in files or any(map(_STATE.fullmatch, files)):
         return
     steps, last = numbered_folders(folders), math.inf
-    if not steps and TRAINER_STATE not in files and TAGS[0] in files:
-        tag, steps = named_tag(run), deepspeed_steps(folders)
-        if (last := next((step for step, name in steps if name == tag), math.inf)) == math.inf:
-            return
+    if not steps and not _is_finished(files):
+        steps = deepspeed_steps(folders)
+        if steps and TAGS[0] in files:
+            if (tag := named_tag(run)) not in (numbers := {name: step for step, name in steps}):
+                return  # the newest has a name of the user's own
+            last = numbers[tag]
     for step, name in reversed(steps):
         saved = folder_info(run.child(name), step)
-        history = "abandoned" if step > last else "current"
+        history: History = "abandoned" if step > last else "current"
         yield replace(saved, history=history if saved.id else "unknown")
 
 

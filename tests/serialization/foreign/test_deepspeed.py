@@ -7,6 +7,10 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import load_file
+from torch.distributed.checkpoint.filesystem import SerializationFormat
+from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
@@ -73,6 +77,7 @@ def every_command_reads_a_trainers_folder(written, tmp_path):
     run, wanted = written / "check_trainer/run", truth(written / "check_trainer")["state"]
     found = flat(ro.read_state(run))
     assert_same({key: found[key] for key in found if not key.endswith("/step")}, wanted)
+    masters = {key: values for key, values in wanted.items() if key.endswith("/master")}
     assert roptim_json("verify", run)["ok"]
     assert roptim_json("inspect", run, "--stats")["step"] == 2
     roptim("convert", run, tmp_path / "ours")
@@ -80,7 +85,9 @@ def every_command_reads_a_trainers_folder(written, tmp_path):
     roptim("merge", run, run, "-o", tmp_path / "mean", "--mode", "average")
     roptim("migrate", run, tmp_path / "migrated", "--model", run / "checkpoint-2")
     roptim("copy", run, tmp_path / "copy")
-    roptim("export", run, tmp_path / "model", "--config", run / "checkpoint-2")
+    roptim("export", run, tmp_path / "model")
+    exported = load_file(tmp_path / "model/model.safetensors")
+    assert_same({f"{name}/master": weight for name, weight in exported.items()}, masters)
     for output in ("ours", "mean", "migrated", "copy"):
         weights = ro.read_weights(tmp_path / output)
         assert torch.equal(weights["lm_head.weight"], wanted["model.embed_tokens.weight/master"])
@@ -125,6 +132,15 @@ def check_going_on(folder):
     }
     if dist.get_rank() == 0:
         folder.write_text(json.dumps(losses))
+
+
+def check_shards_in_safetensors(folder):
+    model = fully_shard(Tiny(), mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+    weights, state = get_state_dict(model, torch.optim.AdamW(groups(model)))
+    weights = {name: shard.clone() for name, shard in weights.items()}  # it refuses tied ones
+    writer = dcp.FileSystemWriter(folder, serialization_format=SerializationFormat.SAFETENSORS)
+    dcp.save({"model": weights, "optimizer": state}, storage_writer=writer)
+    assert_same(ro.read_weights(folder), Tiny().state_dict())
 
 
 def zero_3_on_three_ranks_goes_on_under_fsdp2_on_two(written):

@@ -6,11 +6,13 @@ import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import Trainer
 
 import resilient_optim as ro
 from tests.cli.helpers import contents, refusal, roptim, roptim_json
 from tests.integrations.jobs import DATA, arguments, llama, trained
+from tests.support import assert_same
 
 both = pytest.mark.parametrize("run", ["stock", "ours"], indirect=True)
 stock = pytest.mark.parametrize("run", ["stock"], indirect=True)
@@ -144,11 +146,21 @@ def test_without_their_state_old_steps_keep_their_models(run):
 
 
 @stock
-def test_a_run_that_saves_only_the_model_is_thinned(run):
+def test_a_run_that_saves_only_the_model(run, tmp_path):
     for file in [*run.glob("*/*.pt"), *run.glob("*/*.pth")]:
         file.unlink()
     roptim("prune", run, "--keep-last", 2)
     assert (steps(run), statuses(run)) == ([4, 6], ["weights-only"] * 2)
+    assert roptim_json("inspect", run)["step"] == 6
+    roptim("export", run, tmp_path / "model")
+    exported, saved = (
+        load_file(at / "model.safetensors") for at in (tmp_path / "model", run / "checkpoint-6")
+    )
+    assert_same(exported, saved)
+    model = llama()
+    for read in (ro.read_state, lambda url: ro.load(url, ro.AdamW(model), model)):
+        with pytest.raises(ro.UnsupportedFormatError, match="only a model's weights"):
+            read(run)
 
 
 @both

@@ -21,7 +21,7 @@ from .pickles import Opaque, TensorSubclass, odd_tensor, unpickle
 METADATA = ".metadata"
 
 
-class _Place(NamedTuple):
+class _Item(NamedTuple):
     """Where an item lies. `packed` is the rest of its file from there on, read as safetensors."""
 
     file: ForeignFile
@@ -31,7 +31,7 @@ class _Place(NamedTuple):
 class _Chunk:
     """A box within a tensor: a `torch.save` archive of its own, or an entry of safetensors."""
 
-    def __init__(self, key: str, place: _Place, corner: Shape, shape: Shape, dtype: str) -> None:
+    def __init__(self, key: str, place: _Item, corner: Shape, shape: Shape, dtype: str) -> None:
         self.file, self.corner, self.shape = place.file, corner, shape
         self._key, self._place, self._dtype = key, place, dtype
 
@@ -111,7 +111,7 @@ def load(file: ForeignFile) -> dict[Any, Any]:
 
 def _places(
     storage_data: dict[Opaque, Opaque], file: ForeignFile
-) -> dict[tuple[str, Shape], _Place]:
+) -> dict[tuple[str, Shape], _Item]:
     """Where each chunk lies, by its flat key and its corner."""
     shard = cache(lambda name: ForeignFolder(file.store).require(name, file))
     packed = cache(lambda name, at: archives.load(shard(name).window(at, shard(name).size - at)))
@@ -123,11 +123,11 @@ def _places(
         if (whole := shard(name)).size < offset + length:
             whole.head()  # Tells a Git LFS pointer from a file that is cut short.
         key = index.state["fqn"], tuple(index.state.get("offset") or ())
-        places[key] = _Place(whole.window(offset, length), partial(packed, name, offset))
+        places[key] = _Item(whole.window(offset, length), partial(packed, name, offset))
     return places
 
 
-def _value(key: str, entry: Opaque, places: dict[tuple[str, Shape], _Place]) -> Any:
+def _value(key: str, entry: Opaque, places: dict[tuple[str, Shape], _Item]) -> Any:
     if entry.kind.endswith(".BytesStorageMetadata"):
         return archives.load(places[key, ()].file)
     boxes = [(tuple(c.state["offsets"]), tuple(c.state["sizes"])) for c in entry.state["chunks"]]
