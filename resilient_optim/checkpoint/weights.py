@@ -9,10 +9,12 @@ from ..schema.errors import CheckpointNotFoundError, CorruptCheckpointError, war
 from ..schema.text import first_few
 from ..serialization.opening import open_snapshot, passing_over_damage
 from ..serialization.store import Location, StorageOptions
+from ..tensors.devices import host_by_default
 from ..tensors.refs import read_owned
 
 
 @passing_over_damage
+@host_by_default()
 def read_weights(
     url: Location,
     *,

@@ -15,7 +15,7 @@ import transformers
 from click.testing import CliRunner
 from ema_pytorch import EMA
 from peft import LoraConfig, PeftModel
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -320,6 +320,26 @@ def test_a_trainers_run_with_new_tokens(build, stock):
     assert_plays(load(), model)
     shipped = AutoTokenizer.from_pretrained("out")
     assert (len(shipped), shipped.chat_template) == (50, tokenizer.chat_template)
+
+
+def test_a_run_of_weights_alone():
+    model = lora(published())
+    args = jobs.arguments("run", max_steps=2, learning_rate=0.05, save_only_model=True)
+    transformers.Trainer(model, args, train_dataset=jobs.DATA).train()
+    Path("run/config.json").write_text('{"epochs": 3}')
+    export("--merge")
+    assert_plays(load(), model)
+
+
+def test_a_file_of_ai_toolkit_takes_its_scale_from_a_config():
+    model = lora(published())
+    shake(model, ro.Lion(model, lr=0.05, backend="torch"))
+    state = peft.get_peft_model_state_dict(model)
+    save_file({k.replace("base_model.model", "transformer"): v for k, v in state.items()}, "run")
+    model.peft_config["default"].save_pretrained("config")
+    assert "scale is not recorded" in refused("--merge", "--base", "base")
+    export("--merge", "--base", "base", "--config", "config")
+    assert_plays(load(), model)
 
 
 def test_the_tokenizer_of_the_base_goes_only_with_its_vocabulary():

@@ -8,15 +8,17 @@ from dataclasses import replace
 from typing import Any
 
 from ....migration.schedule_free import with_averaged_weights
-from ....schema.errors import InvalidArgumentError, warn
+from ....schema.errors import InvalidArgumentError, UnsupportedFormatError, warn
 from ....schema.snapshot import Snapshot
 from ....schema.text import first_few
+from ....serialization.foreign.models.weights import CONFIG, in_order, of_location
 from ....serialization.foreign.parsing.files import ForeignFolder, locate
 from ....serialization.format.filenames import STEP_NAME, numbered_folders
-from ....serialization.opening import open_snapshot, passing_over_damage
-from ....serialization.store import Location, StorageOptions
+from ....serialization.opening import choose, open_snapshot, passing_over_damage
+from ....serialization.store import Location, StorageOptions, Store, open_store
 from ....serialization.store.base import checked_name
 from ....serialization.writing.guards import output_folder
+from ....tensors.devices import host_by_default
 from . import adapter_files, peft_config, writing
 from .averages import averages_in
 from .companions import folder_of, settings_in
@@ -29,6 +31,7 @@ FORMATS = ("peft", "diffusers", "kohya")
 
 
 @passing_over_damage
+@host_by_default()
 def export(
     source: Location,
     destination: Location,
@@ -71,7 +74,7 @@ def export(
     store = output_folder(
         destination, inputs=[source], overwrite=overwrite, storage_options=storage_options
     )
-    snapshot = with_averaged_weights(open_snapshot(source, storage_options))
+    snapshot = with_averaged_weights(_opened(source, storage_options))
     given = Given(
         None if config is None else locate(config, storage_options),
         base,
@@ -80,7 +83,7 @@ def export(
         storage_options,
     )
     snapshot = replace(snapshot, notes=[], warnings=[])
-    settings = given.config and settings_in([given.config], "config.json")
+    settings = given.config and settings_in([given.config], CONFIG)
     parts = divide(
         snapshot, prefix, adapter, custom=bool(settings and not library_of(settings.values))
     )
@@ -98,6 +101,21 @@ def export(
     written = writing.write(store, releases, limit)
     warn(*snapshot.warnings)
     return {"source": snapshot.source, "destination": store.url, **written, "notes": snapshot.notes}
+
+
+def _opened(source: Location, options: StorageOptions) -> Snapshot:
+    """A checkpoint, or weights that were saved with no optimizer."""
+    try:
+        return open_snapshot(source, options)
+    except UnsupportedFormatError as error:
+        if not str(error).endswith("and no optimizer state."):
+            raise
+    place = choose(open_store(source, options))
+    assert isinstance(place, Store)
+    info = of_location(place, options)
+    return Snapshot(
+        {}, weights=in_order(info), source=place.url, adapter_configs=info.adapter_configs
+    )
 
 
 def _beside(snapshot: Snapshot, source: Location, options: StorageOptions) -> list[ForeignFolder]:

@@ -17,7 +17,7 @@ from ....serialization.store import Location, StorageOptions
 from . import bases, companions
 from .companions import Settings, folder_of, settings_in
 from .parts import ModelPart
-from .skeletons import contradictions, embeddings_of, skeletons, ties_of
+from .skeletons import contradictions, embeddings_of, library_of, skeletons, ties_of
 
 
 @dataclass
@@ -68,7 +68,9 @@ class Context:
         """The config of the model as it was saved."""
         if isinstance(recorded := self.part.record.get("config"), dict):
             return Settings(recorded, f"the config in {self.part.snapshot.source}")
-        return None if self.given_config else self._beside(CONFIG)
+        found = None if self.given_config else self._beside(CONFIG)
+        # A run's folder may have a config.json of the training script's own.
+        return None if found and self.part.adapters and not library_of(found.values) else found
 
     @cached_property
     def config(self) -> Settings | None:
@@ -81,9 +83,11 @@ class Context:
 
     @cached_property
     def adapter_config(self) -> Settings | None:
-        first = next((each for each in self.part.adapters if each.name), None)
-        if first is None or self.given_adapter_config:
-            return None if first is None else self.given_adapter_config
+        if not self.part.adapters:
+            return None
+        first = self.part.adapters[0]
+        if self.given_adapter_config or not first.name:
+            return self.given_adapter_config
         if self.part.snapshot.adapters and (recorded := config_of(self.part.snapshot, first)):
             return Settings(dict(recorded), f"the adapter's config in {self.part.snapshot.source}")
         return self._beside(names.CONFIG, first.name)
@@ -169,8 +173,10 @@ class Context:
         if any(each.target is None for each in part.adapters) and self.published:
             known = Bases({}, {n: Weight(r.shape, r.dtype) for n, r in self.published.items()})
             for index, each in enumerate(part.adapters):
-                # Transformers 5 dropped `text_model.` from the names of `CLIPTextModel`.
-                for module in (each.module, each.module.replace("_text_model_", "_")):
+                # Transformers 5 dropped `text_model.` from the names of `CLIPTextModel`, and AI
+                # Toolkit's files have a word before each name.
+                name = each.module
+                for module in (name, name.replace("_text_model_", "_"), name.partition(".")[2]):
                     target = known.place(replace(each, module=module)).target
                     if each.target is None and target:
                         part.adapters[index] = replace(each, target=part.root + target)
@@ -185,6 +191,8 @@ class Context:
         if folder is None:
             if given:
                 raise InvalidArgumentError(f"{given.url} holds no tokenizer. Nothing was written.")
+            if self.part.record.get("generation_config") and not self.part.component:
+                self.notes.append("No tokenizer was found. Pass its folder as --tokenizer.")
             return {}
         if first := next((name for name in embeddings_of(self.model) if name in shapes), None):
             rows, tokens = shapes[first][0], companions.token_count(folder)
