@@ -180,7 +180,9 @@ def check_any_layout_loads_into_any_other(folder):
         ]:
             with case(make.__name__, source, target):
                 run = Placed(target, make, seed=1)
-                report = ro.load(folder / make.__name__ / source, *run.both)
+                report = ro.load(
+                    folder / make.__name__ / source, *run.both, low_memory=source != target
+                )
                 assert report.counts() == {"kept": len(PLACED)}
                 assert_same(run.all(), saved[source][0])
                 (assert_same if source == target else assert_close)(
@@ -204,7 +206,7 @@ def check_8_bit_blocks_that_are_cut_are_encoded_again(folder):
     assert {params[name].slots["exp_avg"].slot.storage.kind for name in CROSSED} == {"auto8bit"}
     for layout in ("placed", "rows", None):
         again = Placed(layout, eight_bit, seed=1)
-        report = ro.load(folder / "8bit", *again.both)
+        report = ro.load(folder / "8bit", *again.both, low_memory=True)
         converted = [name for name, entry in report.entries.items() if entry.action == "converted"]
         assert converted == (list(CROSSED) if layout == "placed" else [])
         assert ("encoded again" in str(report)) == (layout == "placed")
@@ -221,7 +223,10 @@ def check_a_load_follows_an_edit(folder):
     ro.save(folder, *Placed("last_axis").train(1, 2).both)
     runs = [Placed(layout, seed=1, grown=3) for layout in ("placed", None)]
     for run in runs:
-        assert ro.load(folder, *run.both, migrate=True).entries["columns"].action == "resized"
+        assert (
+            ro.load(folder, *run.both, migrate=True, low_memory=True).entries["columns"].action
+            == "resized"
+        )
     assert_close(*(run.train(3).all() for run in runs))
     run = runs[0]
     run.model.columns = nn.Parameter(run.spread("columns", torch.ones(9, 100)))
@@ -431,7 +436,7 @@ def check_stages_of_any_kind_and_number(folder):
     for number, layout in enumerate(layouts):
         with case(number):
             optimizer = stock(model := layout())
-            assert ro.load(folder / str(number), optimizer, model).lost == []
+            assert ro.load(folder / str(number), optimizer, model, low_memory=True).lost == []
             assert_same(gathered(model, optimizer), part_of(expected, model))
             ro.save(folder / str(number + 1), optimizer, model)
     prints = [
