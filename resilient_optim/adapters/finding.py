@@ -61,6 +61,12 @@ def config_of(snapshot: Snapshot, each: AdaptedWeight) -> Config | None:
     return None
 
 
+def changes_base(config: Config) -> bool:
+    """Whether the adapter's start is taken out of the base, as in PiSSA, OLoRA and LoftQ."""
+    start = config.get("init_lora_weights", True)
+    return start not in (True, False, "gaussian", "eva", "orthogonal")
+
+
 def group(weights: Mapping[str, Weight]) -> Iterator[AdaptedWeight]:
     """Adapters as far as names tell: their tensors, kinds, and ranks if they have no experts."""
     first = {text: name for name, weight in weights.items() for text in (name, *weight.aliases)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ..adapters.names import PREFIX, is_original
+from ..adapters.names import PREFIX
 from .losses import Losses
 from .matching.assumptions import REMARKS
 from .matching.by_rules import closest
@@ -38,7 +38,9 @@ class ReportBuilder:
         self.losses = Losses()
         self.weights = False
         """Whether the saved weights are asked for."""
-        self.absorbed = dict.fromkeys(filter(is_original, matching.unnamed), "its copy continues")
+        copies = (each for each in matching.saved_adapters if each.kind == "copy")
+        originals = (each.base or "" for each in copies if each.tensors["copy"] in self.taken)
+        self.absorbed = dict.fromkeys(originals, "its copy continues")
         """The saved tensors that the model needs no more, and why."""
         self._explained: set[str] = set()
         self._tied = {alias for weight in matching.live.values() for alias in weight.aliases}

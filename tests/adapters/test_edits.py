@@ -182,6 +182,21 @@ def test_what_cannot_be_merged_is_named(build, why, tmp_path):
     loaded(base(tied=why == "tied"), tmp_path, f"is not merged.*{why}", "is dropped")
 
 
+def test_nothing_is_merged_into_another_base(tmp_path):
+    """PiSSA takes its start out of the base, so the published weight is near the merged one."""
+    saved(lora(target_modules=["wide"], init_lora_weights="pissa"), tmp_path, alone=True)
+    model = base()
+    loaded(model, tmp_path, "does not hold its base", "is dropped", "No saved values fit")
+    assert_plays(model, base()())
+
+
+def test_checkpoints_of_unequal_scales_are_not_averaged(tmp_path):
+    for alpha in 8, 16:
+        saved(lora(4, alpha), tmp_path / str(alpha))
+    with pytest.raises(ro.MismatchError, match="scale"):
+        ro.merge([tmp_path / "8", tmp_path / "16"], tmp_path / "mean", mode="average")
+
+
 def test_an_adapter_that_a_rule_drops_or_that_is_not_active_is_not_merged(tmp_path):
     old = lora(target_modules=["wide"])
     old.add_adapter("idle", peft.LoraConfig(target_modules=["qkv"], init_lora_weights=False))

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...adapters.finding import adapters_of
+from ...adapters.finding import adapters_of, changes_base, config_of
 from ...adapters.names import parse, plain_name
 from ...schema.adapters import AdaptedWeight
 from ...schema.errors import UnsupportedFormatError
@@ -75,7 +75,9 @@ def _with_bases(
         base = found.get(id(each))
         if base in saved.weights and each.kind != "copy":
             weight, original = saved.weights[base], published.get(in_base(base))
-            if not (weight.parts or weight.fingerprint or live.weights[base].quantised):
+            if not weight.parts and changes_base(config_of(saved, each) or {}):
+                each = replace(each, variant="its start changed the base, which was not saved")
+            elif not (weight.parts or weight.fingerprint or live.weights[base].quantised):
                 fits = original is not None and original.shape == weight.shape
                 weight.fingerprint = fingerprint_of(original) if original and fits else ""
                 weight.fingerprint = each.fingerprint or weight.fingerprint

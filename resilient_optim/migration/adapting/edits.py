@@ -18,6 +18,7 @@ from ...adapters.merging import (
     why_unknown,
     without_magnitude,
 )
+from ...adapters.names import CONFIG
 from ...containers.coding import cast
 from ...schema.adapters import AdaptedWeight
 from ...schema.snapshot import TensorRef, Weight
@@ -100,7 +101,8 @@ class AdapterEdits:
         right = {
             name
             for name in self.values.keys() & marked
-            if self.routes[name].link.source in inside or equals(live[name], self.values[name])
+            if self.matching.saved[source := self.routes[name].link.source].parts
+            and (source in inside or equals(live[name], self.values[name]))
         }
         changes = Changes(
             *([n for n in names if n not in right and n not in self.kept] for names in changes)
@@ -148,8 +150,8 @@ class AdapterEdits:
             if old.rank != new.rank or (loads and new.scale is not None and new.kind != "other"):
                 self._warn(
                     "The earlier scale of the adapters in {} is not known, and is taken to be what "
-                    "it is now. If alpha / rank changed, what they have learnt is scaled too. An "
-                    "adapter_config.json in the checkpoint's folder tells it.",
+                    "it is now. If alpha / rank changed, what they have learnt is scaled too."
+                    + (f" An {CONFIG} in the checkpoint's folder would tell it." if loads else ""),
                     new.module,
                 )
             return None

@@ -10,11 +10,19 @@ from functools import reduce
 import numpy as np
 import torch
 
-from ...adapters.merging import Values, delta, merged, values_of, why_unknown, without_magnitude
+from ...adapters.merging import (
+    Values,
+    delta,
+    merged,
+    needs_base,
+    values_of,
+    why_unknown,
+    without_magnitude,
+)
 from ...schema.adapters import AdaptedWeight
 from ...schema.errors import UnsupportedFormatError
 from ...schema.snapshot import TensorRef, Weight
-from ...tensors.refs import is_whole
+from ...tensors.refs import is_whole, padded
 from ..matching.fingerprint import has_values_of
 from ..matching.indices import take_rows
 from ..matching.links import Matching
@@ -25,6 +33,8 @@ from .bases import sample_of
 
 _CERTAIN = 0.15
 """The largest standard error at which a share of an adapter is told to be 0 or 1."""
+_ROUGH = 0.5
+"""The relative error that quantisation may explain."""
 
 
 @dataclass
@@ -56,10 +66,18 @@ def find_merges(matching: Matching, routes: Mapping[str, Route]) -> dict[str, Me
         if not merge.adapters:
             continue
         merges[name] = merge
-        base = saved.parts.get("") or live.values
+        own = live.values and padded(live.values)
+        base = saved.parts.get("") or own
         fits = "" in saved.parts or route.is_identity or merge.adapters[0].kind == "tokens"
         if live.quantised or base is None or not fits:
             merge.obstacle = "its weight is quantised, or was resized and not saved"
+        elif (
+            base is own
+            and live.values
+            and not is_whole(live.values)
+            and any("magnitude" in e.tensors for e in merge.adapters)
+        ):
+            merge.obstacle = "its norms need a whole weight, which is sharded and was not saved"
         merge.obstacle = next(
             filter(None, (why_unknown(e, values) for e in merge.adapters)), ""
         ) or (merge.obstacle)
@@ -79,7 +97,10 @@ def find_merges(matching: Matching, routes: Mapping[str, Route]) -> dict[str, Me
         elif "" in saved.parts:
             merge.contained = not has_values_of(live, saved) and equals(live, merge.values)
         else:
-            samples[name] = _samples(merge, values, live, saved.dequantised)
+            held = samples[name] = _samples(merge, values, live, saved.dequantised)
+            if held is not None and _is_another_base(merge, held, live, saved):
+                merge.values, merge.obstacle = None, "the model does not hold its base"
+                del samples[name]
     for name, verdict in _verdicts(samples):
         merges[name].contained = verdict
     return merges
@@ -132,6 +153,17 @@ def _samples(merge: Merge, values: Values, live: Weight, base: Weight) -> Array 
     inside = sum(change for each, change in zip(parts, changes, strict=True) if each.merged)
     same = has_values_of(live, base) or has_values_of(base, live)
     return np.stack([(0 * ours if same else ours - theirs) + inside, sum(changes)])
+
+
+def _is_another_base(merge: Merge, samples: Array, live: Weight, saved: Weight) -> bool:
+    """Whether the model's weight is neither the base nor the merged one, by more than noise."""
+    difference, change = samples
+    if any(map(needs_base, merge.adapters)):
+        return False  # the samples leave out what a magnitude does
+    rough = saved.quantised or saved.unpacked
+    noise = _ROUGH if rough else max(resolution(live.dtype, saved.dtype) / 2, 1e-5)
+    error = min(np.linalg.norm(difference), np.linalg.norm(difference - change))
+    return bool(error > noise * np.linalg.norm(sample_of(live)))
 
 
 def _verdict(samples: Array) -> bool | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...adapters.names import parse
+from ...adapters.names import is_original, parse
 from ...schema.adapters import AdaptedWeight
 from ..matching.links import Link, Matching
 from ..names import in_base, without_wrappers
@@ -47,7 +47,7 @@ def name_by_targets(matching: Matching) -> None:
     for old in copies:
         if (target := in_base(old.target or "")) in plain and target not in copied:
             matching.named[plain[target]] = Link((old.tensors["copy"],), "adapter")
-            if old.base and not matching.saved[old.base].aliases:
+            if old.base and all(map(is_original, (old.base, *matching.saved[old.base].aliases))):
                 matching.unnamed.add(old.base)
 
 

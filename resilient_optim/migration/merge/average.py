@@ -120,6 +120,10 @@ def _differences(one: Snapshot, other: Snapshot) -> Iterator[str]:
         for name, weight in one.weights.items():
             if name not in seen and weight.shape != other.weights.get(name, weight).shape:
                 yield unequal(name, weight.shape, other.weights[name].shape)
+    scales = {(each.module, each.name): each.scale for each in other.adapters}
+    for each in one.adapters:
+        if (scale := scales.get((each.module, each.name), each.scale)) != each.scale:
+            yield unequal(f"the scale of {each.module}", each.scale, scale)
 
 
 def _has(snapshot: Snapshot, name: str) -> bool:
