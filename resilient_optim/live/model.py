@@ -42,7 +42,7 @@ def _unpacked(tensor: Any, holder: nn.Module | None) -> Weight | None:
     if state is None and tensor.dtype != torch.int8:
         return None
     # Once an 8-bit layer has run, its scales are no longer on its weight.
-    scales = getattr(getattr(holder, "state", None), "SCB", None)
+    scales: Any = getattr(getattr(holder, "state", None), "SCB", None)
     scales = getattr(tensor, "SCB", None) if scales is None else scales
 
     def compute(rows: range | None) -> Tensor:

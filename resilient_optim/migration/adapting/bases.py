@@ -111,7 +111,8 @@ def _requantise(saved: Snapshot, live: Snapshot) -> set[str]:
         return set()
     states = (each for held in saved.optimizers.values() for each in held.params.items())
     trained = {name for name, state in states if state.slots}
-    theirs, names, unverified = _by_base_name(saved), {}, []
+    names: dict[str, None] = {}
+    theirs, unverified = _by_base_name(saved), []
     for text, name in _by_base_name(live).items():
         if (source := theirs.get(text)) is None or source in trained or name in names:
             continue

@@ -35,7 +35,7 @@ from ..report import Report
 from ..report_builder import ReportBuilder, amended
 from .bases import is_near
 from .merges import equals, find_merges
-from .pairs import Pair, pairs_of
+from .pairs import pairs_of
 from .ranks import is_zero, route_ranks, share_lost
 
 
@@ -226,7 +226,7 @@ class AdapterEdits:
             olds = {id(new): old for old, new in self.pairs}
             values = values_of({**self.matching.live, **loaded}) | self._made
             for new in (each for each in adapters if each.active and each.base in values):
-                self._made |= self._neutral((olds.get(id(new)), new), loaded, values)
+                self._made |= self._neutral(olds.get(id(new)), new, loaded, values)
             for name, ref in self._made.items():
                 live = self.matching.live[name]
                 parts = {"": cast(ref, live.dtype)}
@@ -257,12 +257,12 @@ class AdapterEdits:
 
     def _neutral(
         self,
-        pair: Pair | tuple[None, AdaptedWeight],
+        old: AdaptedWeight | None,
+        new: AdaptedWeight,
         loaded: Collection[str],
         values: Mapping[str, TensorRef],
     ) -> dict[str, TensorRef]:
         """Values for an adapter's new tensors with which they change nothing of the loaded ones."""
-        old, new = pair
         fresh = {role: name for role, name in new.tensors.items() if name not in self.routes}
         base, reloads = values[new.base or ""], new.base in loaded
         if self.matching.live[new.base or ""].quantised and reloads:

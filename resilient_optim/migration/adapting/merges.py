@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import reduce
 
 import numpy as np
 import torch
@@ -66,36 +65,25 @@ def find_merges(matching: Matching, routes: Mapping[str, Route]) -> dict[str, Me
         if not merge.adapters:
             continue
         merges[name] = merge
-        own = live.values and padded(live.values)
-        base = saved.parts.get("") or own
-        fits = "" in saved.parts or route.is_identity or merge.adapters[0].kind == "tokens"
-        if live.quantised or base is None or not fits:
-            merge.obstacle = "its weight is quantised, or was resized and not saved"
-        elif (
-            base is own
-            and live.values
-            and not is_whole(live.values)
-            and any("magnitude" in e.tensors for e in merge.adapters)
-        ):
-            merge.obstacle = "its norms need a whole weight, which is sharded and was not saved"
-        merge.obstacle = next(
-            filter(None, (why_unknown(e, values) for e in merge.adapters)), ""
-        ) or (merge.obstacle)
+        base = saved.parts.get("") or (padded(live.values) if live.values else None)
+        merge.obstacle = next(_obstacles(merge, values, route, saved, live), "")
         if merge.obstacle or base is None:
             continue
-        left = [each for each in merge.adapters if not (each.merged and "" in saved.parts)]
         try:
-            merge.values = reduce(lambda w, e: merged(e, values, w, "float32"), left, base)
+            for each in merge.adapters:
+                if not (each.merged and "" in saved.parts):
+                    base = merged(each, values, base, "float32")
         except UnsupportedFormatError:
             merge.obstacle = "it does not fit its weight"
             continue
+        merge.values = base
         if not route.is_identity:
             continue
         if all(each.kind == "tokens" for each in merge.adapters):
-            same = "" not in saved.parts or equals(live, merge.values)
+            same = "" not in saved.parts or equals(live, base)
             merge.contained = same and _has_rows(live, merge)
         elif "" in saved.parts:
-            merge.contained = not has_values_of(live, saved) and equals(live, merge.values)
+            merge.contained = not has_values_of(live, saved) and equals(live, base)
         else:
             held = samples[name] = _samples(merge, values, live, saved.dequantised)
             if held is not None and _is_another_base(merge, held, live, saved):
@@ -104,6 +92,20 @@ def find_merges(matching: Matching, routes: Mapping[str, Route]) -> dict[str, Me
     for name, verdict in _verdicts(samples):
         merges[name].contained = verdict
     return merges
+
+
+def _obstacles(
+    merge: Merge, values: Values, route: Route, saved: Weight, live: Weight
+) -> Iterator[str]:
+    yield from filter(None, [*(why_unknown(e, values) for e in merge.adapters), merge.obstacle])
+    if live.quantised:
+        yield "its weight is quantised"
+    if "" in saved.parts:
+        return
+    if live.values is None or not (route.is_identity or merge.adapters[0].kind == "tokens"):
+        yield "its weight was not saved, and the model's does not stand for it"
+    elif not is_whole(live.values) and any("magnitude" in e.tensors for e in merge.adapters):
+        yield "its norms need the whole weight, which was not saved and is sharded"
 
 
 def _of_names(

@@ -54,7 +54,7 @@ def name_by_targets(matching: Matching) -> None:
 def pairs_of(matching: Matching) -> Iterator[Pair]:
     """The adapters whose first tensors are linked."""
     olds = {(r, n): old for old in matching.saved_adapters[::-1] for r, n in old.tensors.items()}
-    seen = set()
+    seen: set[str] = set()
     for new in matching.live_adapters:
         links = ((r, matching.links.get(n)) for r, n in new.tensors.items() if r != "alpha")
         found = (olds.get((role, link.source)) for role, link in links if link)
