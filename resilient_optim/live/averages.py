@@ -122,16 +122,6 @@ class Averages:
                 "follows if you build it from the edited model before the load, and pass it in "
                 "extras."
             )
-        for path, held in loose.items():
-            here = present.get(path, {})
-            moved = {
-                key: values.held.to(here[key].held.device)
-                for key, values in held.items()
-                if key in here and here[key].held.device != values.held.device
-            }
-            if moved:
-                members = _members(_at(result.state, path))
-                result.state = _replaced(result.state, path, members | moved)
         return result
 
     def _sources(self, name: str) -> list[str]:

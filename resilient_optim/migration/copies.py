@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ..schema.slots import Shape
 from ..schema.snapshot import Snapshot, TensorRef, Weight
+from ..tensors.devices import is_ordinary
 from ..tensors.refs import MemoryRef, torch_dtype
 from .matching.fingerprint import recorded
 from .matching.routes import Route
@@ -69,7 +69,7 @@ def held_in(state: Any, path: Path = ()) -> Iterator[tuple[Path, Held]]:
         return
     held = {}
     for key, value in state.items() if isinstance(state, Mapping) else enumerate(state):
-        plain = type(value) in (Tensor, torch.nn.Parameter)
+        plain = is_ordinary(value) or type(value) is torch.nn.Parameter
         if plain and value.layout == torch.strided and not (value.is_meta or value.is_quantized):
             ref: Any = MemoryRef(value)
         else:

@@ -94,7 +94,7 @@ def find_suspects(
             and len(new.shape) > 1
         ):
             eps = resolution(old.dtype, new.dtype)
-            if has_moved_slices(old.read(), new.read(), eps):
+            if has_moved_slices(old, new, eps):
                 suspects.add(route.link.source)
     return suspects
 

@@ -293,11 +293,11 @@ def test_an_offline_migration_rescales_too(tmp_path):
     assert_plays(model, output)
 
 
-def quantised(how, model=None):
+def quantised(how, **config):
     import bitsandbytes as bnb
     import torchao.quantization as ao
 
-    model = base() if model is None else model
+    model = base()
     if how == "torchao":
         ao.quantize_(model, ao.Int8WeightOnlyConfig(), lambda _, name: name == "wide")
     elif how:
@@ -305,7 +305,8 @@ def quantised(how, model=None):
         layer = (bnb.nn.Linear8bitLt if how == "int8" else bnb.nn.Linear4bit)(16, 24, **options)
         layer.load_state_dict(model.wide.state_dict())
         model.wide = layer.to("cpu")
-    return lora(model=model, target_modules=["qkv", "conv"] if how == "torchao" else LAYERS[1:])
+    layers = ["qkv", "conv"] if how == "torchao" else LAYERS[1:]
+    return lora(model=model, target_modules=layers, **config)
 
 
 @pytest.mark.filterwarnings("ignore:.*(blocksize|MatMul8bitLt)")
@@ -333,6 +334,15 @@ def test_a_base_stands_for_its_quantised_self(how, alone, tmp_path, monkeypatch)
 
 
 @pytest.mark.filterwarnings("ignore:.*blocksize")
+def test_dora_on_a_quantised_base_is_merged_once(tmp_path):
+    output = saved(quantised("nf4", use_dora=True), tmp_path, alone=True)
+    model = base()
+    for done in "were merged into", "already":
+        loaded(model, tmp_path, done)
+        assert (model() - output).norm() < 0.3 * (base()() - output).norm()
+
+
+@pytest.mark.filterwarnings("ignore:.*blocksize")
 def test_quantisation_excuses_no_other_base(tmp_path):
     saved(quantised("nf4"), tmp_path / "alone", alone=True)
     other = base()
@@ -343,3 +353,11 @@ def test_quantisation_excuses_no_other_base(tmp_path):
     model = quantised("nf4")
     with pytest.raises(ro.MismatchError, match="is quantised"):
         ro.load(tmp_path / "full", fresh(model), model, migrate=True)
+
+
+@pytest.mark.parametrize("kind", ["dora", "experts", "tokens"])
+def test_a_load_in_low_memory_merges_once(kind, tmp_path):
+    output = saved(PEFT[kind](), tmp_path, alone=True)
+    model = base()
+    loaded(model, tmp_path, "were merged into", low_memory=True)
+    assert_plays(model, output)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ from ...adapters.merging import (
     Values,
     delta,
     merged,
-    needs_base,
+    norms,
     values_of,
     why_unknown,
     without_magnitude,
@@ -85,10 +85,16 @@ def find_merges(matching: Matching, routes: Mapping[str, Route]) -> dict[str, Me
         elif "" in saved.parts:
             merge.contained = not has_values_of(live, saved) and equals(live, base)
         else:
-            held = samples[name] = _samples(merge, values, live, saved.dequantised)
-            if held is not None and _is_another_base(merge, held, live, saved):
+            held = _samples(merge, values, live, saved.dequantised)
+            rough = saved.quantised or saved.unpacked is not None
+            noise = _ROUGH if rough else max(resolution(live.dtype, saved.dtype) / 2, 1e-5)
+            normed = _has_magnitude(merge.adapters[-1], values, live)
+            if held is not None and held[0].any() and normed and not rough:
+                merge.contained = True
+            elif held is not None and not normed and _is_neither(held, live, noise):
                 merge.values, merge.obstacle = None, "the model does not hold its base"
-                del samples[name]
+            elif normed is not False:
+                samples[name] = held
     for name, verdict in _verdicts(samples):
         merges[name].contained = verdict
     return merges
@@ -157,15 +163,20 @@ def _samples(merge: Merge, values: Values, live: Weight, base: Weight) -> Array 
     return np.stack([(0 * ours if same else ours - theirs) + inside, sum(changes)])
 
 
-def _is_another_base(merge: Merge, samples: Array, live: Weight, saved: Weight) -> bool:
-    """Whether the model's weight is neither the base nor the merged one, by more than noise."""
+def _is_neither(samples: Array, live: Weight, noise: float) -> bool:
+    """Whether the model's weight is further than noise from the base and from the merged one."""
     difference, change = samples
-    if any(map(needs_base, merge.adapters)):
-        return False  # the samples leave out what a magnitude does
-    rough = saved.quantised or saved.unpacked
-    noise = _ROUGH if rough else max(resolution(live.dtype, saved.dtype) / 2, 1e-5)
     error = min(np.linalg.norm(difference), np.linalg.norm(difference - change))
     return bool(error > noise * np.linalg.norm(sample_of(live)))
+
+
+def _has_magnitude(each: AdaptedWeight, values: Values, live: Weight) -> bool | None:
+    """Whether a weight has the norms that a merge of DoRA leaves. None for another adapter."""
+    if "magnitude" not in each.tensors or live.values is None:
+        return None
+    wanted = values[each.tensors["magnitude"]].read().float().cpu()
+    found = norms(replace(each, scale=0.0), values, live.values, tuple(wanted.shape))
+    return bool((found - wanted.abs()).norm() <= resolution("bfloat16") * wanted.norm())
 
 
 def _verdict(samples: Array) -> bool | None:
