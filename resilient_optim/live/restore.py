@@ -35,7 +35,7 @@ from .placement import local_rows
 from .schedulers import plan_schedule
 from .training_state import TrainingState
 from .transfer.extras import Placer, has_tensors
-from .transfer.reading import Part, fill, parts_of, read_all, state_parts, verify_all
+from .transfer.reading import PlannedTensor, fill, parts_of, read_all, state_parts, verify_all
 
 _STREAMING_BYTES = 256 << 20
 """What a load in two passes may take, besides the model and the optimizer."""
@@ -190,7 +190,9 @@ def _missing_extras(training: TrainingState, saved: Snapshot, policy: Policy) ->
     return problems
 
 
-def _streams(low_memory: bool | None, parts: list[Part], sharing: int) -> tuple[bool, list[str]]:
+def _streams(
+    low_memory: bool | None, parts: list[PlannedTensor], sharing: int
+) -> tuple[bool, list[str]]:
     """Whether to load in two passes, and the warning if nobody asked for that."""
     needed = sum(part.nbytes for part in parts) if low_memory is None else 0
     if needed <= _STREAMING_BYTES or needed + _STREAMING_BYTES <= (free := available(sharing)):

@@ -21,13 +21,16 @@ def trained(kind=ro.Adam8bit, steps=3, **options):
 def damage(folder):
     (file,) = folder.glob("optimizer-*")
     data = bytearray(file.read_bytes())
-    data[-9] ^= 1
+    data[len(data) * 2 // 3] ^= 1
     file.write_bytes(data)
 
 
 @pytest.mark.filterwarnings("ignore::resilient_optim.ResilientOptimWarning")
-@pytest.mark.parametrize("kind", [ro.Adam8bit, ro.MADGRAD, ro.SM3, torch.optim.AdamW])
-@pytest.mark.parametrize("source", [torch.optim.AdamW, None])
+@pytest.mark.parametrize(
+    ("kind", "source"),
+    [(kind, None) for kind in (ro.Adam8bit, ro.MADGRAD, ro.SM3, torch.optim.AdamW)]
+    + [(ro.Adam8bit, torch.optim.AdamW), (torch.optim.AdamW, ro.Adam8bit)],
+)
 @pytest.mark.parametrize("vocabulary", [20, 26])
 def test_it_gives_what_an_ordinary_load_gives(kind, source, vocabulary, tmp_path):
     ro.save(tmp_path, *trained(source or kind))

@@ -17,8 +17,9 @@ TRAINER = FIXTURES / "hf_trainer_adamw" / "checkpoint-8"
 
 
 def roptim(*arguments, status=0):
-    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
+    apart = {"mix_stderr": False} if hasattr(CliRunner(), "mix_stderr") else {}  # click 8.1
+    result = CliRunner(**apart).invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.stdout + result.stderr
     return result
 
 

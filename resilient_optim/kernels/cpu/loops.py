@@ -10,7 +10,7 @@ from ..noise import INDEX_STRIDE, NEAREST, multiplier
 from ..program import SCALES, Program
 from .codecs import WIDE
 from .lanes import I32, Array, Lanes, Variable, constant, loop
-from .streams import NARROW, Place, Walk
+from .streams import NARROW, BlockPlace, Walk
 
 
 def _hash(start: Lanes, i: Lanes, word: int) -> Lanes:
@@ -47,7 +47,7 @@ def write_blocks(builder: Any, program: Program, args: list[Any]) -> None:
     line = Variable(first // per_row)
     column = Variable((first - line.get() * per_row) * BLOCK)
     with loop(last, start=first):
-        place = Place.of(line.get(), column.get(), columns)
+        place = BlockPlace.of(line.get(), column.get(), columns)
         start = (seed + (offset + place.start) * INDEX_STRIDE).convert("trunc", I32)
         walk.visit(place, partial(store, start))
         for lane, stream in enumerate(written):

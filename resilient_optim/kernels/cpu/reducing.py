@@ -15,7 +15,7 @@ from ...schema.slots import BLOCK
 from ..program import Program
 from .codecs import WIDE
 from .lanes import F32, I32, Array, Lanes, Variable, branch, constant, loop
-from .streams import NARROW, Place, Walk
+from .streams import NARROW, BlockPlace, Walk
 
 TILE = (128, 4096)
 # A maximum sets every bit where it meets a NaN, which gives a NaN that no later term exceeds.
@@ -50,7 +50,7 @@ def write_tiles(builder: Any, program: Program, args: list[Any]) -> None:
         if by_column:
             totals.store(inset + i, column_join(totals.load(inset + i, NARROW), results[0]))
 
-    def visit(place: Place, total: Variable, inset: Lanes, ragged: bool) -> None:
+    def visit(place: BlockPlace, total: Variable, inset: Lanes, ragged: bool) -> None:
         walk.visit(place, partial(add, total, inset, place.size if ragged else None))
 
     stripes = (columns + (TILE[1] - 1)) // TILE[1]
@@ -65,7 +65,7 @@ def write_tiles(builder: Any, program: Program, args: list[Any]) -> None:
         with loop(rows.call("smin", top + TILE[0]), start=top) as line:
             total = Variable(constant(builder, F32, row_start, NARROW))
             with loop(width, BLOCK) as inset:
-                place = Place.of(line, left + inset, columns)
+                place = BlockPlace.of(line, left + inset, columns)
                 branch(place.size != place.length, partial(visit, place, total, inset))
             if by_row:
                 row_results.store(stripe * rows + line, total.get().fold(row_join))

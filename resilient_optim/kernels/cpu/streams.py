@@ -39,7 +39,7 @@ _OPERATIONS: dict[str, Callable[..., Lanes]] = {
 }
 
 
-class Place(NamedTuple):
+class BlockPlace(NamedTuple):
     """Where a block lies in a matrix of `columns` columns."""
 
     line: Lanes
@@ -50,7 +50,7 @@ class Place(NamedTuple):
     """`size`, rounded up to whole vectors."""
 
     @classmethod
-    def of(cls, line: Lanes, column: Lanes, columns: Lanes) -> Place:
+    def of(cls, line: Lanes, column: Lanes, columns: Lanes) -> BlockPlace:
         count = (columns - column).call("smin", BLOCK)
         return cls(line, column, columns, count, (count + (WIDE - 1)) & -WIDE)
 
@@ -67,7 +67,7 @@ class Stream:
         self.whole = Array(builder, next(addresses), _DENSE[codec][0] if codec in _DENSE else I8)
         self.spare = Array.on_stack(builder, self.whole.element, BLOCK)
 
-    def open(self, place: Place) -> None:
+    def open(self, place: BlockPlace) -> None:
         self._open(place.start, place.size, place.length)
 
     def _open(self, start: Lanes, count: Lanes, length: Lanes) -> None:
@@ -94,7 +94,7 @@ class Stream:
 
 
 class _ColumnStream(Stream):
-    def open(self, place: Place) -> None:
+    def open(self, place: BlockPlace) -> None:
         self._open(place.column, place.size, place.length)
 
     def load(self, i: Lanes, special: bool) -> Lanes:
@@ -102,7 +102,7 @@ class _ColumnStream(Stream):
 
 
 class _RowStream(Stream):
-    def open(self, place: Place) -> None:
+    def open(self, place: BlockPlace) -> None:
         self.value = self.whole.load(place.line)
 
     def load(self, i: Lanes, special: bool) -> Lanes:
@@ -117,7 +117,7 @@ class _CodeStream(Stream):
         self.scales = Array(builder, next(addresses), I32)
         self.values = Array.on_stack(builder, I32, BLOCK + WIDE)
 
-    def open(self, place: Place) -> None:
+    def open(self, place: BlockPlace) -> None:
         super().open(place)
         shift = BLOCK.bit_length() - 1
         number = place.line * ((place.columns + (BLOCK - 1)) >> shift) + (place.column >> shift)
@@ -146,7 +146,7 @@ class _CodeStream(Stream):
 class _BitStream(Stream):
     """One bit for each element, least significant first. Every row starts on a new byte."""
 
-    def open(self, place: Place) -> None:
+    def open(self, place: BlockPlace) -> None:
         self.elements = place.size
         start = place.line * ((place.columns + 7) >> 3) + (place.column >> 3)
         self._open(start, (place.size + 7) >> 3, constant(self.builder, I64, BLOCK // 8))
@@ -193,7 +193,7 @@ class Walk:
         self._nodes = in_order(program.results)
         self._evaluate([node for node in self._nodes if node.uniform])
 
-    def visit(self, place: Place, body: Callable[[Lanes, list[Lanes]], None]) -> None:
+    def visit(self, place: BlockPlace, body: Callable[[Lanes, list[Lanes]], None]) -> None:
         """Open a block, and give `body` each index with the `NARROW` results from there on."""
 
         def walk(special: bool) -> None:

@@ -26,7 +26,7 @@ _WORTH_A_THREAD = 1 << 16
 _HOST = torch.device("cpu")
 
 
-class Part(NamedTuple):
+class PlannedTensor(NamedTuple):
     """One tensor of a plan: `holder[key]`."""
 
     holder: dict[str, TensorRef]
@@ -73,16 +73,18 @@ def fill(local: Tensor, ref: TensorRef, region: Region | None) -> None:
 
 def state_parts(
     training: TrainingState, key: str, name: str, slots: dict[str, SlotState]
-) -> Iterator[Part]:
+) -> Iterator[PlannedTensor]:
     live = training.optimizers[key]
     device = live.adapter.device_of(live.members[name][0]) if name in live.members else _HOST
     for held in slots.values():
         regions = live.regions(name, held)
         for part in held.parts:
-            yield Part(held.parts, part, regions.get(part), device if held.slot.shape else None)
+            yield PlannedTensor(
+                held.parts, part, regions.get(part), device if held.slot.shape else None
+            )
 
 
-def parts_of(snapshot: Snapshot, training: TrainingState) -> list[Part]:
+def parts_of(snapshot: Snapshot, training: TrainingState) -> list[PlannedTensor]:
     """Every tensor that is to be loaded. Plain values, with any tensors in them, are read now."""
     tensors = training.tensors()
     params = (item for each in snapshot.optimizers.values() for item in each.params.items())
@@ -96,7 +98,9 @@ def parts_of(snapshot: Snapshot, training: TrainingState) -> list[Part]:
     parts = []
     for name, weight in snapshot.weights.items():
         weight.parts, region = dict(weight.parts), region_of(tensors[name], name)
-        parts += (Part(weight.parts, key, None if key else region, None) for key in weight.parts)
+        parts += (
+            PlannedTensor(weight.parts, key, None if key else region, None) for key in weight.parts
+        )
     for key, optimizer in snapshot.optimizers.items():
         optimizer.shared = in_memory(optimizer.shared)
         for name, state in optimizer.params.items():
@@ -106,7 +110,7 @@ def parts_of(snapshot: Snapshot, training: TrainingState) -> list[Part]:
     return parts
 
 
-def read_all(parts: list[Part], training: TrainingState, saved: Snapshot) -> None:
+def read_all(parts: list[PlannedTensor], training: TrainingState, saved: Snapshot) -> None:
     """Replace every reference by this rank's part of its tensor, verified and in memory."""
     # Other threads would copy within a device on other streams than the caller's.
     threads = all(not isinstance(r, MemoryRef) or r.tensor.is_cpu for r in _state_refs(saved))
@@ -125,7 +129,7 @@ def read_all(parts: list[Part], training: TrainingState, saved: Snapshot) -> Non
         pool.shutdown(cancel_futures=True)
 
 
-def verify_all(parts: list[Part]) -> None:
+def verify_all(parts: list[PlannedTensor]) -> None:
     """Read and compute everything once, and keep only the scalars."""
     for part in parts:
         if not part.ref.shape:
@@ -134,7 +138,7 @@ def verify_all(parts: list[Part]) -> None:
             pass
 
 
-def take_over(parts: list[Part], own: Snapshot) -> None:
+def take_over(parts: list[PlannedTensor], own: Snapshot) -> None:
     """Keep the tensors of an optimizer's `own` state that stay as they are, and make the others."""
     unclaimed = {id(ref) for ref in _state_refs(own)}
     for part in parts:

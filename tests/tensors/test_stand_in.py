@@ -11,7 +11,7 @@ from tests.support import ROOT
 
 @pytest.mark.parametrize("selection", ["default_device", "not default_device"])
 def test_on_the_stand_in_device(selection):
-    arguments = "-q", "--tb=short", "--no-skips", "-k", selection, "tests/device/scenarios.py"
+    arguments = "-q", "--tb=short", "--no-skips", "-k", selection, "tests/tensors/scenarios.py"
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(
         [sys.executable, "-m", "pytest", *arguments],

@@ -9,8 +9,8 @@ from torch import nn
 import resilient_optim as ro
 from resilient_optim.containers import lowrank
 from resilient_optim.kernels import micro_adam
-from tests.device.stand_in import CUDA, counts, host, room_for
 from tests.support import OURS, actions, assert_same, everything, shake, state_of
+from tests.tensors.stand_in import CUDA, counts, host, room_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::resilient_optim.ResilientOptimWarning")
 
