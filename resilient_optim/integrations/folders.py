@@ -22,6 +22,7 @@ from ..serialization.runs.trainer_folders import (
     remove_folder,
 )
 from ..serialization.store import StorageOptions, Store, open_store
+from ..serialization.store.syscalls import when_free
 
 UNFINISHED = "unfinished"
 """Marks a folder whose background save is not committed, though the Trainer's files are there."""
@@ -116,7 +117,7 @@ def set_aside(run: TrainerFolder, after: int) -> list[str]:
         if step > after and folder.why_skipped():
             aside = TrainerFolder(os.path.join(run.url, f"skipped-{folder.store.name}"))
             remove(aside.store)
-            os.rename(folder.url, aside.url)
+            when_free(os.rename, folder.url, aside.url)
             moved.append(aside.url)
     return moved
 
@@ -147,7 +148,7 @@ def rotate(
 def remove(store: Store) -> None:
     """Remove a folder so that an interruption leaves no broken checkpoint. Of a link, only that."""
     if store.is_link():
-        os.unlink(store.url)
+        when_free(os.unlink, store.url)
     else:
         remove_folder(store)
 

@@ -45,6 +45,7 @@ from ..schema.snapshot import Snapshot
 from ..serialization.opening import locate, open_checkpoint, passing_over_damage
 from ..serialization.rules_file import Migrate, as_policy
 from ..serialization.store import Location, StorageOptions
+from ..serialization.store.syscalls import when_free
 from ..tensors.portable import from_portable
 from ..tensors.refs import read_owned
 from ..tensors.regions import is_distributed, local_of
@@ -190,7 +191,7 @@ class ResilientStrategyMixin(_Base):
             name = store.name
             if not store.remote:  # on an object store, a file and a folder can share a name
                 name += ".replaced"
-                os.replace(store.url, f"{store.url}.replaced")
+                when_free(os.replace, store.url, f"{store.url}.replaced")
         return self.broadcast(name)
 
     def remove_checkpoint(self, filepath: Location) -> None:

@@ -13,6 +13,7 @@ from ..serialization.format.reader import Checkpoint
 from ..serialization.opening import open_snapshot
 from ..serialization.runs.trainer_folders import TRAINER_STATE, copy_paths
 from ..serialization.store import Store
+from ..serialization.store.syscalls import when_free
 from . import folders
 from .folders import TrainerFolder
 
@@ -86,4 +87,4 @@ def fetch_model(source: Store, local: TrainerFolder) -> None:
         return
     partial = local.store.parent().child(f"fetching-{local.store.name}")
     folders.copy_model_files(source, partial)
-    os.rename(partial.url, local.url)
+    when_free(os.rename, partial.url, local.url)

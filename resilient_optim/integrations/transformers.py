@@ -337,6 +337,8 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
                 [self.args.device, *(p.device for p in self.model.parameters())]
             )
             self._restore_generators = partial(generators.load_state_dict, generators.state_dict())
+        else:  # the Trainer loads its own files of the generators
+            report.notes = [note for note in report.notes if not note.startswith("Left behind")]
         self._forget_best_if_edited(report)
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
