@@ -112,6 +112,7 @@ class ResilientAccelerator(Accelerator):
         migrate: Migrate = False,
         weights: WeightPolicy = True,
         hyperparameters: Policy = "saved",
+        low_memory: bool | None = None,
         extras: dict[str, Any] | None = None,
         storage_options: StorageOptions = None,
     ) -> Report:
@@ -146,6 +147,7 @@ class ResilientAccelerator(Accelerator):
                 weights=weights,
                 migrate=migrate,
                 hyperparameters=hyperparameters,
+                low_memory=low_memory,
                 storage_options=storage_options,
             )
             self.step, config.iteration = report.extras.pop(_STEP, self.step), iteration

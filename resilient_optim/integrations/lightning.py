@@ -71,7 +71,7 @@ class ResilientStrategyMixin(_Base):
     """Put it before a single-device, DDP or model-parallel strategy. It adds these arguments.
 
     Args:
-        migrate, weights, hyperparameters: as in `resilient_optim.load`, for `fit(ckpt_path=...)`.
+        migrate, weights, hyperparameters, low_memory: as in `resilient_optim.load`, for a resume.
         storage_options: passed to fsspec.
         background: write the checkpoints of `ModelCheckpoint` while training goes on.
     """
@@ -82,6 +82,7 @@ class ResilientStrategyMixin(_Base):
         migrate: Migrate = False,
         weights: WeightPolicy = True,
         hyperparameters: Policy = "saved",
+        low_memory: bool | None = None,
         storage_options: StorageOptions = None,
         background: bool = False,
         **kwargs: Any,
@@ -91,7 +92,7 @@ class ResilientStrategyMixin(_Base):
                 use_fsdp2 = "ResilientModelParallelStrategy, with fully_shard in configure_model"
                 raise sharded.unsupported(mode, use_fsdp2, f"Lightning's own {kind.__name__}")
         super().__init__(*args, **kwargs)
-        self._saver, self._in_background = Saver(), background
+        self._saver, self._in_background, self._low_memory = Saver(), background, low_memory
         self._sharded = isinstance(self, ModelParallelStrategy)
         self.resume_report: Report | None = None
         """What the last resume did with each parameter."""
@@ -282,6 +283,7 @@ class ResilientStrategyMixin(_Base):
                 weights=self._weights_pending and self._weights,
                 migrate=self._migrate,
                 hyperparameters=self._hyperparameters,
+                low_memory=self._low_memory,
                 storage_options=self._storage_options,
             )
         if self._callbacks is not None:

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch import nn
 from torch.optim import Optimizer
@@ -58,7 +58,7 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         optimizer: an optimizer's class, a `functools.partial` of one with options, its name, or a
             dict of its `name` and options. Without it the Trainer chooses as always, and only the
             checkpoints are ours.
-        migrate, weights, hyperparameters: as in `resilient_optim.load`, for a resume.
+        migrate, weights, hyperparameters, low_memory: as in `resilient_optim.load`, for a resume.
         checkpoint_url: keep the checkpoints there. `output_dir` then gets only the model's files.
         storage_options: passed to fsspec.
         background: copy each checkpoint to host memory, and write it while training goes on.
@@ -75,6 +75,7 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         migrate: Migrate = False,
         weights: WeightPolicy = True,
         hyperparameters: Policy = "saved",
+        low_memory: bool | None = None,
         checkpoint_url: Location | None = None,
         storage_options: StorageOptions = None,
         background: bool = False,
@@ -90,6 +91,7 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             "migrate": as_policy(migrate),
             "weights": weights,
             "hyperparameters": hyperparameters,
+            "low_memory": low_memory,
         }
         self._storage_options = storage_options
         self._remote = (
@@ -259,7 +261,7 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         finally:
             self._saver.release()
 
-    def _resume(self, given: Location | bool, *args: Any, **kwargs: Any) -> Any:
+    def _resume(self, given: Location | Literal[True], *args: Any, **kwargs: Any) -> Any:
         location = self.last_checkpoint() if given is True else given
         if location is None:
             places = [self.args.output_dir, *([self._remote.store.url] if self._remote else [])]

@@ -204,7 +204,11 @@ def an_optimizer_trains_as_under_ddp_and_resumes(folder, case):
 
 SETTINGS = {
     "mixed precision": {"build": lambda: llama().bfloat16(), "args": {"bf16": True}},
-    "CPU offload": {"fsdp": {"cpu_offload": True}, "args": {"gradient_accumulation_steps": 2}},
+    "CPU offload": {
+        "fsdp": {"cpu_offload": True},
+        "args": {"gradient_accumulation_steps": 2},
+        "low_memory": True,
+    },
     "tied, loaded on one rank": {
         "build": partial(llama, tie_word_embeddings=True),
         "fsdp": {"cpu_ram_efficient_loading": True, "activation_checkpointing": True},

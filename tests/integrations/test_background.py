@@ -114,6 +114,16 @@ def test_accelerate(tmp_path, disk):
     assert_same(resumed.train(3).outcome(), expected)
 
 
+def test_frozen_weights_are_in_every_save(tmp_path):
+    job = Job()
+    job.model.a.requires_grad_(False)
+    for step in range(3):
+        job.model.a.weight.data.fill_(step // 2)
+        job.train(1).accelerator.save_state(tmp_path / str(step), background=True)
+        job.accelerator.wait_for_save()
+        assert_same(ro.read_weights(tmp_path / str(step)), job.model.state_dict())
+
+
 def test_lightning(tmp_path, disk):
     def watch(trainer, module, *batch):
         if trainer.global_step == 16:
