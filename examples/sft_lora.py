@@ -64,7 +64,7 @@ def train(run: str, name: str, steps: int, rank: int, tagged: bool, kill_at: int
         save_total_limit=2,
         logging_steps=2,
         bf16=False,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         disable_tqdm=True,
     )
     trainer = Trainer(

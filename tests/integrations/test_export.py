@@ -266,6 +266,7 @@ def test_other_methods_are_refused(config):
         ({"r": 8}, "rank 8", True),
         ({"lora_alpha": 16}, "at the scale 2, not at 4", True),
         ({"use_rslora": True}, "at the scale 2, not at 4", True),
+        ({"lora_alpha": "8"}, "not a number", False),
         ({"use_dora": True}, "use_dora", False),
         ({"target_modules": ["q_proj"]}, "not among the config's targets", False),
         ({"target_modules": r".*(q|k|v|up)_proj"}, "k_proj  is among", False),
@@ -327,6 +328,8 @@ def test_a_run_of_weights_alone():
     args = jobs.arguments("run", max_steps=2, learning_rate=0.05, save_only_model=True)
     transformers.Trainer(model, args, train_dataset=jobs.DATA).train()
     Path("run/config.json").write_text('{"epochs": 3}')
+    replace(model.peft_config["default"], lora_alpha=1).save_pretrained("config")
+    assert "at the scale 2, not at 0.25" in refused("--config", "config")
     export("--merge")
     assert_plays(load(), model)
 

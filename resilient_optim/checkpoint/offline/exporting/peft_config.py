@@ -5,10 +5,11 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ....adapters.finding import adapters_of
+from ....adapters.finding import adapters_of, config_of
 from ....schema.adapters import AdaptedWeight
 from ....schema.errors import UnsupportedFormatError
 from ....schema.records import MALFORMED
@@ -23,30 +24,21 @@ _KINDS = {"LORA": "lora", "LOHA": "loha", "LOKR": "lokr", "TRAINABLE_TOKENS": "t
 def settle(context: Context) -> dict[str, float]:
     """Returns the scale that the config gives each module. The recorded one may differ."""
     part, settings = context.part, context.adapter_config
-    snapshot, recorded = part.snapshot, bool(part.snapshot.adapters)
+    recorded, given = bool(part.snapshot.adapters), context.given_adapter_config
     if settings is None and recorded:
         return {}
-    root = part.root
-    names = {*part.originals.values(), *(n for e in part.adapters for n in e.tensors.values())}
-    # The config's patterns match names from the model's own top.
-    weights = {
-        name.removeprefix(root): replace(w, aliases=tuple(a.removeprefix(root) for a in w.aliases))
-        for name, w in snapshot.weights.items()
-        if name in names
-    }
-    alone = replace(snapshot, weights=weights, adapters=[], adapter_configs={})
-    published = {} if context.lists_base else context.published
-    base = {name: Weight(ref.shape, ref.dtype) for name, ref in published.items()}
-    back = {name.removeprefix(root): name for name in names}
+    # What PEFT wrote beside the checkpoint is as good as a record, if it fits the tensors.
+    if given and not recorded and (saved := config_of(part.snapshot, part.adapters[0])):
+        with suppress(UnsupportedFormatError):
+            part.adapters, recorded = _as_configured(context, saved), True
+    told: list[AdaptedWeight] = []
     try:
-        told = [
-            each.renamed(lambda name: back.get(name, root + name))
-            for each in adapters_of(alone, config=settings and settings.values, base=base)
-            if each.name == part.adapters[0].name
-        ]
-        part.adapters = part.adapters if recorded else told
-        checked = settings and (context.given_adapter_config or not recorded)
-        problems = list(_problems(part, told, settings.values)) if settings and checked else []
+        problems = list(_mistyped(settings.values)) if settings else []
+        if not problems:
+            told = _as_configured(context, settings.values if settings else None)
+            part.adapters = part.adapters if recorded else told
+            if settings and (given or not recorded):
+                problems = list(_problems(part, told, settings.values))
     except (UnsupportedFormatError, re.error, *MALFORMED) as error:
         problems = [str(error).rpartition("does not describe ")[2]]
     if problems:
@@ -54,12 +46,38 @@ def settle(context: Context) -> dict[str, float]:
     return {each.module: each.scale for each in told if each.scale is not None}
 
 
+def _as_configured(context: Context, config: Mapping[str, Any] | None) -> list[AdaptedWeight]:
+    part, root = context.part, context.part.root
+    names = {*part.originals.values(), *(n for e in part.adapters for n in e.tensors.values())}
+    # The config's patterns match names from the model's own top.
+    weights = {
+        name.removeprefix(root): replace(w, aliases=tuple(a.removeprefix(root) for a in w.aliases))
+        for name, w in part.snapshot.weights.items()
+        if name in names
+    }
+    alone = replace(part.snapshot, weights=weights, adapters=[], adapter_configs={})
+    published = {} if context.lists_base else context.published
+    base = {name: Weight(ref.shape, ref.dtype) for name, ref in published.items()}
+    back = {name.removeprefix(root): name for name in names}
+    return [
+        each.renamed(lambda name: back.get(name, root + name))
+        for each in adapters_of(alone, config=config, base=base)
+        if each.name == part.adapters[0].name
+    ]
+
+
+def _mistyped(config: Mapping[str, Any]) -> Iterator[str]:
+    for key in ("r", "lora_alpha", "alpha"):
+        if type(config.get(key, 0)) not in (int, float):
+            yield f"{key}  is {config[key]!r:.40}, and not a number"
+
+
 def _problems(
     part: ModelPart, told: list[AdaptedWeight], config: Mapping[str, Any]
 ) -> Iterator[str]:
     adapters, kinds = part.adapters, {each.kind for each in part.adapters}
     if _KINDS.get(config.get("peft_type", "")) not in kinds:
-        yield f"peft_type  is {config.get('peft_type')}, and the tensors are of another kind"
+        yield f"peft_type  is {config.get('peft_type')!r}, and the tensors are of another kind"
         return
     features = {
         "use_dora": any("magnitude" in each.tensors for each in adapters),
