@@ -194,12 +194,13 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             Path(output_dir, folders.UNFINISHED).touch()
         self.accelerator.wait_for_everyone()  # the adapter's file tells every rank what to save
         keys = () if self._has_model_files() else model_configs.adapter_keys(self)
+        state = {trainer_resume.STATE_EXTRA: self._state_text()}
         self._saver.save(
             target,
             self.optimizer,
             self.model,
             step=step,
-            extras=self._extras() | {trainer_resume.STATE_EXTRA: self._state_text()},
+            extras=self._extras() | (state if self.is_world_process_zero() else {}),
             weights=weights_to_save(self.optimizer, self.model, output_dir, keys),
             background=background,
             begin=lambda: folders.copy_model_files(local.store, target.store) if remote else None,

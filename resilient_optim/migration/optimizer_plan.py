@@ -11,7 +11,8 @@ from ..schema.errors import MismatchError
 from ..schema.facts import UNDECLARED, Facts
 from ..schema.plain import simplify
 from ..schema.slots import ResolvedSlot, Shape
-from ..schema.snapshot import Group, OptimizerState, ParamState, Snapshot, Weight
+from ..schema.snapshot import Group, OptimizerState, ParamState, Snapshot, TensorRef, Weight
+from ..tensors.refs import padded, region_in
 from .adapting.edits import AdapterEdits
 from .changes import find_changes
 from .conversion import convert_param, why_not
@@ -290,6 +291,8 @@ class OptimizerPlanner:
     ) -> tuple[Entry, ParamState]:
         assert live.shape is not None
         entry = self.builder.entry(name)
+        own = self.planner.matching.live[name].values
+        in_place = own if route.is_identity else None
         states, lossy = [], self.converting or route.factor != 1
         for source in route.link.sources:
             state, weight = self.saved.params[source], self.planner.matching.saved[source]
@@ -309,6 +312,7 @@ class OptimizerPlanner:
                     self.builder.losses.add([source], "reset")
                     return Entry("dropped", source, "frozen, so it cannot be converted"), live
                 wanted = self.declare(name, options, replace(state, slots={}), state.shape or ())
+                state = _recodable(state, {}, in_place)
                 state, remarks = convert_param(state, self.saved, self.live, wanted, weight.values)
                 entry = amended(entry, *remarks)
             states.append(state)
@@ -316,7 +320,7 @@ class OptimizerPlanner:
             declared = self.declare(name, options, states[0], live.shape)
         else:
             declared = redeclare(states[0], live.shape)
-        own = self.planner.matching.live[name].values
+        states[0] = _recodable(states[0], declared, in_place)
         own = zeros(live.shape, live.dtype) if route.zeroed else own
         remapped = remap(route, states, declared, live.shape, own)
         if remapped.lost:
@@ -346,3 +350,21 @@ class OptimizerPlanner:
                 self.report.entries[source] = Entry("parked", source)
             else:
                 self.report.entries.update([self.builder.gone(source)])
+
+
+def _recodable(
+    state: ParamState, declared: Mapping[str, ResolvedSlot], weight: TensorRef | None
+) -> ParamState:
+    """Let the slots that change their container be read by rows, if they are tiles in memory.
+
+    The other ranks' columns read as zeros, so only tiles that are the live `weight`'s are padded.
+    """
+    if not (weight and (region := region_in(weight)) and region.tile):
+        return state
+    slots = dict(state.slots)
+    for name, held in slots.items():
+        tiles = [at.tile for at in map(region_in, held.parts.values()) if at]
+        stays = name in declared and declared[name].storage == held.slot.storage
+        if region.tile in tiles and not stays:
+            slots[name] = replace(held, parts={k: padded(ref) for k, ref in held.parts.items()})
+    return replace(state, slots=slots)

@@ -22,6 +22,7 @@ from ...serialization.format.shard_writer import Digest
 from ...tensors.refs import region_in
 from ...tensors.regions import Region
 from .coordinator import require_equal
+from .schedules import Places, joined_schedulers, put_schedulers
 
 NAMES = (
     "Nothing was saved. Parts of one model, such as pipeline stages, must keep the names that "
@@ -91,10 +92,11 @@ def merged(reports: list[dict[str, Any]], stages: list[int]) -> dict[str, Any]:
     for first, part in parts.items():
         for key, state in part.optimizers.items():
             kinds.setdefault((key, described[first]["digests"][key][0]), {})[first] = state
+    places: dict[str, Places] = {}
     for (key, _), states in kinds.items():
         options = {first: described[first]["digests"][key][1:] for first in states}
         label = f"{key} (rank {min(states)})" if key in whole.optimizers else key
-        whole.optimizers[label] = _optimizer(states, options)
+        whole.optimizers[label], places[label] = _optimizer(states, options)
     flat = flatten(whole)
     tensors = {
         section: {key: vars(ref)["record"] for key, ref in flat.sections[section].items()}
@@ -103,7 +105,8 @@ def merged(reports: list[dict[str, Any]], stages: list[int]) -> dict[str, Any]:
     holders: list[Any] = [
         described[rank]["holders"] if rank in described else [] for rank in range(len(stages))
     ]
-    return {"document": flat.document, "tensors": tensors, "holders": holders}
+    joined = joined_schedulers([report["schedulers"] for report in reports], stages, places)
+    return {"document": flat.document, "tensors": tensors, "holders": holders, "schedulers": joined}
 
 
 def _snapshot(first: int, report: dict[str, Any]) -> Snapshot:
@@ -123,7 +126,7 @@ def _united(first: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any
 
 def _optimizer(
     states: Mapping[int, OptimizerState], options: Mapping[int, list[str]]
-) -> OptimizerState:
+) -> tuple[OptimizerState, Places]:
     """The stages' optimizers as one, in which their groups are joined where the options agree."""
     whole = replace(next(iter(states.values())), groups=[], params={})
     known: list[str] = []
@@ -150,7 +153,7 @@ def _optimizer(
         for name, held in state.params.items():
             if name not in whole.params or (held.slots and not whole.params[name].slots):
                 whole.params[name] = held
-    return whole
+    return whole, places
 
 
 def filled(
@@ -162,6 +165,7 @@ def filled(
     """
     teams = {first: tuple(r for r, s in enumerate(stages) if s == first) for first in set(stages)}
     meshes = [[tuple(map(tuple, holders)) for holders in each] for each in whole["holders"]]
+    put_schedulers(own, whole["schedulers"], rank)
     sections = {"extras": own.sections["extras"]}
     holding: dict[str, tuple[int, ...]] = {}
     for section, tensors in whole["tensors"].items():

@@ -28,6 +28,7 @@ from .exchange import RowExchange
 from .merging import NAMES, describe, digest, filled, merged
 from .partitions import own_partition, with_partitions
 from .samples import Samples, own_samples, pooled_fingerprints, sample_of_shard
+from .schedules import own_schedulers
 from .stages import stages_of
 from .write_plan import RankShare, converted, plan_writes
 
@@ -84,11 +85,12 @@ class JointSave:
             return self._share.layout, bool(self._exchange)
 
         def describe_stage() -> dict[str, Any]:
-            marks = _marks(self._snapshot, self._samples)
+            own = {"marks": _marks(self._snapshot, self._samples)}
+            own["schedulers"] = own_schedulers(self._snapshot)
             snapshot = self._flatten(first, partitions, state_format)
             leads = self._stages[self._rank] == self._rank
             prints = {name: fingerprint(v) for name, v in self._samples.items() if leads}
-            return describe(snapshot, self._flat, whole=leads) | {"marks": marks, "prints": prints}
+            return describe(snapshot, self._flat, whole=leads) | own | {"prints": prints}
 
         def trade() -> None:
             waiting = bool(self._exchange)

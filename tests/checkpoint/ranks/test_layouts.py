@@ -266,6 +266,16 @@ def check_state_dicts_and_torchs_own_checkpoints(folder):
         assert_same(again.train(3).all(), run.train(3).all())
 
 
+def check_a_state_dict_of_tiles_is_converted(folder):
+    for old, new in [(fp32, eight_bit), (eight_bit, fp32), (stock, eight_bit)]:
+        run, again = Placed("placed", old).train(1), Placed("placed", new)
+        with pytest.warns(ro.ResilientOptimWarning, match="converted"):
+            again.optimizer.load_state_dict(run.optimizer.state_dict())
+        assert_near(again.all()["state"], run.all()["state"])
+    with pytest.raises(ro.InvalidArgumentError, match="some lie on another rank"):
+        Placed("last_axis", eight_bit).optimizer.load_state_dict(run.optimizer.state_dict())
+
+
 # A model that trains under torch's own tensor, data and pipeline parallelism
 
 
@@ -516,6 +526,37 @@ def check_stages_whose_optimizers_differ(folder):
         assert ro.load(folder / name, *again).lost == []
         assert again[0].param_groups[0]["lr"] == run[0].param_groups[0]["lr"]
         assert_same(gathered(*again[::-1]), gathered(*run[::-1]))
+
+
+def check_the_stages_schedules_follow_their_layers(folder):
+    """Each layer has a rate of its own, and each stage as many groups as there are milestones."""
+    schedules, rank = torch.optim.lr_scheduler, dist.get_rank()
+
+    def start(layers):
+        model = Stack(layers)
+        groups = [{"params": model.layers[str(i)].parameters(), "lr": 1.0 + i} for i in layers]
+        optimizer = torch.optim.SGD(groups)
+        parts = [schedules.LambdaLR(optimizer, lambda t, i=i: 1 / (i + t)) for i in (1, 2, 3)]
+        return optimizer, model, schedules.SequentialLR(optimizer, parts, [1, 3])
+
+    def rates(optimizer, model, schedule, steps):
+        for _ in range(steps):
+            optimizer.step()
+            schedule.step()
+        return dict(zip(model.layers, schedule.get_last_lr(), strict=True))
+
+    expected, run = rates(*start(range(4)), 4), start([2, 3] if rank >= 2 else [0, 1])
+    rates(*run, 2)
+    ro.save(folder, *run[:2], extras={"schedule": run[2]})
+    for layers, group in [(run[1].layers, None), ([3 - rank], None), (range(4), "alone")]:
+        again = start(list(map(int, layers)))
+        ro.load(folder, *again[:2], extras={"schedule": again[2]}, process_group=group)
+        assert rates(*again, 2) == {name: expected[name] for name in again[1].layers}
+    rates(*run, rank // 2)  # schedules that differ otherwise stay each rank's own
+    ro.save(folder, *run[:2], extras={"schedule": run[2]}, overwrite=True)
+    again = start(list(map(int, run[1].layers)))
+    ro.load(folder, *again[:2], extras={"schedule": again[2]})
+    assert rates(*again, 2) == rates(*run, 2)
 
 
 def assert_resumes(folder, start):
