@@ -117,7 +117,7 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         if self.is_fsdp_xla_enabled:
             raise sharded.unsupported("XLA's FSDP", use_fsdp2, "the stock Trainer")
         sharded.refuse_other_modes(self.accelerator, use_fsdp2, "the stock Trainer")
-        if self.args.fsdp and not self.accelerator.is_fsdp2:
+        if self.args.fsdp and not getattr(self.accelerator, "is_fsdp2", False):
             warn(
                 f"FSDP was asked for, but Accelerate does not turn it on for {self.args.device}. "
                 "Every rank will hold the whole model."
