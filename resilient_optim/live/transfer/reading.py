@@ -95,7 +95,7 @@ def parts_of(snapshot: Snapshot, training: TrainingState) -> list[PlannedTensor]
             "into. Nothing was changed. Call model.to_empty(device=...), and then build the "
             "optimizer."
         )
-    parts = []
+    parts: list[PlannedTensor] = []
     for name, weight in snapshot.weights.items():
         weight.parts, region = dict(weight.parts), region_of(tensors[name], name)
         parts += (
