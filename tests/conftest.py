@@ -37,3 +37,24 @@ def _seeded():
     import torch
 
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=os.environ.get("TRITON_INTERPRET") == "1")
+def _quick_interpreter(monkeypatch):
+    """Triton's interpreter patches its language anew at each call inside a kernel, which is most of
+    its time. Once for each launch and module does the same.
+    """
+    from triton.runtime import interpreter
+
+    patch, launch, done = interpreter._patch_lang, interpreter.GridExecutor.__call__, {}
+
+    def patch_once(function):
+        module = id(function.__globals__)
+        return done[module] if module in done else done.setdefault(module, patch(function))
+
+    def launch_afresh(*arguments, **options):
+        done.clear()
+        return launch(*arguments, **options)
+
+    monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ..migration.matching.fingerprint import fingerprint, sample
+from ..schema.errors import warn
 from ..schema.snapshot import Snapshot, TensorRef
 from ..serialization.format.document import FlatSnapshot, flatten
 from ..serialization.writing.frozen_weights import FrozenTensor, frozen_keys
@@ -27,7 +28,7 @@ class Staging:
 
     def __init__(self) -> None:
         self._buffers: dict[str, MemoryRef] = {}
-        self._pinned = PinnedPool()
+        self._pinned = PinnedPool(_slab)
         self._frozen: dict[str, FrozenTensor] = {}
 
     def copy(self, snapshot: Snapshot) -> FlatSnapshot:
@@ -81,6 +82,15 @@ class Staging:
     def release(self) -> None:
         self._buffers, self._frozen = {}, {}
         self._pinned.release()
+
+
+def _slab(size: int) -> torch.Tensor:
+    try:
+        return host_tensor((size,), torch.uint8, pinned=True)
+    except RuntimeError as error:  # a slower checkpoint is better than none
+        reason = str(error).partition("\n")[0]
+        warn(f"Host memory could not be pinned, so background saves stall longer: {reason}")
+        return host_tensor((size,), torch.uint8)
 
 
 def _fits(buffer: TensorRef, ref: TensorRef | None) -> bool:

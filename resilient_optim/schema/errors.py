@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from .text import printable
 
-_PACKAGE = __name__.partition(".")[0]
+_INSIDE = (__name__.partition(".")[0], "contextlib")  # whose decorators wrap some of our calls
 
 
 class ResilientOptimError(Exception):
@@ -22,7 +22,7 @@ class ResilientOptimWarning(UserWarning):
 def warn(*texts: str) -> None:
     """Give a warning for each text, at the line that called into this package."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == _PACKAGE:
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _INSIDE:
         frame, level = frame.f_back, level + 1
     for text in texts:
         warnings.warn(printable(text), ResilientOptimWarning, stacklevel=level)

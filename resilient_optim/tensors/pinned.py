@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 
 import torch
@@ -11,7 +11,6 @@ from torch import Tensor
 
 from ..schema.slots import Shape
 from ..schema.snapshot import TensorRef
-from .memory import host_tensor
 from .refs import torch_dtype
 
 _SMALLEST = 16
@@ -47,7 +46,8 @@ class PinnedPool:
     sizes, which add up to at most 1.1 times what they hold.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, allocate: Callable[[int], Tensor]) -> None:
+        self._allocate = allocate
         self._slabs: list[Tensor] = []
         self._placed: dict[int, PinnedTensor] = {}
 
@@ -57,7 +57,7 @@ class PinnedPool:
         sizes = list(_slab_sizes(needed))
         if not needed <= held <= max(1.1 * needed, sum(sizes)):
             self.release()
-            self._slabs = [host_tensor((size,), torch.uint8, pinned=True) for size in sizes]
+            self._slabs = list(map(self._allocate, sizes))
         self._take_back()
         free, placed = list(self._slabs), self._placed
         # Wider elements go first, which aligns all without padding.

@@ -224,6 +224,19 @@ def test_pinned_memory_is_close_to_what_is_copied_and_is_given_back(width, tmp_p
     assert_same(host_copy(optimizer, model), saved)
 
 
+def test_a_save_goes_on_if_memory_cannot_be_pinned(tmp_path, monkeypatch):
+    def refusing(*size, pin_memory=False, empty=torch.empty, **options):
+        if pin_memory:
+            raise RuntimeError("CUDA error: out of memory")
+        return empty(*size, **options)
+
+    optimizer, model = trained("Adam8bit")
+    monkeypatch.setattr(torch, "empty", refusing)
+    with ro.CheckpointManager(tmp_path, optimizer, model) as run, pytest.warns(match="pinned"):
+        run.save(1)
+    assert_same(ro.read_weights(tmp_path), on_host(model.state_dict()))
+
+
 def test_a_frozen_base_is_copied_once_and_again_when_it_changes(tmp_path):
     optimizer, model = trained(
         "Adam8bit", make=lambda: stack()[:-1].requires_grad_(False).append(nn.Linear(260, 8))

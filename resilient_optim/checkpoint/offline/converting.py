@@ -22,6 +22,7 @@ from ...serialization.opening import passing_over_damage
 from ...serialization.progress import progress
 from ...serialization.store import Location, StorageOptions, Store
 from ...serialization.writing.guards import output_file, output_folder
+from ...tensors.devices import host_by_default
 from .geometry import model_geometry
 from .outputs import write_output
 from .retargeting import optimizer_class, retargeted
@@ -31,6 +32,7 @@ _DTYPES = {None: None, "fp32": "float32", "bf16": "bfloat16"}
 
 
 @passing_over_damage
+@host_by_default()
 def convert(
     source: Location,
     destination: Location,

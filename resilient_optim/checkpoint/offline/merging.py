@@ -15,12 +15,14 @@ from ...schema.errors import InvalidArgumentError
 from ...serialization.opening import passing_over_damage
 from ...serialization.store import Location, StorageOptions
 from ...serialization.writing.guards import output_folder
+from ...tensors.devices import host_by_default
 from .outputs import write_output
 
 MODES = ("union", "average")
 
 
 @passing_over_damage
+@host_by_default()
 def merge(
     sources: Sequence[Location],
     destination: Location,

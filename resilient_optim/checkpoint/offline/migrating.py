@@ -28,10 +28,12 @@ from ...schema.text import split_indices
 from ...serialization.opening import open_snapshot, passing_over_damage
 from ...serialization.rules_file import as_policy
 from ...serialization.store import Location, StorageOptions
+from ...tensors.devices import host_by_default
 from .outputs import write_output
 
 
 @passing_over_damage
+@host_by_default()
 def migrate(
     source: Location,
     destination: Location,

@@ -191,7 +191,6 @@ def is_comparable(old: TensorRef, new: TensorRef) -> bool:
 
 def has_moved_slices(old: TensorRef, new: TensorRef, eps: float) -> bool:
     """A quick look at a strip along each axis of two tensors of one shape."""
-    old, new = (MemoryRef(each) if isinstance(each, Tensor) else each for each in (old, new))
     for axis in (0, 1):
         across = old.shape[1 - axis]
         width = min(across, _STRIP, max(1, _CHUNK * across // math.prod(old.shape)))

@@ -156,9 +156,11 @@ class StoredTensor(RawTensor):
     def is_known_equal(self, other: TensorRef) -> bool:
         if not other.borrowed or (other.shape, other.dtype) != (self.shape, self.dtype):
             return False
-        data = bytes_of(other.read())
-        blocks = self._blocks(0, self.nbytes)
-        return all(checksum(data[b.start : b.start + b.size]) == b.checksum for b in blocks)
+        values, size = other.read().reshape(-1), DTYPES[self.dtype][1]
+        return all(  # a block at a time, since it may have to leave a device
+            checksum(bytes_of(values[b.start // size : (b.start + b.size) // size])) == b.checksum
+            for b in self._blocks(0, self.nbytes)
+        )
 
     def blocks(self) -> Iterator[memoryview]:
         return iter(self._each(self._fetch, self._checked(self._blocks(0, self.nbytes))))

@@ -17,6 +17,7 @@ import resilient_optim as ro
 from resilient_optim.serialization.format.finite import FiniteCheck, passes
 from resilient_optim.serialization.format.shard_writer import bytes_of
 from resilient_optim.serialization.store.local import LocalStore
+from resilient_optim.serialization.writing.frozen_weights import FrozenWeights
 from tests.checkpoint.manager.helpers import advance, filled, flip, held_at, resumed, strict, warns
 from tests.support import ROOT, Net, assert_same, everything, train
 from tools.campaigns.subject import Place, Reference, Subject, unlisted_files
@@ -271,3 +272,29 @@ def test_wrong_calls(subject, disk, root):
     with pytest.raises(ro.InvalidArgumentError, match="closed"):
         run.save(1)
     assert not root.exists()
+
+
+def test_a_frozen_weight_that_changes_while_it_is_written_again_is_not_committed(
+    tmp_path, monkeypatch
+):
+    """An unchanged one is not copied, so its lost file is written from the live tensor."""
+    model = torch.nn.Linear(8, 8)
+    model.weight.requires_grad_(False)
+    divide = FrozenWeights.divide
+
+    def change_then_divide(*arguments):
+        model.weight.data += 1
+        return divide(*arguments)
+
+    with ro.CheckpointManager(tmp_path, ro.AdamW(model), model) as run:
+        run.save(1)
+        run.wait()
+        for file in (tmp_path / "shared").iterdir():
+            file.unlink()
+        with monkeypatch.context() as patch, pytest.raises(ro.StorageError, match="was changed"):
+            patch.setattr(FrozenWeights, "divide", change_then_divide)
+            run.save(2)
+            run.wait()
+        assert run.steps() == [1]
+        run.save(2)
+    assert torch.equal(ro.read_weights(tmp_path / "step-2")["weight"], model.weight)
