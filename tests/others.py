@@ -12,11 +12,18 @@ import resilient_optim as ro
 from tests.support import assert_same
 
 strict = pytest.mark.filterwarnings("error::resilient_optim.ResilientOptimWarning")
+ADAM_HAS_BOTH_DECAYS = torch.__version__ >= "2.7"
+needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="needs torch 2.9")
 
 
 def library(name, **options):
     """A class with some of its arguments. The library is imported when it is called."""
-    return lambda params, **more: pkgutil.resolve_name(name)(params, **options | more)
+
+    def build(params, **more):
+        pytest.importorskip(name.partition(".")[0])
+        return pkgutil.resolve_name(name)(params, **options | more)
+
+    return build
 
 
 def net(seed=0, outputs=64, dtype=torch.float32):

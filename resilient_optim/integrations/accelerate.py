@@ -175,7 +175,7 @@ class ResilientAccelerator(Accelerator):
 
     def _hooked(self) -> list[nn.Module]:
         """The models whose weights a hook may handle. Accelerate leaves out sharded ones."""
-        return [] if self.is_fsdp2 else list(self._models)
+        return [] if sharded.is_fsdp2(self) else list(self._models)
 
     def _own_schedulers(self) -> list[Any]:
         return [getattr(each, "scheduler", each) for each in self._schedulers]

@@ -20,6 +20,10 @@ def is_sharded(model: nn.Module) -> bool:
     return any(map(is_distributed, model.parameters()))
 
 
+def is_fsdp2(accelerator: Any) -> bool:
+    return getattr(accelerator, "is_fsdp2", False)  # new in Accelerate 1.6
+
+
 def unsupported(mode: str, use_fsdp2: str, stock: str) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"{mode} keeps the parameters in a layout of its own, which only its own code can step "
@@ -30,7 +34,7 @@ def unsupported(mode: str, use_fsdp2: str, stock: str) -> InvalidArgumentError:
 def refuse_other_modes(accelerator: Any, use_fsdp2: str, stock: str) -> None:
     """Of Accelerate's ways to shard a model, only FSDP2 gives DTensors."""
     modes = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "FSDP": "FSDP1"}
-    if (mode := modes.get(accelerator.distributed_type.value)) and not accelerator.is_fsdp2:
+    if (mode := modes.get(accelerator.distributed_type.value)) and not is_fsdp2(accelerator):
         resumes = "" if mode == "Megatron-LM" else f", which resumes {mode}'s checkpoints too"
         raise unsupported(mode, use_fsdp2 + resumes, stock)
 

@@ -11,6 +11,7 @@ from torch import nn
 
 import resilient_optim as ro
 from tests.checkpoint.resumable_job import KINDS, job
+from tests.others import ADAM_HAS_BOTH_DECAYS, needs_muon
 from tests.support import Net, actions, assert_same, everything, python, state_of, train
 
 STOCK = {
@@ -24,8 +25,9 @@ VARIANTS = {
     "tensor-lr": lambda p: torch.optim.AdamW(p, lr=torch.tensor(1e-3), foreach=False),
     "momentum": lambda p: torch.optim.SGD(p, lr=0.1, momentum=0.9, nesterov=True),
     "centered": lambda p: torch.optim.RMSprop(p, momentum=0.5, centered=True),
-    "Muon": lambda p: torch.optim.Muon([q for q in p if q.ndim == 2]),
 }
+if hasattr(torch.optim, "Muon"):
+    VARIANTS["Muon"] = lambda p: torch.optim.Muon([q for q in p if q.ndim == 2])
 
 
 class Undeclared(torch.optim.Optimizer):
@@ -164,6 +166,7 @@ def test_a_checkpoint_from_before_the_first_step_resumes(tmp_path):
     assert_same(state_of(second), state_of(optimizer))
 
 
+@needs_muon
 def test_several_optimizers(tmp_path):
     def build():
         model = Net()
@@ -209,6 +212,10 @@ def test_our_adam_and_torchs_resume_from_each_other(kinds, tmp_path):
     train(model, optimizer)
     ro.save(tmp_path, optimizer, model)
     train(model, optimizer)
+    if kinds[1] is torch.optim.Adam and not ADAM_HAS_BOTH_DECAYS:
+        with pytest.raises(ro.MismatchError, match="decoupled_weight_decay=True"):
+            ro.load(tmp_path, second, other)
+        second = torch.optim.AdamW(other.parameters())
     ro.load(tmp_path, second, other)
     train(other, second)
     torch.testing.assert_close(other.state_dict(), model.state_dict())

@@ -1,4 +1,5 @@
-// A build of torch for the CPU has no device guard for CUDA, and autograd asks for one.
+// Autograd asks for CUDA's device guard. A CPU build has none, and a CUDA build's needs a driver.
+#define final  // as the base class is in older releases
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 struct Guard : c10::impl::NoOpDeviceGuardImpl<c10::DeviceType::CUDA> {

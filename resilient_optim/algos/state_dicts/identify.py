@@ -26,6 +26,11 @@ from .parsed import ParsedOptimizer, ParsedParam, declared_slots, refusal
 _MOMENTS = {STEP, "exp_avg", "exp_avg_sq"}
 _NOT_ADAM = ("trust_clip", "always_adapt", "max_grad_norm", "delta", "wd_ratio", "rectify", "rank")
 """Options of LAMB, AdamP, GaLore and others that keep Adam's slots but take other steps."""
+_TORCH_ORDERS = {
+    "Adam": " amsgrad maximize foreach capturable differentiable fused",
+    "AdamW": " amsgrad foreach maximize capturable differentiable fused",
+}
+"""Before torch 2.7, the order of the options is all that tells the groups of these two apart."""
 
 
 def recognise(saved: ParsedOptimizer, live: Snapshot | None, *, lazily: bool = False) -> None:
@@ -140,7 +145,23 @@ def _adam_like(saved: ParsedOptimizer) -> bool:
     return True
 
 
+def _tell_old_adams_apart(saved: ParsedOptimizer) -> None:
+    """Later releases give both Adam's order, so it is no evidence where one of them runs."""
+    if torch.__version__ >= "2.7" or any(is_decoupled(g.options) is not None for g in saved.groups):
+        return
+    for kind, order in _TORCH_ORDERS.items():
+        if all(order in " ".join(group.options) for group in saved.groups):
+            for group in saved.groups:
+                group.options = group.options | {DECOUPLED: kind == "AdamW"}
+            if any(group.options.get("weight_decay") for group in saved.groups):
+                saved.notes.append(
+                    f"The weight decay is taken to be that of torch.optim.{kind}, from the order "
+                    "of the options."
+                )
+
+
 def _adam(saved: ParsedOptimizer) -> None:
+    _tell_old_adams_apart(saved)
     values = (value for entry in saved.entries for value in entry.values.values())
     label = next((value.storage.label for value in values if isinstance(value, Coded)), "")
     first = saved.groups[0].options

@@ -72,10 +72,18 @@ def _optimizer(state: OptimizerState, dtype: str | None, notes: list[str]) -> Op
             )
         return replace(state, params=params)
     groups = [Group(group.params, _adam_options(group.options)) for group in state.groups]
-    coupled = any(
-        g.options.get("weight_decay") and g.options.get(DECOUPLED) is False for g in groups
-    )
-    if coupled:
+    kinds = {g.options.get(DECOUPLED) for g in groups if g.options.get("weight_decay")}
+    if True in kinds and torch.__version__ < "2.7":  # its classes ignore the option
+        if False in kinds:
+            raise UnsupportedFormatError(
+                "Some groups decouple their weight decay and others do not, which no Adam can do "
+                "before torch 2.7. Nothing was written. Convert it under a later release."
+            )
+        notes.append(
+            "The weight decay is decoupled, so load this into torch.optim.AdamW: before torch 2.7, "
+            "Adam would add it to the gradient."
+        )
+    if coupled := False in kinds:
         notes.append(
             "The weight decay is not decoupled, so load this into torch.optim.Adam: AdamW would "
             "decouple it."

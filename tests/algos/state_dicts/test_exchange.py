@@ -6,7 +6,16 @@ import pytest
 import torch
 
 import resilient_optim as ro
-from tests.others import assert_go_on_alike, fit, library, loaded, net, saved, strict
+from tests.others import (
+    ADAM_HAS_BOTH_DECAYS,
+    assert_go_on_alike,
+    fit,
+    library,
+    loaded,
+    net,
+    saved,
+    strict,
+)
 from tests.support import assert_same
 
 pytestmark = strict
@@ -66,7 +75,7 @@ SWAPS = [
 def test_the_kind_of_weight_decay_is_kept_or_the_load_refused(old, new, decoupled, tmp_path):
     olds, news = (DECOUPLED, COUPLED) if decoupled else (COUPLED, DECOUPLED)
     saved(tmp_path / "a", olds[old], steps=1)
-    if new in ("torchao", "bitsandbytes"):
+    if new in ("torchao", "bitsandbytes") or (new == "torch" and not ADAM_HAS_BOTH_DECAYS):
         with pytest.raises(ro.MismatchError, match=f"decoupled_weight_decay={decoupled}"):
             loaded(tmp_path / "a", news[new])
     else:
@@ -77,6 +86,39 @@ def test_the_kind_of_weight_decay_is_kept_or_the_load_refused(old, new, decouple
     ro.convert(tmp_path / "a", tmp_path / "c", optimizer="Adam8bit")
     options = ro.inspect(tmp_path / "c")["optimizers"]["optimizer"]["groups"][0]["options"]
     assert options["decouple"] is decoupled
+
+
+@either_way
+@pytest.mark.filterwarnings("ignore:The weight decay is taken to be")  # under torch 2.6
+@pytest.mark.parametrize(("olds", "news"), [(COUPLED, DECOUPLED), (DECOUPLED, COUPLED)])
+def test_torchs_own_state_dict_keeps_its_kind_of_decay(load, olds, news, tmp_path):
+    fit(model := net(), stock := olds["torch"](model.parameters()))
+    ours = news["ours"]((twin := copy.deepcopy(model)).parameters())
+    load(copy.deepcopy(stock.state_dict()), ours, twin, tmp_path)
+    assert ours.param_groups[0]["decouple"] is (olds is DECOUPLED)
+    fit(model, stock), fit(twin, ours)
+    torch.testing.assert_close(twin.state_dict(), model.state_dict())
+
+
+@pytest.mark.parametrize("kinds", [(True, True), (False, False), (True, False)])
+def test_an_export_names_the_class_that_keeps_its_decay(kinds, tmp_path):
+    def build(params):
+        groups = [{"params": [p], "decouple": kinds[i % 2]} for i, p in enumerate(params)]
+        return ro.AdamW(groups, weight_decay=0.1)
+
+    model, ours = saved(tmp_path / "a", build)
+    if len(set(kinds)) > 1 and not ADAM_HAS_BOTH_DECAYS:
+        with pytest.raises(ro.UnsupportedFormatError, match="before torch 2.7"):
+            ro.convert(tmp_path / "a", tmp_path / "b.pt", to="torch")
+        assert not (tmp_path / "b.pt").exists()
+        return
+    notes = " ".join(ro.convert(tmp_path / "a", tmp_path / "b.pt", to="torch")["notes"])
+    kind = torch.optim.AdamW if "into torch.optim.AdamW:" in notes else torch.optim.Adam
+    twin = copy.deepcopy(model)
+    stock = kind([{"params": [p]} for p in twin.parameters()])
+    stock.load_state_dict(torch.load(tmp_path / "b.pt"))
+    fit(model, ours), fit(twin, stock)
+    torch.testing.assert_close(twin.state_dict(), model.state_dict())
 
 
 def test_bitsandbytes_adam_does_decouple():
@@ -91,7 +133,8 @@ def test_bitsandbytes_adam_does_decouple():
 def test_a_file_that_does_not_say_leaves_it_to_the_loader(load, builds, tmp_path):
     fit(model := net(), stock := builds["torch"](model.parameters()))
     state_dict = copy.deepcopy(stock.state_dict())
-    del state_dict["param_groups"][0]["decoupled_weight_decay"]
+    group = state_dict["param_groups"][0]
+    state_dict["param_groups"] = [{k: group[k] for k in sorted(group) if "decoupled" not in k}]
     with pytest.warns(ro.ResilientOptimWarning, match="does not say whether"):
         load(state_dict, builds["ours"](model.parameters()), model, tmp_path)
     torch.save(state_dict, tmp_path / "old.pt")

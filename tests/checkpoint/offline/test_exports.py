@@ -59,7 +59,8 @@ def test_8bit_state_comes_out_in_torchs_own_form(tmp_path, dtype):
     roptim("convert", tmp_path / "a", tmp_path / "a.pt", "--to", "torch")
     exported = torch.load(tmp_path / "a.pt", weights_only=True)
     train(model, stock := torch.optim.AdamW(model.named_parameters(), weight_decay=0.1), 1)
-    assert exported["param_groups"] == stock.state_dict()["param_groups"]
+    (group,) = stock.state_dict()["param_groups"]
+    assert exported["param_groups"] == [{"decoupled_weight_decay": True} | group]  # not in 2.6
 
     def layout(state_dict):
         return {

@@ -13,6 +13,8 @@ from tests.kernels.targets import CPU, OPTIMIZERS, model_on, steps
 
 triton = pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="there is a real driver")
+seen = []
+"""One for all tests, since a compiled kernel keeps the launcher that it first had."""
 
 
 @pytest.fixture
@@ -23,7 +25,7 @@ def launches(monkeypatch):
 
     from resilient_optim.kernels.gpu import backend, micro_adam, products
 
-    seen = []
+    seen.clear()
 
     def launcher(source, metadata):
         return lambda programs, *rest: seen.append((metadata.name, programs, rest[8:]))

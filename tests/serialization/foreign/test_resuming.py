@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 import resilient_optim as ro
+from tests.others import needs_muon
 from tests.serialization.foreign.cases import (
     FIXTURES,
     ToolkitNet,
@@ -85,6 +86,7 @@ def test_adam_of_any_tool_loads_and_steps(case, kind):
     assert ro.named_state(optimizer, model)["model.norm.weight"]["step"] == 9
 
 
+@needs_muon
 def test_two_optimizers_find_their_files():
     model = llama()
     matrices = [p for p in model.model.layers.parameters() if p.ndim == 2]
