@@ -57,7 +57,11 @@ def tiny_pipeline() -> Any:
 
 def load(name: str) -> Any:
     pipe = diffusers.StableDiffusionPipeline.from_pretrained(name)
-    return pipe.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    return (
+        pipe.to(torch.accelerator.current_accelerator())
+        if torch.accelerator.is_available()
+        else pipe
+    )
 
 
 def predict(pipe: Any, caption: str) -> tuple[torch.Tensor, torch.Tensor]:

@@ -284,6 +284,7 @@ def run_minio() -> Iterator[S3Server]:
 
 @pytest.fixture(scope="session")
 def moto_server():
+    pytest.importorskip("moto")
     with run_moto() as server:
         yield server
 

@@ -24,6 +24,16 @@ def is_fsdp2(accelerator: Any) -> bool:
     return getattr(accelerator, "is_fsdp2", False)  # new in Accelerate 1.6
 
 
+def require_fsdp2() -> None:
+    import accelerate
+
+    if not hasattr(accelerate.Accelerator, "is_fsdp2"):
+        raise InvalidArgumentError(
+            f"Sharding needs FSDP2, which Accelerate {accelerate.__version__} does not have. "
+            "Install Accelerate 1.6 or later."
+        )
+
+
 def unsupported(mode: str, use_fsdp2: str, stock: str) -> InvalidArgumentError:
     return InvalidArgumentError(
         f"{mode} keeps the parameters in a layout of its own, which only its own code can step "
@@ -35,6 +45,8 @@ def refuse_other_modes(accelerator: Any, use_fsdp2: str, stock: str) -> None:
     """Of Accelerate's ways to shard a model, only FSDP2 gives DTensors."""
     modes = {"DEEPSPEED": "DeepSpeed", "MEGATRON_LM": "Megatron-LM", "FSDP": "FSDP1"}
     if (mode := modes.get(accelerator.distributed_type.value)) and not is_fsdp2(accelerator):
+        if mode == "FSDP1":
+            require_fsdp2()
         resumes = "" if mode == "Megatron-LM" else f", which resumes {mode}'s checkpoints too"
         raise unsupported(mode, use_fsdp2 + resumes, stock)
 

@@ -117,7 +117,7 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
         if self.is_fsdp_xla_enabled:
             raise sharded.unsupported("XLA's FSDP", use_fsdp2, "the stock Trainer")
         sharded.refuse_other_modes(self.accelerator, use_fsdp2, "the stock Trainer")
-        if self.args.fsdp and not getattr(self.accelerator, "is_fsdp2", False):
+        if self.args.fsdp and not sharded.is_fsdp2(self.accelerator):
             warn(
                 f"FSDP was asked for, but Accelerate does not turn it on for {self.args.device}. "
                 "Every rank will hold the whole model."
@@ -140,6 +140,11 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             )
         if self._remote.store.url == TrainerFolder(self.args.output_dir).store.url:
             self._remote = None
+
+    def create_accelerator_and_postprocess(self) -> None:
+        if self.args.fsdp:
+            sharded.require_fsdp2()
+        super().create_accelerator_and_postprocess()
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Optimizer:
         kind, options = self.optimizer_cls_and_kwargs or (None, {})
@@ -377,6 +382,12 @@ class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
             )
             self.state.best_metric = self.state.best_global_step = None
             self.state.best_model_checkpoint = None
+
+    def _run_epoch(self, *args: Any, epoch: int, train_dataloader: Any, **kwargs: Any) -> Any:
+        """Once batches are skipped, an older Accelerate no longer tells the sampler the epoch."""
+        if hasattr(train_dataloader, "set_epoch"):
+            train_dataloader.set_epoch(epoch)
+        return super()._run_epoch(*args, epoch=epoch, train_dataloader=train_dataloader, **kwargs)
 
     def _load_rng_state(self, checkpoint: str | None) -> None:
         if self._restore_generators is None:

@@ -401,6 +401,7 @@ def test_a_merge_reads_its_base_by_rows(monkeypatch):
 
 
 def test_a_quantised_base_is_merged_only_on_request():
+    pytest.importorskip("bitsandbytes")
     published()
     quantised = transformers.BitsAndBytesConfig(load_in_4bit=True)
     model = saved(lora(load("base", quantization_config=quantised, device_map="cpu")))

@@ -281,3 +281,11 @@ def test_a_finished_run_is_lengthened(tmp_path):
     rates("short", 2)
     longer = rates("on", 4, resume=tmp_path / "short/checkpoint-2", hyperparameters="current")
     assert longer[2:] == rates("whole", 4)[2:] == [5e-4, 2.5e-4]
+
+
+def test_fsdp_names_the_accelerate_that_it_needs(tmp_path, monkeypatch):
+    monkeypatch.delattr("accelerate.Accelerator.is_fsdp2", raising=False)
+    args = arguments(tmp_path)
+    args.fsdp = ["full_shard"]
+    with pytest.raises(ro.InvalidArgumentError, match="Accelerate 1.6 or later"):
+        trained(llama(), args)

@@ -12,6 +12,7 @@ from __future__ import annotations
 import torch
 import triton
 import triton.language as tl
+from torch.torch_version import TorchVersion
 
 from ...schema import slots
 from .. import codecs, noise, ops
@@ -48,6 +49,32 @@ def locate(table: tl.tensor, tensors: tl.tensor, width: tl.constexpr) -> tl.tens
         low = tl.where(beyond, middle + 1, low)
         high = tl.where(beyond, high, middle)
     return table + low * width
+
+
+IN_PTX = tl.constexpr(
+    isinstance(locate, triton.JITFunction)
+    and not torch.version.hip
+    and TorchVersion(triton.__version__) < "3.9"
+)
+"""Whether to name the instructions: in some older releases, Triton's flush denormals to zero."""
+
+
+@triton.jit
+def divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    if IN_PTX:
+        return tl.inline_asm_elementwise(
+            "div.rn.f32 $0, $1, $2;", "=f,f,f", [x, y], tl.float32, True, 1
+        )
+    else:
+        return tl.div_rn(x, y)
+
+
+@triton.jit
+def root(x: tl.tensor) -> tl.tensor:
+    if IN_PTX:
+        return tl.inline_asm_elementwise("sqrt.rn.f32 $0, $1;", "=f,f", [x], tl.float32, True, 1)
+    else:
+        return tl.sqrt_rn(x)
 
 
 @triton.jit
@@ -172,7 +199,7 @@ def encode_positive(
     stride = tl.minimum((top - least) // POSITIVE_STEPS, LONGEST_STRIDE)
     tl.store(scales, top)
     tl.store(scales + 1, top - stride * POSITIVE_STEPS)
-    inverse = tl.where(stride == 0, 0.0, tl.div_rn(1.0, tl.maximum(stride, 1).to(tl.float32)))
+    inverse = tl.where(stride == 0, 0.0, divide(1.0, tl.maximum(stride, 1).to(tl.float32)))
     dither = as_float(noise * (zero + 128) + 0x3F800040)  # in (1, 2)
     depth = unsigned(top - raw).to(tl.float32) * inverse + dither
     depth = tl.minimum(depth, tl.where(unsigned(raw) < INFINITY, POSITIVE_STEPS + 1.0, 0.0))

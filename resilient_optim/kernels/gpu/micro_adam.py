@@ -14,7 +14,18 @@ from torch import Tensor
 
 from .. import compression
 from ..compression import MicroAdamScalars, MicroAdamState, kept
-from .device import INFINITY, MAGNITUDE, NAN, SIGN, as_bits, as_float, decode_bfloat16, ordered
+from .device import (
+    INFINITY,
+    MAGNITUDE,
+    NAN,
+    SIGN,
+    as_bits,
+    as_float,
+    decode_bfloat16,
+    divide,
+    ordered,
+    root,
+)
 from .launching import on, upload
 
 INDICES, VALUES, CODES, LOW, HIGH, PARTS = map(tl.constexpr, range(6))
@@ -51,12 +62,12 @@ def _narrowed(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def _grid(low: tl.tensor, high: tl.tensor) -> tuple[tl.tensor, ...]:
     bottom = decode_bfloat16(low)
-    return bottom, tl.div_rn(decode_bfloat16(high) - bottom, LEVELS * 1.0)
+    return bottom, divide(decode_bfloat16(high) - bottom, LEVELS * 1.0)
 
 
 @triton.jit
 def _level(values: tl.tensor, bottom: tl.tensor, unit: tl.tensor) -> tl.tensor:
-    level = tl.where(unit == 0, 0.0, tl.div_rn(values - bottom, unit) + 0.5)
+    level = tl.where(unit == 0, 0.0, divide(values - bottom, unit) + 0.5)
     return tl.minimum(tl.where(level > 0, level, 0.0), LEVELS * 1.0).to(tl.int32)
 
 
@@ -240,7 +251,7 @@ def descend_kernel(
                     mean += value * tl.load(gains + age * 2)
                     square += value * value * tl.load(gains + age * 2 + 1)
                 else:
-                    step = tl.div_rn(mean, tl.sqrt_rn(square) + eps) * lr
+                    step = divide(mean, root(square) + eps) * lr
                     tl.store(here + place, tl.load(here + place, mean != 0, 0.0) + step, mean != 0)
                     mean, square = tl.zeros_like(mean), tl.zeros_like(square)
                 tl.store(moments + place * 2, mean, live)

@@ -26,8 +26,8 @@ ELEMENTS = {"float32": ("tl.float32", 4), "bfloat16": ("tl.int16", 2), "float16"
 _BYTES = ("tl.int8", 1)
 _OPERATIONS = {
     **{op: f"{{}} {op} {{}}" for op in ARITHMETIC},
-    "/": "tl.div_rn({}, {})",  # Triton's own division and root are approximate
-    "sqrt": "tl.sqrt_rn({})",
+    "/": "divide({}, {})",  # Triton's own division and root are approximate
+    "sqrt": "root({})",
     "neg": "as_float(as_bits({}) ^ SIGN)",
     "abs": "tl.abs({})",
     "where": "tl.where({}, {}, {})",
