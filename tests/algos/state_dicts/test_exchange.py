@@ -1,6 +1,7 @@
 """What `load_state_dict` and files have in common: repairs, weight decay, and torch's habits."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -89,12 +90,13 @@ def test_the_kind_of_weight_decay_is_kept_or_the_load_refused(old, new, decouple
 
 
 @either_way
-@pytest.mark.filterwarnings("ignore:The weight decay is taken to be")  # under torch 2.6
 @pytest.mark.parametrize(("olds", "news"), [(COUPLED, DECOUPLED), (DECOUPLED, COUPLED)])
 def test_torchs_own_state_dict_keeps_its_kind_of_decay(load, olds, news, tmp_path):
     fit(model := net(), stock := olds["torch"](model.parameters()))
     ours = news["ours"]((twin := copy.deepcopy(model)).parameters())
-    load(copy.deepcopy(stock.state_dict()), ours, twin, tmp_path)
+    told = load is in_memory and not ADAM_HAS_BOTH_DECAYS
+    with pytest.warns(ro.ResilientOptimWarning, match="taken to be") if told else nullcontext():
+        load(copy.deepcopy(stock.state_dict()), ours, twin, tmp_path)
     assert ours.param_groups[0]["decouple"] is (olds is DECOUPLED)
     fit(model, stock), fit(twin, ours)
     torch.testing.assert_close(twin.state_dict(), model.state_dict())
