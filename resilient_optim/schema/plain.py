@@ -10,6 +10,7 @@ import math
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from .snapshot import TensorRef
@@ -39,36 +40,33 @@ _TAGS = {kind: tag for tag, kind in (SEQUENCES | MAPPINGS).items()}
 
 def to_json(value: Any, put: Callable[[TensorRef], str]) -> Any:
     """Encode a portable value as strict JSON. `put` stores a tensor and returns its key."""
-
-    def spell(item: Any) -> Any:
-        kind = type(item)
-        if kind is float and not math.isfinite(item):
-            return {"$": "float", "v": repr(item)}
-        if item is None or kind in (bool, int, float, str):
-            return item
-        if kind is list:
-            return [spell(member) for member in item]
-        if kind is dict and all(type(key) is str and key != "$" for key in item):
-            return {key: spell(member) for key, member in item.items()}
-        if kind in MAPPINGS.values():
-            return {"$": _TAGS[kind], "v": [[spell(k), spell(v)] for k, v in item.items()]}
-        if kind in _TAGS:
-            return {"$": _TAGS[kind], "v": [spell(member) for member in item]}
-        if kind is deque:
-            return {"$": "deque", "v": [spell(list(item)), item.maxlen]}
-        if kind is bytes:
-            return {"$": "bytes", "v": item.hex()}
-        if kind is complex:
-            return {"$": "complex", "v": spell([item.real, item.imag])}
-        if kind is Scalar:
-            return {"$": "scalar", "v": spell([item.value, item.dtype, item.ndim])}
-        if kind is Tagged:
-            return {"$": "tagged", "v": [item.kind, spell(item.payload)]}
-        if isinstance(item, TensorRef):
-            return {"$": "tensor", "v": put(item)}
-        raise TypeError(f"{kind.__name__} is not a portable value")
-
-    return spell(value)
+    spell = partial(to_json, put=put)  # a closure that called itself would keep `put` alive
+    kind = type(value)
+    if kind is float and not math.isfinite(value):
+        return {"$": "float", "v": repr(value)}
+    if value is None or kind in (bool, int, float, str):
+        return value
+    if kind is list:
+        return [spell(member) for member in value]
+    if kind is dict and all(type(key) is str and key != "$" for key in value):
+        return {key: spell(member) for key, member in value.items()}
+    if kind in MAPPINGS.values():
+        return {"$": _TAGS[kind], "v": [[spell(k), spell(v)] for k, v in value.items()]}
+    if kind in _TAGS:
+        return {"$": _TAGS[kind], "v": [spell(member) for member in value]}
+    if kind is deque:
+        return {"$": "deque", "v": [spell(list(value)), value.maxlen]}
+    if kind is bytes:
+        return {"$": "bytes", "v": value.hex()}
+    if kind is complex:
+        return {"$": "complex", "v": spell([value.real, value.imag])}
+    if kind is Scalar:
+        return {"$": "scalar", "v": spell([value.value, value.dtype, value.ndim])}
+    if kind is Tagged:
+        return {"$": "tagged", "v": [value.kind, spell(value.payload)]}
+    if isinstance(value, TensorRef):
+        return {"$": "tensor", "v": put(value)}
+    raise TypeError(f"{kind.__name__} is not a portable value")
 
 
 def from_json(data: Any, get: Callable[[str], TensorRef]) -> Any:

@@ -176,6 +176,7 @@ def the_killed_trainer_resumes_on_three_with_added_tokens(folder):
         made = trained(model, killed / "run", **options, migrate=True, callbacks=[start])
     grown = ("model.embed_tokens.weight", "lm_head.weight")
     assert actions(made.resume_report) == dict.fromkeys(grown, "resized")
+    assert "trainer_state" not in str(made.resume_report.warnings)
     saved = torch.load(killed / "step-2-0.pt")
     for name, tensor in saved["weights"].items():
         expected = torch.cat([tensor, new_rows[name]]) if name in grown else tensor

@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -84,11 +85,15 @@ def _rank(rank: int, size: int, how: str, folder: str) -> None:
     optimizer.step()
     with ro.CheckpointManager(f"{folder}/run", optimizer, model) as run:
         saving = _cost(lambda: (run.save(1), run.wait()), "wchar")  # type: ignore[func-returns-value]
-        with torch.no_grad():  # a job that resumes has weights of its own
-            for param in model.parameters():
-                param.add_(1)
-        loading = _cost(run.resume, "rchar")
-    worst = torch.tensor([*saving, *loading])
+    # A manager of its own, since a resume frees the copy that a background save has left.
+    with ro.CheckpointManager(f"{folder}/run", optimizer, model) as run:
+        loads = []
+        for low_memory in (False, True):
+            with torch.no_grad():  # a job that resumes has weights of its own
+                for param in model.parameters():
+                    param.add_(1)
+            loads.append(_cost(partial(run.resume, low_memory=low_memory), "rchar"))
+    worst = torch.tensor([*saving, *loads[0], loads[1][1]])
     dist.all_reduce(worst, dist.ReduceOp.MAX)
     if rank == 0:
         print(f"| {how} | {size} | " + " | ".join(f"{x:.0f}" for x in worst) + " |", flush=True)
@@ -100,9 +105,8 @@ def measure_bytes() -> None:
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "MALLOC_MMAP_THRESHOLD_": "65536"}
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "resilient_optim.checkpoint.manager"])
-    print(
-        "MB on the busiest rank\n| Job | Ranks | Written | Memory to save | Read | Memory to load |"
-    )
+    print("MB on the busiest rank")
+    print("| Job | Ranks | Written | Memory to save | Read | Memory to load | With `low_memory` |")
     for how in ("FSDP2", "DDP", _TILES):
         for size in (4,) if how == _TILES else (1, 2, 4):
             with tempfile.TemporaryDirectory() as folder:

@@ -113,7 +113,10 @@ def flatten(snapshot: Snapshot) -> FlatSnapshot:
         }
 
     def weight(name: str, held: Weight) -> dict[str, Any]:
-        unpacked = held.unpacked and weight(name, held.unpacked)
+        # A closure that called itself would keep the tensors until a garbage collection.
+        return values(name, held, held.unpacked and values(name, held.unpacked))
+
+    def values(name: str, held: Weight, unpacked: Any = None) -> dict[str, Any]:
         return {
             "shape": held.shape,
             "dtype": held.dtype,

@@ -1,8 +1,11 @@
 """A signal that comes after the last `maybe_save` is acted on when the manager closes."""
 
+import gc
 import signal
 import subprocess
 import sys
+import threading
+import weakref
 
 import pytest
 import torch
@@ -35,6 +38,22 @@ def test_the_last_step_is_saved_and_the_process_ends(disk, root):
     assert (done.returncode, done.stdout, done.stderr) == (143, "", "")
     assert resumed(disk) == (1, Reference()[1])
     assert ro.inspect(root)["run"]["checkpoints"][0]["metrics"] == {"loss": 2}
+
+
+def test_the_copy_of_a_background_save_is_freed_without_a_garbage_collection(tmp_path):
+    model = nn.Linear(4, 4)
+    shake(model, optimizer := torch.optim.AdamW(model.parameters()))
+    gc.disable()
+    try:
+        with ro.CheckpointManager(tmp_path, optimizer, model) as run:
+            run.save(1)
+            copies = [weakref.ref(held) for held in run._staging._buffers.values()]
+        for thread in threading.enumerate():
+            if thread.name == "roptim-save":
+                thread.join()
+        assert copies and not any(copy() for copy in copies)
+    finally:
+        gc.enable()
 
 
 def test_a_manager_that_is_never_closed_says_so_at_exit(root):
