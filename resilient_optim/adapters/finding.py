@@ -41,7 +41,35 @@ def adapters_of(
             raise UnsupportedFormatError(
                 f"The {CONFIG} of {snapshot.source} does not describe {each.module}: {error}"
             ) from None
-    return [_oriented(each, found) if each.experts else each for each in found]
+    found = list(_with_tied_tokens(found, bases))
+    return [_oriented(e, found) if e.experts else e for e in _as_in_blocks(found)]
+
+
+def _with_tied_tokens(found: list[AdaptedWeight], bases: Bases) -> Iterator[AdaptedWeight]:
+    """A tied head takes the tokens of its embedding, whether or not PEFT's file says so."""
+    tokens = [each for each in found if each.kind == "tokens"]
+    indices = {each.tensors["rows"]: each.indices for each in tokens if each.indices}
+    for each in found:
+        if each.kind == "tokens":
+            each = replace(each, indices=indices.get(each.tensors["rows"], ()))
+            heads = bases.tied_to(each.target) - {other.target for other in tokens}
+            yield from (bases.on(each, head) for head in sorted(heads))
+        yield each
+
+
+def _as_in_blocks(found: list[AdaptedWeight]) -> Iterator[AdaptedWeight]:
+    """A square matrix is a `Conv1D` if the others in its block are.
+
+    PEFT's `fan_in_fan_out` is that of the last layer that it adapted, and false if quantised.
+    """
+    layers = [e for e in found if e.kind == "lora" and e.name and len(e.shape or ()) == 2]
+    blocks = {id(e): at[0] for e in layers if (at := re.match(r".*?\.\d+\.", e.module))}
+    ways: dict[str | None, set[bool]] = defaultdict(set)
+    for each in layers:
+        if id(each) in blocks and len(set(each.shape or ())) == 2:
+            ways[blocks[id(each)]].add(each.transposed)
+    for each in found:
+        yield replace(each, transposed=True) if ways[blocks.get(id(each))] == {True} else each
 
 
 def _oriented(each: AdaptedWeight, others: list[AdaptedWeight]) -> AdaptedWeight:
@@ -64,7 +92,7 @@ def config_of(snapshot: Snapshot, each: AdaptedWeight) -> Config | None:
 def changes_base(config: Config) -> bool:
     """Whether the adapter's start is taken out of the base, as in PiSSA, OLoRA and LoftQ."""
     start = config.get("init_lora_weights", True)
-    return start not in (True, False, "gaussian", "eva", "orthogonal")
+    return start not in (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def group(weights: Mapping[str, Weight]) -> Iterator[AdaptedWeight]:
@@ -137,6 +165,10 @@ class Bases:
                 flat["_".join(words[start:])].append(target)
         return flat
 
+    def tied_to(self, target: str | None) -> set[str]:
+        ties = ({*map(plain_name, (n, *w.aliases))} for n, w in self._others.items() if w.aliases)
+        return next((names for names in ties if target in names), set())
+
     def on(self, each: AdaptedWeight, target: str) -> AdaptedWeight:
         base, shape = self.known.get(target, (None, each.shape))
         return replace(each, target=target, base=base, shape=shape)
@@ -165,7 +197,7 @@ def _configured(
         return each
     if each.kind == "tokens":
         indices = config.get("trainable_token_indices") or config.get("token_indices") or ()
-        if isinstance(indices, Mapping):  # a tied head has those of its embedding
+        if isinstance(indices, Mapping):
             indices = next((v for k, v in indices.items() if path.endswith(k)), ())
         return replace(each, indices=tuple(map(int, indices)))
     if "alpha" in each.tensors and (stored := weights[each.tensors["alpha"]].values):
@@ -181,7 +213,9 @@ def _configured(
     rank = _for_module(config.get("rank_pattern"), path, config["r"])
     if each.rank not in (rank, None) and not each.variant:
         raise ValueError(f"it gives the rank {rank}, and the tensors have {each.rank}")
-    variants = (key for key in _VARIANTS if config.get(key))
+    variants = [key for key in VARIANTS if config.get(key)]
+    if changes_base(config) and not (each.base and weights[each.base].parts):
+        variants.append(CHANGED_BASE)
     up = weights[each.tensors["up"]].shape if each.kind == "lora" and not each.experts else ()
     flipped = len(up) == 2 and bool(config.get("fan_in_fan_out"))
     if len(up) == 2 and each.shape and each.shape[0] != each.shape[-1]:
@@ -191,11 +225,12 @@ def _configured(
         alpha=alpha,
         scale=alpha / (math.sqrt(rank) if config.get("use_rslora") else rank),
         transposed=each.transposed or flipped,
-        variant=next(variants, each.variant),
+        variant=next(iter(variants), each.variant),
     )
 
 
-_VARIANTS = ("alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config", "kasa_config")
+CHANGED_BASE = "its start changed the base, which was not saved"
+VARIANTS = ("alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config", "kasa_config")
 
 
 def _for_module(pattern: Mapping[str, Any] | None, path: str, default: Any) -> Any:

@@ -104,8 +104,10 @@ def live_name(key: str, config: dict[str, Any], adapter: str) -> str:
     if key == "prompt_embeddings" and config.get("peft_type") == "PROMPT_TUNING":
         return f"prompt_encoder.{adapter}.embedding.weight"
     words = key.split(".")
-    if adapter in words:
+    if adapter in words or is_original(key):
         return key
+    if "modules_to_save" in words:  # PEFT saves a resized embedding under both spellings
+        return key.replace(".modules_to_save.", f".modules_to_save.{adapter}.")
     kind = str(config.get("peft_type"))
     own = (*_PARAMETER_PREFIXES.get(kind, (f"{kind.lower()}_",)), "trainable_tokens_delta")
     for index, word in enumerate(words):

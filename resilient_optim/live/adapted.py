@@ -16,7 +16,7 @@ from ..adapters.names import plain_name
 from ..migration.matching.fingerprint import fingerprint_of
 from ..schema.adapters import AdaptedWeight
 from ..schema.snapshot import Weight
-from .model import LiveModel, describe_weight
+from .model import LiveModel, describe_weight, was_conv1d
 
 _PLAIN_VARIANTS = ("Dora", "MiCA", "Velora")
 """PEFT's variants that differ in how they train, or by a magnitude. All others are unknown."""
@@ -99,11 +99,14 @@ def _described(
         if scale is None and alpha is not None and each.rank:
             scale = alpha / each.rank
     variant = "" if (held := told("lora_variant")) is None else type(held).__name__
+    flipped = told("fan_in_fan_out")
+    if each.base and weights[each.base].unpacked:
+        flipped = was_conv1d(getattr(module, "base_layer", None))
     return replace(
         each,
         alpha=alpha,
         scale=scale,
-        transposed=each.transposed or (each.kind == "lora" and bool(told("fan_in_fan_out"))),
+        transposed=each.transposed or (each.kind == "lora" and bool(flipped)),
         variant=each.variant or ("" if variant.startswith(_PLAIN_VARIANTS) else variant),
     )
 

@@ -34,8 +34,13 @@ class _Dequantised(TensorRef):
             return MemoryRef(self._tensor.dequantize()).read(rows)
 
 
+def was_conv1d(layer: nn.Module | None) -> bool:
+    """Transformers quantises the transpose of a `Conv1D`'s weight, in a linear layer."""
+    return getattr(getattr(layer, "source_cls", None), "__name__", "") == "Conv1D"
+
+
 def _unpacked(tensor: Any, holder: nn.Module | None) -> Weight | None:
-    """The values of a weight that bitsandbytes has quantised."""
+    """The values of a weight that bitsandbytes has quantised, laid out as they were before."""
     if not type(tensor).__module__.startswith("bitsandbytes") or tensor.is_meta:
         return None
     state = getattr(tensor, "quant_state", None)
@@ -50,9 +55,10 @@ def _unpacked(tensor: Any, holder: nn.Module | None) -> Weight | None:
             values = tensor.data * (scales[:, None] / 127)
         else:
             values = sys.modules["bitsandbytes"].functional.dequantize_4bit(tensor.data, state)
-        return MemoryRef(values.float()).read(rows)
+        return MemoryRef((values.T if flipped else values).float().contiguous()).read(rows)
 
-    values = ComputedRef(tuple((tensor if state is None else state).shape), "float32", compute)
+    shape, flipped = tuple((tensor if state is None else state).shape), was_conv1d(holder)
+    values = ComputedRef(shape[::-1] if flipped else shape, "float32", compute)
     values.borrowed = True  # so that it is read whole, and not unpacked anew for each chunk
     known = state is not None or scales is not None
     return Weight(values.shape, values.dtype, frozen=True, live=values if known else None)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from ...adapters.finding import adapters_of, changes_base, config_of
+from ...adapters.finding import CHANGED_BASE, adapters_of, changes_base, config_of
 from ...adapters.names import parse, plain_name
 from ...schema.adapters import AdaptedWeight
 from ...schema.errors import UnsupportedFormatError
@@ -25,7 +26,21 @@ def restated(saved: Snapshot, live: Snapshot) -> tuple[Snapshot, set[str]]:
     saved = replace(saved, weights=dict(saved.weights), warnings=list(saved.warnings))
     adapters = _adapters(saved, live)
     saved.adapters = _with_bases(saved, live, adapters) if adapters else []
+    saved.warnings += _other_starts(saved, live)
     return saved, _requantise(saved, live)
+
+
+def _other_starts(saved: Snapshot, live: Snapshot) -> Iterator[str]:
+    """What PiSSA and its like take out of the base depends on the rank and the scale."""
+    old = next((config_of(saved, e) for e in saved.adapters if e.variant == CHANGED_BASE), None)
+    news = [config for held in live.adapter_configs.values() for config in held.values()]
+    keys = ("init_lora_weights", "r", "rank_pattern", "lora_alpha", "alpha_pattern", "use_rslora")
+    if old and news and all(any((n.get(k) or 0) != (old.get(k) or 0) for k in keys) for n in news):
+        yield (
+            f"The saved adapter's start, {old['init_lora_weights']!r:.40}, changed the base, which "
+            "was not saved. The model's config has another start, rank or scale, so its output is "
+            "not the saved one unless you built it on that changed base."
+        )
 
 
 def sample_of(weight: Weight) -> Array:
@@ -64,11 +79,19 @@ def _with_bases(
     if not any(found[id(e)] for e in adapters if id(e) in found and e.kind != "copy"):
         return adapters
     theirs = {in_base(text) for name, w in saved.weights.items() for text in (name, *w.aliases)}
+    originals = _by_base_name(saved)
     for name in dict.fromkeys(ours.values()):
         weight = live.weights[name]
-        if theirs.isdisjoint(map(in_base, (name, *weight.aliases))):
+        texts = (name, *weight.aliases)
+        lacking = tuple(text for text in texts if in_base(text) not in theirs)
+        if lacking == texts:
             bare = Weight(weight.shape, weight.dtype, {}, weight.aliases, weight.buffer, True)
             saved.weights[name] = bare
+        elif lacking and (
+            source := next(filter(None, map(originals.get, map(in_base, texts))), "")
+        ):
+            held = saved.weights[source]  # PEFT's file may have only one of two tied names
+            saved.weights[source] = replace(held, aliases=held.aliases + lacking)
     published = {plain_name(name): weight for name, weight in saved.published().items()}
     placed = []
     for each in adapters:
@@ -76,7 +99,7 @@ def _with_bases(
         if base in saved.weights and each.kind != "copy":
             weight, original = saved.weights[base], published.get(in_base(base))
             if not weight.parts and changes_base(config_of(saved, each) or {}):
-                each = replace(each, variant="its start changed the base, which was not saved")
+                each = replace(each, variant=CHANGED_BASE)
             elif not (weight.parts or weight.fingerprint or live.weights[base].quantised):
                 fits = original is not None and original.shape == weight.shape
                 weight.fingerprint = fingerprint_of(original) if original and fits else ""

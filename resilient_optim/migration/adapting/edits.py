@@ -30,7 +30,7 @@ from ..matching.indices import NEW
 from ..matching.links import Matching
 from ..matching.routes import Route
 from ..matching.similarity import resolution
-from ..names import without_wrappers
+from ..names import in_base, without_wrappers
 from ..report import Report
 from ..report_builder import ReportBuilder, amended
 from .bases import is_near
@@ -92,6 +92,8 @@ class AdapterEdits:
                 )
         if not self.matching.is_live:
             self._merge(builder)
+            if builder.weights:
+                self._check_copies()
 
     def without_explained(self, changes: Changes) -> Changes:
         """Nobody changed a weight that is as planned, nor the adapters of a newly built model."""
@@ -215,6 +217,20 @@ class AdapterEdits:
                 self._warn(
                     "It cannot be told whether {} contained those adapters before the load. If "
                     "you had merged them yourself, build the model again and pass weights=False.",
+                    name,
+                )
+
+    def _check_copies(self) -> None:
+        """PEFT unties a weight when it trains a copy of it."""
+        saved = (each for each in self.matching.saved_adapters if each.kind == "copy")
+        copies = {in_base(each.target or ""): each.tensors["copy"] for each in saved}
+        for name, route in self.routes.items() if copies else ():
+            held = {copies.get(in_base(n)) for n in (name, *self.matching.live[name].aliases)}
+            if len(held) > 1 and route.link.source in held:
+                self._warn(
+                    "The model ties {} to a weight that differed from it in training, because of "
+                    "modules_to_save. Both now have the same values, which changes the output. To "
+                    "keep it, untie them, as with tie_word_embeddings=False.",
                     name,
                 )
 

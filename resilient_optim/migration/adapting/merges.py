@@ -127,7 +127,7 @@ def _of_names(
 def _merge(by_name: list[list[AdaptedWeight]]) -> Merge:
     if len({tuple(frozenset(e.tensors.values()) for e in held) for held in by_name}) == 1:
         return Merge(by_name[0])
-    obstacle = "its weight is tied to one that it does not adapt, so untie them"
+    obstacle = "its weight is tied to one that it does not adapt alike, so untie them"
     return Merge([each for held in by_name for each in held], obstacle=obstacle)
 
 

@@ -173,6 +173,7 @@ def _releases(
             format = "diffusers"
     for context in contexts:
         context.place_adapters()
+        context.check_statistics()
     if format == "kohya":
         return {"": adapter_files.kohya_file(contexts)}
     if format == "diffusers":

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ....adapters import names
+from ....adapters.finding import changes_base
 from ....adapters.merging import why_unknown
 from ....schema.adapters import AdaptedWeight
 from ....schema.errors import UnsupportedFormatError
@@ -25,7 +26,6 @@ from .writing import Release, json_bytes
 
 _REPEATABLE = ("pissa", "olora")
 """Initialisations that change the base, and that PEFT repeats when it loads the adapter."""
-_CHANGING = (*_REPEATABLE, "loftq", "corda", "lora_ga")
 _CLIP_LAYER = re.compile(r"(?:self_attn|mlp)([._])(\w+_proj|fc[12])")
 _PEFT_KEYS = {"down": "lora_A.weight", "up": "lora_B.weight", "magnitude": "lora_magnitude_vector"}
 _KOHYA_KEYS = {
@@ -289,7 +289,9 @@ def _base_to_ship(context: Context, format: str) -> list[str]:
             differs = not context.is_published(weight, local)
             differs |= name in trained and not weight.frozen
         else:
-            differs = name in trained or (adapted and method.startswith(_CHANGING))
+            differs = name in trained or (
+                adapted and changes_base(settings.values if settings else {})
+            )
         if differs and weight.frozen and adapted and not embedding:
             raise context.other_base(local)
         if differs and not weight.parts and not is_quantised(weight):

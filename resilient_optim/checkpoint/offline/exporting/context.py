@@ -11,6 +11,7 @@ from ....adapters import names
 from ....adapters.finding import Bases, config_of
 from ....schema.errors import InvalidArgumentError, ResilientOptimError, UnsupportedFormatError
 from ....schema.snapshot import TensorRef, Weight
+from ....schema.text import first_few
 from ....serialization.foreign.models.weights import CONFIG
 from ....serialization.foreign.parsing.files import ForeignFile, ForeignFolder, locate
 from ....serialization.store import Location, StorageOptions
@@ -160,6 +161,16 @@ class Context:
         foreign = self.lists_base and tensors.keys().isdisjoint(self.part.originals)
         return {} if foreign and self.given.base is None else tensors
 
+    @cached_property
+    def _ties(self) -> dict[str, str]:
+        return ties_of(self.model)
+
+    def tied_to(self, local: str) -> tuple[str, ...]:
+        """The other names of a weight in the model that the config describes."""
+        source = self._ties.get(local, local)
+        names = (source, *(name for name, first in self._ties.items() if first == source))
+        return tuple(name for name in names if name != local)
+
     def is_published(self, weight: Weight, local: str) -> bool:
         assert self.base is not None
         ref, whole = self.published.get(local), local in self.embeddings
@@ -180,6 +191,19 @@ class Context:
                     target = known.place(replace(each, module=module)).target
                     if each.target is None and target:
                         part.adapters[index] = replace(each, target=part.root + target)
+
+    def check_statistics(self) -> None:
+        """Batch norms go on learning in a frozen base, and PEFT's own file leaves that out."""
+        part = self.part
+        if not part.adapters or self.lists_base:
+            return
+        copied = {each.target for each in part.adapters if each.kind == "copy"}
+        held = {*part.originals, *(part.local(name) for name in copied if name)}
+        if lost := [n for n in self.published if n.endswith("running_mean") and n not in held]:
+            self.warnings.append(
+                f"{part.title} does not hold {first_few(lost)}, so the base's are used. The output "
+                "is not the trained one unless those layers were in eval mode during training."
+            )
 
     def tokenizer(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, bytes]:
         """Its files, unless they cannot be those of the model, whose embeddings have `shapes`."""

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from ....adapters.finding import adapters_of, config_of
+from ....adapters.finding import VARIANTS, adapters_of, changes_base, config_of
 from ....schema.adapters import AdaptedWeight
 from ....schema.errors import UnsupportedFormatError
 from ....schema.records import MALFORMED
@@ -57,7 +57,7 @@ def _as_configured(context: Context, config: Mapping[str, Any] | None) -> list[A
     }
     alone = replace(part.snapshot, weights=weights, adapters=[], adapter_configs={})
     published = {} if context.lists_base else context.published
-    base = {name: Weight(ref.shape, ref.dtype) for name, ref in published.items()}
+    base = {n: Weight(r.shape, r.dtype, aliases=context.tied_to(n)) for n, r in published.items()}
     back = {name.removeprefix(root): name for name in names}
     return [
         each.renamed(lambda name: back.get(name, root + name))
@@ -87,11 +87,18 @@ def _problems(
     for key, held in features.items():
         if bool(config.get(key)) != held:
             yield f"{key}  is {config.get(key)}, and there are {'' if held else 'no '}such tensors"
+    if saved := config_of(part.snapshot, adapters[0]):
+        for key in (*VARIANTS, "layer_replication", *["init_lora_weights"] * changes_base(config)):
+            if (config.get(key) or None) != (saved.get(key) or None):
+                yield f"{key}  is {config.get(key)!r:.40}, and was {saved.get(key)!r:.40}"
     scales = {(each.module, each.kind): each for each in told}
     for each in adapters:
         path, said = part.local(f"{each.module}.")[:-1], scales.get((each.module, each.kind), each)
         if each.kind == "copy":
-            if not path.endswith(tuple(config.get("modules_to_save") or ())):
+            tied = [e for e in adapters if e.tensors == each.tensors]
+            names = (part.local(f"{e.module}.")[:-1] for e in tied)
+            paths = names if config.get("ensure_weight_tying") else [path]
+            if not any(p.endswith(tuple(config.get("modules_to_save") or ())) for p in paths):
                 yield f"{path}  was trained whole, and is not in modules_to_save"
         elif each.kind == "tokens":
             if said.indices and said.indices != each.indices:
@@ -103,8 +110,12 @@ def _problems(
     adapted = {part.local(f"{each.module}.")[:-1] for each in adapters}
     inside = tuple(f"{path}." for path in adapted)
     for path in dict.fromkeys(name.rpartition(".")[0] for name in part.originals):
-        if not f"{path}.".startswith(inside) and _is_targeted(path, config, any_linear=False):
+        if f"{path}.".startswith(inside):
+            continue
+        if _is_targeted(path, config, any_linear=False):
             yield f"{path}  is among the config's targets, and has no adapter"
+        elif any(f"{name}." in f"{path}." for name in config.get("modules_to_save") or ()):
+            yield f"{path}  is in modules_to_save, and was not trained whole"
 
 
 def _matches(path: str, wanted: Any) -> bool:

@@ -71,6 +71,8 @@ def _base_tensors(context: Context) -> dict[str, TensorRef]:
         else:
             found[name] = _from_base(context, local, weight, verify=name not in contained)
         tensors[local] = found[name]
+        if not context.lists_base:  # PEFT's file may have a resized embedding without its head
+            tensors |= {n: found[name] for n in context.tied_to(local) if n not in part.originals}
     for each in part.adapters:
         if each.base is None and each.fingerprint and each.shape:
             local = part.target(each)

@@ -170,7 +170,7 @@ def with_structure(info: ModelInfo, skeleton: ModelInfo) -> ModelInfo:
         if not held:
             continue
         weight = weights[held[0]]
-        if all(_same_values(weight, weights[name]) for name in held[1:]):
+        if all(same_values(weight, weights[name]) for name in held[1:]):
             others = [*tied, *(alias for name in held for alias in weights.pop(name).aliases)]
             # A name that the file gives to other values is not this weight's.
             taken = {alias for w in weights.values() for alias in w.aliases} if tied[1:] else ()
@@ -186,7 +186,7 @@ def with_structure(info: ModelInfo, skeleton: ModelInfo) -> ModelInfo:
     )
 
 
-def _same_values(a: Weight, b: Weight) -> bool:
+def same_values(a: Weight, b: Weight) -> bool:
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
     return not (a.parts and b.parts) or all(

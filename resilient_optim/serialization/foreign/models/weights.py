@@ -143,11 +143,11 @@ def completed(info: ModelInfo, folder: ForeignFolder) -> ModelInfo:
         config = config or _base_config(adapter.get("base_model_name_or_path"))
         if config is None:
             info.gaps.append("The config of the adapter's base model was not found.")
-            return info
+            return adapters.with_ties(info, adapter, None)
         info.published = partial(_published, adapter.get("base_model_name_or_path"))
         task = str(adapter.get("task_type"))
         base = architectures.base_model(_settings(config), task, config.url)
-        return adapters.over_base(info, base)
+        return adapters.over_base(adapters.with_ties(info, adapter, base), base)
     if config is None and info.weights:  # Only weights can show that this one belongs here.
         with suppress(ResilientOptimError):
             config = _if_readable(folder.parent().find(CONFIG))
