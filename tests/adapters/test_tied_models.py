@@ -1,5 +1,7 @@
 """Models whose head is tied or whose layers are `Conv1D`, and what PEFT's own file leaves out."""
 
+import json
+
 import peft
 import pytest
 import torch
@@ -19,6 +21,9 @@ SIZES = {"vocab_size": 32, "hidden_size": 32, "num_hidden_layers": 1, "num_atten
 CONFIGS = {
     "gemma": transformers.Gemma2Config(
         **SIZES, intermediate_size=16, num_key_value_heads=1, head_dim=16
+    ),
+    "mixtral": transformers.MixtralConfig(
+        **SIZES, intermediate_size=24, num_key_value_heads=1, num_local_experts=2
     ),
     "gpt2": transformers.GPT2Config(**SIZES, n_positions=32),
 }
@@ -94,6 +99,24 @@ def test_a_stock_file_of_a_tied_model(published, options, stays_tied, tokens, tm
     )
     after, warnings = migrated(published("gemma", tokens), path)
     assert torch.allclose(after, output, atol=1e-5) == stays_tied == ("untie them" not in warnings)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("gemma", {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+        ("mixtral", {"target_modules": "all-linear"}),
+    ],
+)
+def test_targets_that_peft_adds_by_itself(published, name, options, tmp_path):
+    path, output = stock(lora(published(name), **options), tmp_path)
+    ro.convert(path, tmp_path / "converted")
+    torch.testing.assert_close(merged(tmp_path / "converted", tmp_path), output)
+    config = json.loads((file := path / "adapter_config.json").read_text())
+    file.write_text(json.dumps(config | {"base_model_name_or_path": "not/here"}))
+    ro.export(path, tmp_path / "adapter")
+    shipped = peft.PeftModel.from_pretrained(published(name), tmp_path / "adapter")
+    torch.testing.assert_close(logits(shipped), output)
 
 
 def test_a_copy_of_one_of_two_tied_weights_needs_them_untied(published, tmp_path):

@@ -89,9 +89,10 @@ class Context:
         first = self.part.adapters[0]
         if self.given_adapter_config or not first.name:
             return self.given_adapter_config
-        if self.part.snapshot.adapters and (recorded := config_of(self.part.snapshot, first)):
-            return Settings(dict(recorded), f"the adapter's config in {self.part.snapshot.source}")
-        return self._beside(names.CONFIG, first.name)
+        snapshot = self.part.snapshot
+        held = config_of(snapshot, first)
+        own = Settings(dict(held), f"the adapter's config in {snapshot.source}") if held else None
+        return own if own and snapshot.adapters else self._beside(names.CONFIG, first.name) or own
 
     @cached_property
     def base_name(self) -> Any:

@@ -16,7 +16,6 @@ from ....schema.records import MALFORMED
 from ....schema.snapshot import Weight
 from .companions import contradiction
 from .context import Context
-from .parts import ModelPart
 
 _KINDS = {"LORA": "lora", "LOHA": "loha", "LOKR": "lokr", "TRAINABLE_TOKENS": "tokens"}
 
@@ -38,7 +37,7 @@ def settle(context: Context) -> dict[str, float]:
             told = _as_configured(context, settings.values if settings else None)
             part.adapters = part.adapters if recorded else told
             if settings and (given or not recorded):
-                problems = list(_problems(part, told, settings.values))
+                problems = list(_problems(context, told, settings.values))
     except (UnsupportedFormatError, re.error, *MALFORMED) as error:
         problems = [str(error).rpartition("does not describe ")[2]]
     if problems:
@@ -73,8 +72,9 @@ def _mistyped(config: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _problems(
-    part: ModelPart, told: list[AdaptedWeight], config: Mapping[str, Any]
+    context: Context, told: list[AdaptedWeight], config: Mapping[str, Any]
 ) -> Iterator[str]:
+    part = context.part
     adapters, kinds = part.adapters, {each.kind for each in part.adapters}
     if _KINDS.get(config.get("peft_type", "")) not in kinds:
         yield f"peft_type  is {config.get('peft_type')!r}, and the tensors are of another kind"
@@ -94,16 +94,18 @@ def _problems(
     scales = {(each.module, each.kind): each for each in told}
     for each in adapters:
         path, said = part.local(f"{each.module}.")[:-1], scales.get((each.module, each.kind), each)
+        target = part.local(each.target or "")
+        # PEFT adapts a tied head with its embedding, and a parameter whatever its module's name.
+        tied = config.get("ensure_weight_tying") and (context.tied_to(target) or not context.model)
+        unplaced = each.experts and not each.target
+        implied = tied or unplaced or _matches(target, config.get("target_parameters"))
         if each.kind == "copy":
-            tied = [e for e in adapters if e.tensors == each.tensors]
-            names = (part.local(f"{e.module}.")[:-1] for e in tied)
-            paths = names if config.get("ensure_weight_tying") else [path]
-            if not any(p.endswith(tuple(config.get("modules_to_save") or ())) for p in paths):
+            if not (implied or path.endswith(tuple(config.get("modules_to_save") or ()))):
                 yield f"{path}  was trained whole, and is not in modules_to_save"
         elif each.kind == "tokens":
             if said.indices and said.indices != each.indices:
                 yield f"{path}  trained other tokens than the config lists"
-        elif not _is_targeted(path, config, any_linear=True):
+        elif not (implied or _is_targeted(path, config, any_linear=True)):
             yield f"{path}  has an adapter, and is not among the config's targets"
         elif each.scale is not None and not math.isclose(each.scale, said.scale or 0):
             yield f"{path}  was trained at the scale {each.scale:g}, not at {said.scale or 0:g}"
