@@ -92,7 +92,7 @@ class AdamMini(CohortOptimizer):
         "n_heads": COUNT,
         "partition": ("official", "gist"),
     }
-    steps_shards = True
+    steps_shards = applies_clipping = True
     adam_block_names, fused_qkv_names, wqk_names = _Substrings(), _Substrings(), _Substrings()
     embd_names, output_names, wv_names = _Substrings(), _Substrings(), _Substrings()
     attn_proj_names, mlp_names = _Substrings(), _Substrings()
@@ -209,8 +209,8 @@ class AdamMini(CohortOptimizer):
                 updates.append(self.elementwise(adam_mini_rule, state, param, operands))
             else:
                 moments = {"exp_avg": state["m"], "exp_avg_sq": state["v"]}
-                weight, noise = self.weight(param), (state.seed, state.offset)
-                updates.append(Update(adam_rule, weight, grads[index], moments, operands, *noise))
+                weight, rest = self.weight(param), (state.seed, state.offset, state.clip)
+                updates.append(Update(adam_rule, weight, grads[index], moments, operands, *rest))
         return updates
 
 
@@ -218,12 +218,13 @@ def _sums(grads: list[Tensor], state: State, number: int, backend: str) -> Tenso
     """Each block's sum of squares. Blocks of one row stay on their rank; others are all-reduced."""
     axes, shard = state.slots["vmean"].axes, state.shard
     if axes == "opaque" and shard is WHOLE:
-        return by_row(square, [grad.reshape(number, -1) for grad in grads], backend)
-    if axes == "opaque":  # a block may lie across two ranks
-        return shard.sum_segments(
-            square(widened(torch.stack(grads))).flatten(1), state.size, number
+        return by_row(
+            square, [grad.reshape(number, -1) for grad in grads], backend, clip=state.clip
         )
-    sums = (by_column if axes == (None, 1) else by_row)(square, grads, backend)
+    if axes == "opaque":  # a block may lie across two ranks
+        squares = square(widened(state.clipped(torch.stack(grads))))
+        return shard.sum_segments(squares.flatten(1), state.size, number)
+    sums = (by_column if axes == (None, 1) else by_row)(square, grads, backend, clip=state.clip)
     if axes == (0, None):
         return (
             sums if number == state.shape[0] else shard.sum_segments(sums, state.shape[0], number)

@@ -68,7 +68,7 @@ class Automagic(SwappingOptimizer, CohortOptimizer):
         "clip_threshold": POSITIVE,
         "beta2": FRACTION,
     }
-    steps_shards = True
+    steps_shards = applies_clipping = True
     _warned: bool
 
     def __init__(
@@ -224,14 +224,16 @@ def _average(cohort: Cohort, name: str, mean_squares: Tensor) -> Tensor:
 def _clipping(grads: list[Tensor], scales: Sequence[Outer | Tensor], cohort: Cohort) -> Tensor:
     """What to divide each update by, so that its RMS is at most `clip_threshold`."""
     group, state = cohort.group, cohort.first
-    sums = by_row(_direction_squared, grads, group["backend"], [{"scale": s} for s in scales])
+    operands = [{"scale": scale} for scale in scales]
+    sums = by_row(_direction_squared, grads, group["backend"], operands, clip=state.clip)
     totals = state.shard.sum(sums.sum(1))
     return totals.div_(state.size * float(group["clip_threshold"]) ** 2).clamp_(min=1).sqrt_()
 
 
 def _matrix_scales(grads: list[Tensor], cohort: Cohort) -> Sequence[Outer | Tensor]:
     """Update the second moments, and return the factors that turn gradients into updates."""
-    rows, columns = by_row_and_column("sum", square, grads, cohort.group["backend"])
+    backend, clip = cohort.group["backend"], cohort.first.clip
+    rows, columns = by_row_and_column("sum", square, grads, backend, clip=clip)
     (height, width), shard = cohort.first.shape, cohort.first.shard
     tiny = torch.finfo(rows.dtype).tiny
     rows = _average(cohort, "exp_avg_sq_row", rows.div_(width))
@@ -244,7 +246,8 @@ def _matrix_scales(grads: list[Tensor], cohort: Cohort) -> Sequence[Outer | Tens
 
 def _tensor_scales(grads: list[Tensor], cohort: Cohort) -> Sequence[Outer | Tensor]:
     """The same for vectors, and for batches of matrices such as a convolution's kernels."""
-    squares = widened(torch.stack(grads)).contiguous().nan_to_num_(0.0, 0.0, 0.0).square_()
+    squares = widened(cohort.first.clipped(torch.stack(grads))).contiguous()
+    squares.nan_to_num_(0.0, 0.0, 0.0).square_()
     tiny = torch.finfo(squares.dtype).tiny
     if grads[0].ndim < 2:
         stack = _average(cohort, "exp_avg_sq", squares).clamp_(min=tiny).rsqrt_()

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, ClassVar, TypedDict
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..containers.quanto import is_quanto
@@ -17,6 +18,7 @@ from ..schema.errors import InvalidArgumentError, UnsupportedGradientError
 from ..schema.slots import STATE_FORMATS
 from ..tensors.regions import is_distributed
 from .core.accumulation import Accumulation
+from .core.clipping import MAX_NORM, Clipping, Factors, clips, sums_of_squares
 from .core.declared import DeclaredOptimizer
 from .core.launch_cache import LaunchCache, Member
 from .core.param_names import Group as Group
@@ -44,7 +46,12 @@ _REFUSED = {
 
 They are not among the `defaults`: torch.compile turns `capturable` on in any group that has it.
 """
-_SCHEDULED = ("betas", "momentum", "weight_decay")
+_OPTIONAL = (MAX_NORM,)
+"""Options that a group has only once they are set.
+
+torch.distributed.checkpoint refuses a checkpoint that lacks any key of the live groups.
+"""
+_SCHEDULED = ("betas", "momentum", "weight_decay", MAX_NORM)
 """Options that schedulers change at every step. Slots may depend only on whether they are zero."""
 _SKIPPED_BY_CACHE = (
     *("update", "elementwise", "weight", "state_of"),
@@ -60,6 +67,7 @@ class CommonOptions(TypedDict, total=False):
     seed: int
     migrate: bool
     stochastic_accumulation: bool
+    max_grad_norm: float | None
     fused: bool | None
     foreach: bool | None
     capturable: bool
@@ -77,6 +85,7 @@ class ResilientOptimizer(DeclaredOptimizer):
         seed: for stochastic rounding, which leaves torch's generators alone.
         migrate: whether `load_state_dict` adapts state to an edited model or refuses it.
         stochastic_accumulation: add up 16-bit gradients over backward passes without bias.
+        max_grad_norm: clip by the norm of all the gradients together, which stay unchanged.
     """
 
     rule: ClassVar[Rule | None] = None
@@ -90,6 +99,8 @@ class ResilientOptimizer(DeclaredOptimizer):
     scaling: ClassVar[str] = "sqrt"
     """What a step is divided by, as for `resilient_optim.declare`."""
     sparse_gradients: ClassVar[bool] = False
+    applies_clipping: ClassVar[bool] = True
+    """Set it beside a step that reads gradients only through `elementwise` or `state.clipped`."""
     steps_shards = steps_elementwise = True
     _model: weakref.ref[nn.Module] | None
     _launch_cache: LaunchCache | None
@@ -104,6 +115,7 @@ class ResilientOptimizer(DeclaredOptimizer):
         seed: int = 0,
         migrate: bool = False,
         stochastic_accumulation: bool = False,
+        max_grad_norm: float | None = None,
         fused: bool | None = None,
         foreach: bool | None = None,
         capturable: bool = False,
@@ -118,6 +130,8 @@ class ResilientOptimizer(DeclaredOptimizer):
             "migrate": migrate,
             "stochastic_accumulation": stochastic_accumulation,
         }
+        if max_grad_norm is not None:
+            defaults[MAX_NORM] = max_grad_norm
         self.validate({"capturable": capturable, "differentiable": differentiable} | defaults)
         self._reset_caches()
         if isinstance(params, nn.Module):
@@ -130,6 +144,8 @@ class ResilientOptimizer(DeclaredOptimizer):
     def validate(self, group: Group) -> None:
         """Raise `InvalidArgumentError` for options that make no sense. Checks `limits`."""
         check_limits(type(self).__name__, group, {**_COMMON_LIMITS, **self.limits})
+        if clips(group):
+            check_limits(type(self).__name__, group, {MAX_NORM: "(0, inf]"})
         for option, reason in _REFUSED.items():
             if group.get(option):
                 raise InvalidArgumentError(
@@ -191,7 +207,17 @@ class ResilientOptimizer(DeclaredOptimizer):
             for name in _SKIPPED_BY_CACHE
         )
 
+    def _lacking(self, flag: str, *methods: str) -> type | None:
+        """A class of this optimizer that defines one of these methods, and does not set a flag."""
+        kinds = (kind for kind in type(self).__mro__ if vars(kind).keys() & methods)
+        return next((kind for kind in kinds if not vars(kind).get(flag)), None)
+
     # What a subclass may use
+
+    def state_of(self, param: Tensor, group: Group) -> State:
+        state = super().state_of(param, group)
+        state.clip = self._clipping.factor(group, param)
+        return state
 
     def loop_params(self, check_grad: bool = True) -> Iterator[Stepping]:
         """Yield (group, state, parameter), skipping those without a gradient unless told not to."""
@@ -206,12 +232,47 @@ class ResilientOptimizer(DeclaredOptimizer):
         """Bind a rule to a parameter, its gradient, and the slots that the rule names."""
         slots = {n: state[n] for n in arguments(rule) if n in state.slots and n not in operands}
         weight, grad = self.weight(param), gradient(param)
-        return Update(rule, weight, grad, slots, operands, state.seed, state.offset)
+        return Update(rule, weight, grad, slots, operands, state.seed, state.offset, state.clip)
 
     @property
     def optim_steps(self) -> int:
         """The number of calls of `step` in this run, across resumes."""
         return max(group.get("optim_steps", 0) for group in self.param_groups)
+
+    # Clipping
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """Under `max_grad_norm`, the last step's norm before clipping, on the gradients' device."""
+        return self._clipping.norm
+
+    def set_stage_group(self, process_group: dist.ProcessGroup) -> None:
+        """Name the ranks that each hold other parameters of the model, as pipeline stages do.
+
+        The gradients' norm is then taken over them all, so they must step together.
+        """
+        if not isinstance(process_group, dist.ProcessGroup):
+            raise InvalidArgumentError(
+                f"{type(self).__name__}: set_stage_group takes a torch.distributed group that "
+                f"holds this rank, such as mesh['pp'].get_group(), not {process_group!r}."
+            )
+        self._clipping.stages = process_group
+
+    def _step_clipped(self, members: list[Member], norm: Tensor, factors: Factors) -> None:
+        by_copies = self._lacking("applies_clipping", "update", "update_cohort", "optimizer_step")
+        with self._clipping.applied(members, norm, factors, by_copies=bool(by_copies)):
+            self.optimizer_step()
+
+    def _step_together(self) -> None:
+        groups = [group for group in self.param_groups if clips(group)]
+        device = next((param.device for group in groups for param in group["params"]), None)
+        if device is None:
+            self._clipping.norm = None
+            self.optimizer_step()
+            return
+        members = [(g, p) for g in groups for p in g["params"] if p.grad is not None]
+        norm = self._clipping.measure(sums_of_squares(members), device)
+        self._step_clipped(members, norm, self._clipping.kept)
 
     # The step
 
@@ -230,7 +291,7 @@ class ResilientOptimizer(DeclaredOptimizer):
             for group in self.param_groups:
                 group["optim_steps"] = done + 1
             self.step_hook()
-            self.optimizer_step()
+            self._step_together()
         return loss
 
     def _refuse_capture(self) -> None:
@@ -247,7 +308,8 @@ class ResilientOptimizer(DeclaredOptimizer):
     def _prepare(self) -> None:
         """Validate options and gradients and allocate state, so errors come before any update."""
         for index, group in enumerate(self.param_groups):
-            options = {key: group.get(key) for key in (*self.defaults, *_REFUSED) if key != "lr"}
+            keys = *self.defaults, *_OPTIONAL, *_REFUSED
+            options = {key: group.get(key) for key in keys if key != "lr"}
             known, text = self._options.get(index, ("", "")), repr(options)
             if text == known[0]:
                 continue
@@ -327,6 +389,15 @@ class ResilientOptimizer(DeclaredOptimizer):
         self._launch_cache = None
         self._options: dict[int, tuple[str, str]] = {}
         self._accumulation = Accumulation()
+        self._clipping = Clipping()
+
+    def __getstate__(self) -> dict[str, Any]:
+        if self._clipping.stages is not None:
+            raise InvalidArgumentError(
+                f"{type(self).__name__} has a stage group, which cannot be copied. Use "
+                "state_dict() or resilient_optim.save."
+            )
+        return super().__getstate__()
 
 
 def _layout(options: Group) -> str:

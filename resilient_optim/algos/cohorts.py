@@ -31,7 +31,7 @@ class Cohort(NamedTuple):
 
     @property
     def first(self) -> State:
-        """The first state. All members have its `shape`, `size`, `step` and `shard`."""
+        """The first state. All members have its `shape`, `size`, `step`, `shard` and `clip`."""
         return self.states[0]
 
     def members(self) -> Iterator[tuple[State, Tensor]]:
@@ -62,6 +62,8 @@ def _unstacked(stacked: Tensor, like: list[Tensor]) -> tuple[Tensor, ...]:
 
 class CohortOptimizer(ResilientOptimizer):
     """An optimizer that gives `update_cohort` instead of `update`."""
+
+    applies_clipping = True
 
     def update_cohort(self, cohort: Cohort) -> Sequence[Update] | None:
         """Update the members at once and return nothing, or return an `elementwise` for each."""

@@ -59,7 +59,7 @@ class MADGRAD(ResilientOptimizer):
     scaling = "cbrt"
     rule = staticmethod(madgrad_rule)
     sparse_gradients = True
-    steps_shards = steps_elementwise = True
+    steps_shards = steps_elementwise = applies_clipping = True
     limits: ClassVar[Limits] = {
         "lr": POSITIVE,
         "momentum": FRACTION,
@@ -116,6 +116,6 @@ class MADGRAD(ResilientOptimizer):
         if group["weight_decay"] or not has_rows(grad, update.weight):  # every row changes
             dispatch.run([update._replace(grad=widened(grad).to_dense())], backend)
         else:
-            touched = TouchedRows(grad)
+            touched = TouchedRows(state.clipped(grad))
             touched.apply(madgrad_rule, update.weight, update.states, operands, state.seed, backend)
         return None

@@ -37,7 +37,7 @@ class MicroAdam(CohortOptimizer):
     what the 4-bit codes lose instead.
     """
 
-    steps_shards = True
+    steps_shards = applies_clipping = True
     limits: ClassVar[Limits] = {
         **ADAM_LIMITS,
         "m": COUNT,
@@ -103,7 +103,7 @@ class MicroAdam(CohortOptimizer):
         beta1, beta2 = map(float, group["betas"])
         # The blocks ignore the rows, so every rank keeps them all, and needs the whole gradient.
         changes = micro_adam_step(
-            [shard.gather(gradient(param)) for param in cohort.params],
+            [state.clipped(shard.gather(gradient(param))) for state, param in cohort.members()],
             [
                 MicroAdamState(
                     cast(SparseWindow, s["window"]).packed, cast(Nibbles, s["error"]).packed

@@ -61,7 +61,7 @@ class SM3(CohortOptimizer):
     """Square-root of minima of sums of maxima of squared gradients."""
 
     sparse_gradients = True
-    steps_shards = True
+    steps_shards = applies_clipping = True
     limits: ClassVar[Limits] = {
         "lr": NOT_NEGATIVE,
         "momentum": FRACTION,
@@ -124,7 +124,7 @@ class SM3(CohortOptimizer):
         before = [cohort.stacked(name).flatten(1) for name in names]
         columns = as_columns(before[1:], "min")
         each = [operands | {"cover": cover} for cover in outers(before[0], columns, "min")]
-        peaks = _peaks(grads, each, group["backend"], first.shard)
+        peaks = _peaks(grads, each, group["backend"], first.shard, first.clip)
         for name, old, peak in zip(names, before, peaks, strict=True):
             cohort.store(name, torch.maximum(old, peak))
         members = zip(cohort.members(), each, strict=True)
@@ -138,7 +138,7 @@ class SM3(CohortOptimizer):
         accumulators: list[Tensor],
         operands: dict[str, Operand],
     ) -> None:
-        grad = gradient(param)
+        grad = state.clipped(gradient(param))
         touched, weight, backend = TouchedRows(grad), self.weight(param), group["backend"]
         if not len(touched.rows):
             return
@@ -159,11 +159,15 @@ class SM3(CohortOptimizer):
 
 
 def _peaks(
-    grads: list[Tensor], operands: Operands, backend: str, shard: Shard = WHOLE
+    grads: list[Tensor],
+    operands: Operands,
+    backend: str,
+    shard: Shard = WHOLE,
+    clip: Tensor | None = None,
 ) -> list[Tensor]:
     """For each axis, the largest new estimate at each index, as [gradients, indices]."""
     terms = [{name: own[name] for name in ("cover", "keep", "gain")} for own in operands]
-    rows, columns = by_row_and_column("max", _estimate, grads, backend, terms)
+    rows, columns = by_row_and_column("max", _estimate, grads, backend, terms, clip=clip)
     grid = shard.max(columns).unflatten(1, grads[0].shape[1:])
     if grid.ndim == 2:
         return [rows, grid]

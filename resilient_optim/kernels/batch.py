@@ -112,7 +112,10 @@ class Batch:
         flat = not inputs and _DENSE.issuperset(codecs)  # short rows would waste the vectors
         geometry = (1, grad.numel()) if flat else matrix_shape(shape)
         states = tuple(zip(update.states, codecs, strict=False))
-        signature = Signature(update.rule, codecs[-1], GRAD_CODECS[grad.dtype], states, kinds)
+        clip = _clip(update)
+        signature = Signature(
+            update.rule, codecs[-1], GRAD_CODECS[grad.dtype], states, kinds, clips=bool(clip)
+        )
         key = signature, device
         job = self.jobs.get(key)
         if job is None:
@@ -120,7 +123,7 @@ class Batch:
                 return False
             job = self.jobs[key] = Job(backend, signature, device)
 
-        tensors = [grad, *written, *inputs]
+        tensors = [grad, *written, *inputs, *clip]
         if all(map(Tensor.is_contiguous, tensors)):
             job.add(geometry, tensors, scalars, update.seed, update.offset)
             job.written += written
@@ -153,10 +156,15 @@ def reduce(backend: Backend, reductions: Sequence[Reduction], checked: bool) -> 
     described = [_operands(reduction.operands, grad) for reduction in reductions]
     kinds, scalars, _ = described[0]
     # A kernel checks no bounds, so all members must have one shape, dtype and device.
-    forms = {(r.expression, r.grad.shape, r.grad.dtype, r.grad.device) for r in reductions}
+    forms = {
+        (r.expression, r.grad.shape, r.grad.dtype, r.grad.device, r.clip is None)
+        for r in reductions
+    }
     if len(forms) > 1 or any(own != kinds for own, _, _ in described):
         return None
-    signature = Signature(first.expression, "", GRAD_CODECS[grad.dtype], (), kinds, hows)
+    signature = Signature(
+        first.expression, "", GRAD_CODECS[grad.dtype], (), kinds, hows, clips=first.clip is not None
+    )
     if checked and not backend.trusts(signature, scalars, grad.device):
         return None
     geometry = matrix_shape(grad.shape)
@@ -172,7 +180,7 @@ def reduce(backend: Backend, reductions: Sequence[Reduction], checked: bool) -> 
         reductions, described, *partials, strict=True
     ):
         tensors = [tensor.contiguous() for tensor in (reduction.grad, *inputs)]
-        job.add(geometry, tensors + outputs, scalars)
+        job.add(geometry, tensors + _clip(reduction) + outputs, scalars)
     job.run()
     rows, columns = (
         None if how is None else part[:, 0] if part.shape[1] == 1 else backend.combine(part, how)
@@ -216,6 +224,10 @@ def _operands(
             kinds.append((name, "tensor"))
             tensors.append(_fitted(operand, grad.shape, grad))
     return tuple(kinds), scalars, tensors
+
+
+def _clip(work: Update | Reduction) -> list[Tensor]:
+    return [] if work.clip is None else [_fitted(work.clip, (), work.grad)]
 
 
 def _fitted(operand: Tensor, shape: tuple[int, ...], grad: Tensor) -> Tensor:

@@ -83,8 +83,9 @@ def sample(
         else:
             operands[name] = kind
     grad = draw(shape, signed=True).to(getattr(torch, signature.grad))
+    clip = 0.5 + draw(()) if signature.clips else None
     if signature.reduces:
-        return Reduction(signature.rule, grad, operands, *signature.reduces)
+        return Reduction(signature.rule, grad, operands, *signature.reduces, clip)
     weight = SampleContainer(signature.weight, draw(shape, signed=True) / 16)
     states = {name: SampleContainer(codec, draw(shape, codec)) for name, codec in signature.states}
-    return Update(signature.rule, weight, grad, states, operands, seed=0x9ABCDEF0 + seed)
+    return Update(signature.rule, weight, grad, states, operands, seed=0x9ABCDEF0 + seed, clip=clip)

@@ -35,19 +35,21 @@ class Signature(NamedTuple):
     """Over each row and each column. The rule is then a reduction's expression."""
     nearest: bool = False
     """Round to nearest, not stochastically."""
+    clips: bool = False
+    """Multiply the gradient by a number that is read from the device."""
 
 
 class Input(NamedTuple):
     name: str
     codec: str = "float32"
-    along: Literal["elements", "rows", "columns"] = "elements"
+    along: Literal["elements", "rows", "columns", "nothing"] = "elements"
 
 
 class Program(NamedTuple):
     """A traced rule with its inputs and outputs."""
 
     inputs: list[Input]
-    """The gradient, the states, the weight, and the tensor operands."""
+    """The gradient, the states, the weight, the tensor operands, and the factor that clips."""
     scalars: list[str]
     written: list[Input]
     """The states and the weight. Each one's position is its lane of rounding noise."""
@@ -104,6 +106,8 @@ def trace(signature: Signature) -> Program:
         else:
             rows = take(Input(f"{name}.rows", along="rows"))
             operands[name] = COMBINE[kind](rows, take(Input(f"{name}.columns", along="columns")))
+    if signature.clips:
+        grad = grad * take(Input(".clip", along="nothing"))
 
     if signature.reduces:
         values = [signature.rule(grad, **operands)]

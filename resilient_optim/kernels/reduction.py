@@ -27,3 +27,5 @@ class Reduction(NamedTuple):
     operands: Mapping[str, Operand]
     rows: How = None
     columns: How = None
+    clip: Tensor | None = None
+    """As in an `Update`."""

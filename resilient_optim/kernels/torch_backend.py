@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .noise import noise
 from .reduction import Reduction
-from .update import COMBINE, Operand, Outer, Update, apply_rule, matrix_shape, widened
+from .update import COMBINE, Operand, Outer, Update, apply_rule, clipped, matrix_shape, widened
 
 # Temporaries are bounded by working on a few rows at a time: few enough for a CPU's cache, and
 # enough to pay for a launch on an accelerator.
@@ -27,7 +27,8 @@ def _run_whole(update: Update) -> None:
     weight = update.weight.decode()
     states = {name: state.decode().to(weight.dtype) for name, state in update.states.items()}
     operands = {name: _expand(operand, weight) for name, operand in update.operands.items()}
-    results = apply_rule(update.rule, weight, update.grad.to(weight.dtype), states, operands)
+    grad = clipped(update.grad, update.clip).to(weight.dtype)
+    results = apply_rule(update.rule, weight, grad, states, operands)
     # A result that is one of the inputs may share memory with a container about to be written.
     inputs = [weight, *states.values()]
     results = [r.clone() if any(r is i for i in inputs) else r for r in results]
@@ -74,7 +75,7 @@ def _cut(operand: Operand, rows: range) -> Operand:
 
 
 def reduce(reduction: Reduction) -> tuple[Tensor | None, Tensor | None]:
-    grad = widened(reduction.grad)
+    grad = widened(clipped(reduction.grad, reduction.clip))
     operands = {name: _expand(operand, grad) for name, operand in reduction.operands.items()}
     values = reduction.expression(grad, **operands).reshape(matrix_shape(grad.shape))
     rows, columns = (

@@ -84,6 +84,8 @@ class Update(NamedTuple):
     seed: int
     offset: int = 0
     """The global index of the first element, where this is a part of a larger tensor."""
+    clip: Tensor | None = None
+    """One number on the gradient's device, by which the gradient is multiplied as it is read."""
 
 
 @cache
@@ -115,6 +117,11 @@ def working_dtype(tensor: Tensor) -> torch.dtype:
 def widened(tensor: Tensor) -> Tensor:
     """The tensor in its `working_dtype`. No copy is made if it has that already."""
     return tensor.to(working_dtype(tensor))
+
+
+def clipped(grad: Tensor, clip: Tensor | None) -> Tensor:
+    """The gradient itself, or a copy in its `working_dtype` that is multiplied by `clip`."""
+    return grad if clip is None else grad.to(working_dtype(grad), copy=True).mul_(clip)
 
 
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:

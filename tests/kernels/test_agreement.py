@@ -87,6 +87,20 @@ def test_an_operand_of_the_wrong_length_is_an_error_not_a_wild_read(target):
     assert_identical(parts(update), before)
 
 
+def test_a_gradient_is_clipped_as_it_is_read(target):
+    def cases(device):
+        signatures = mixed("bfloat16"), reducing("sum", "max")
+        return [sample(s._replace(clips=True), [0.25], (3, 301), device) for s in signatures]
+
+    (update, reduction), expected = cases(target.device), cases(CPU)
+    expected = [case._replace(grad=case.grad.float() * case.clip, clip=None) for case in expected]
+    run_fused([update], target)
+    dispatch.run(expected[:1], "torch")
+    assert_agree(update, expected[0])
+    sides = dispatch.reduce(reduction, target.backend), dispatch.reduce(expected[1], "torch")
+    torch.testing.assert_close(*sides, check_device=False, rtol=1e-4, atol=1e-8)
+
+
 def test_cube_root_over_the_whole_range(target):
     sweep = torch.linspace(1, 0x7F7FFFFF, 4000, dtype=torch.float64).int().view(torch.float32)
     x = torch.cat([sweep, SPECIAL, NOT_FINITE[:3]]).to(target.device)

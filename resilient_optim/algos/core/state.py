@@ -14,7 +14,7 @@ from torch import Tensor
 from ...containers import Container, container_type
 from ...containers.coding import encode
 from ...kernels.noise import noise, step_seed
-from ...kernels.update import Outer, as_columns, working_dtype
+from ...kernels.update import Outer, as_columns, clipped, working_dtype
 from ...schema.errors import InvalidArgumentError
 from ...schema.slots import (
     KEY,
@@ -94,6 +94,9 @@ class State(Mapping[str, Container]):
     step computes in.
     """
 
+    clip: Tensor | None = None
+    """During a step with `max_grad_norm`: the number by which to multiply the gradient."""
+
     def __init__(
         self,
         flat: dict[str, Any],
@@ -156,6 +159,10 @@ class State(Mapping[str, Container]):
     @property
     def seed(self) -> int:
         return step_seed(self._key.item(), self._step.item())
+
+    def clipped(self, grad: Tensor) -> Tensor:
+        """The gradient as the step must see it. It may be the same tensor, so do not change it."""
+        return clipped(grad, self.clip)
 
     def noise(self, lane: int, shape: Shape) -> Tensor:
         """Random bits for `Container.store`. Use another `lane` for each tensor in a step."""

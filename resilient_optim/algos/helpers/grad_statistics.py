@@ -37,10 +37,12 @@ def _reduce(
     grads: list[Tensor],
     backend: str,
     operands: Operands,
+    clip: Tensor | None,
 ) -> Statistics:
     if grads[0].numel():
         pairs = zip(grads, operands or [{}] * len(grads), strict=True)
-        return dispatch.reduce_alike([Reduction(expression, *p, *hows) for p in pairs], backend)
+        reductions = [Reduction(expression, *pair, *hows, clip) for pair in pairs]
+        return dispatch.reduce_alike(reductions, backend)
     # Empty shards. Zero changes no sum, and no maximum of squares.
     lengths = matrix_shape(grads[0].shape)
     rows, columns = (widened(grads[0]).new_zeros(len(grads), n) for n in lengths)
@@ -48,26 +50,39 @@ def _reduce(
 
 
 def by_row(
-    expression: Expression, grads: list[Tensor], backend: str, operands: Operands = ()
+    expression: Expression,
+    grads: list[Tensor],
+    backend: str,
+    operands: Operands = (),
+    *,
+    clip: Tensor | None = None,
 ) -> Tensor:
-    """The sum of `expression(grad, **operands)` over each row, as [gradients, rows]."""
-    rows, _ = _reduce(("sum", None), expression, grads, backend, operands)
+    """The sum of `expression(clip * grad, **operands)` over each row, as [gradients, rows]."""
+    rows, _ = _reduce(("sum", None), expression, grads, backend, operands, clip)
     assert rows is not None
     return rows
 
 
-def by_column(expression: Expression, grads: list[Tensor], backend: str) -> Tensor:
+def by_column(
+    expression: Expression, grads: list[Tensor], backend: str, *, clip: Tensor | None = None
+) -> Tensor:
     """The sum over each column."""
-    _, columns = _reduce((None, "sum"), expression, grads, backend, ())
+    _, columns = _reduce((None, "sum"), expression, grads, backend, (), clip)
     assert columns is not None
     return columns
 
 
 def by_row_and_column(
-    how: How, expression: Expression, grads: list[Tensor], backend: str, operands: Operands = ()
+    how: How,
+    expression: Expression,
+    grads: list[Tensor],
+    backend: str,
+    operands: Operands = (),
+    *,
+    clip: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The sums or the maxima, both in one pass."""
-    rows, columns = _reduce((how, how), expression, grads, backend, operands)
+    rows, columns = _reduce((how, how), expression, grads, backend, operands, clip)
     assert rows is not None and columns is not None
     return rows, columns
 

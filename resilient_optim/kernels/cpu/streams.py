@@ -109,6 +109,11 @@ class _RowStream(Stream):
         return self.value
 
 
+class _NumberStream(_RowStream):
+    def open(self, place: BlockPlace) -> None:
+        self.value = self.whole.load()
+
+
 class _CodeStream(Stream):
     """Eight bits and scales, which are encoded from a buffer once a block is complete."""
 
@@ -170,9 +175,13 @@ class _BitStream(Stream):
         super().close()
 
 
-_STREAMS = {"rows": _RowStream, "columns": _ColumnStream, "bits": _BitStream} | dict.fromkeys(
-    SCALES, _CodeStream
-)
+_STREAMS = {
+    "rows": _RowStream,
+    "columns": _ColumnStream,
+    "nothing": _NumberStream,
+    "bits": _BitStream,
+    **dict.fromkeys(SCALES, _CodeStream),
+}
 
 
 class Walk:

@@ -106,7 +106,8 @@ def parts(program: Program) -> Iterator[tuple[str, str, int]]:
     """
     for number, item in enumerate(program.inputs):
         dtype, size = ELEMENTS.get(item.codec, _BYTES)
-        yield f"data{number}", dtype, 0 if item.along == "rows" or item.codec == "bits" else size
+        single = item.along in ("rows", "nothing") or item.codec == "bits"
+        yield f"data{number}", dtype, 0 if single else size
         if item.codec in SCALES:
             yield f"scales{number}", "tl.int32", 0
     if program.reduces:
@@ -157,6 +158,8 @@ def _bit_row(number: int) -> str:
 
 
 def _load(number: int, item: Input, tiled: bool) -> str:
+    if item.along == "nothing":
+        return f"tl.load(data{number})"
     if item.along == "rows":
         return f"tl.load(data{number} + line{', live, 1.0' * tiled})"
     if item.codec == "bits":

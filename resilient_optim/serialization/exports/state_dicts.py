@@ -53,6 +53,8 @@ def _optimizer(state: OptimizerState, dtype: str | None, notes: list[str]) -> Op
     slots = [held.slot for name in grouped for held in state.params[name].slots.values()]
     if any(slot.role is Role.BIRTH for slot in slots):
         notes.append("Entries that a model edit added were rescaled to their tensor's step count.")
+    if any(group.options.get("max_grad_norm") for group in state.groups):
+        notes.append("torch's optimizers have no max_grad_norm. Clip with clip_grad_norm_.")
     adam = state.family == "adam"
     params = {name: _param(state.params[name], dtype, adam) for name in grouped}
     if paths := {n for p in params.values() for n in p.slots if not is_plain_name(n)}:

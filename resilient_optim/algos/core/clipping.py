@@ -1,0 +1,132 @@
+"""Clipping by the global norm, inside the step.
+
+The gradients are read once for their norm, and never written. The factor that clips them stays on
+the device, and each backend multiplies by it as it reads a gradient.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ...kernels import dispatch
+from ...kernels.ops import Value
+from ...kernels.reduction import Reduction
+from ...kernels.update import widened, working_dtype
+from ...tensors.regions import is_distributed
+from ..sharding import RankGroup, gradient
+from .launch_cache import Member
+from .param_names import Group
+
+MAX_NORM = "max_grad_norm"
+_EPS = 1e-6
+"""Added to the norm, as in `torch.nn.utils.clip_grad_norm_`."""
+_LARGE = 1 << 16
+"""On the CPU, torch's norm of more elements loses digits, and copies a 16-bit tensor."""
+
+Factors = dict[Hashable, Tensor]
+
+
+def clips(group: Group) -> bool:
+    return group.get(MAX_NORM) is not None
+
+
+def _square(grad: Value) -> Value:
+    return grad * grad
+
+
+def sums_of_squares(members: Iterable[Member]) -> list[Tensor]:
+    """Numbers that add up to the squared norm of these gradients. Collective on DTensors."""
+    alike: dict[Hashable, list[tuple[Group, Any]]] = {}
+    for group, param in members:
+        layout = (param.device_mesh, _sharded_axes(param)) if is_distributed(param) else None
+        alike.setdefault((layout, param.device, param.dtype), []).append((group, param))
+    sums = []
+    for some in alike.values():
+        total, param = _local_sum(some), some[0][1]
+        for axis in _sharded_axes(param):
+            ranks = RankGroup(param.device_mesh.get_group(axis), param.device_mesh.device_type)
+            total = ranks.reduce(total, dist.ReduceOp.SUM)
+        sums.append(total)
+    return sums
+
+
+def _sharded_axes(param: Any) -> tuple[int, ...]:
+    placements = param.placements if is_distributed(param) else ()
+    return tuple(axis for axis, place in enumerate(placements) if not place.is_replicate())
+
+
+def _local_sum(members: Sequence[Member]) -> Tensor:
+    dtype, sums, others = working_dtype(members[0][1]), [], []
+    for group, param in members:
+        grad = gradient(param)
+        if grad.is_sparse:
+            grad = widened(grad).coalesce().values()
+        if grad.is_cpu and grad.numel() > _LARGE:
+            reduction = Reduction(_square, grad.reshape(-1), {}, "sum")
+            sums.append(dispatch.reduce(reduction, group["backend"])[0])
+        else:
+            others.append(grad)
+    if others:
+        sums.append(torch.stack(torch._foreach_norm(others, 2, dtype)).square_())
+    return torch.cat(sums).sum()  # type: ignore[arg-type]
+
+
+def _key(group: Group, param: Tensor) -> Hashable:
+    return id(group), param.device, working_dtype(param)
+
+
+class Clipping:
+    """One optimizer's last norm, and the factors of the update under way."""
+
+    def __init__(self) -> None:
+        self.norm: Tensor | None = None
+        self.stages: dist.ProcessGroup | None = None
+        """The ranks whose optimizers hold the model's other parameters."""
+        self.kept: Factors = {}
+        """Factors that keep their addresses from step to step, for the cached launches."""
+        self._current: Factors = {}
+
+    def measure(self, sums: Sequence[Tensor], device: torch.device) -> Tensor:
+        """Set `norm` from `sums_of_squares`, and those of the other stages."""
+        total = sum((part.to(device) for part in sums), torch.zeros((), device=device))
+        if self.stages is not None:
+            device_type = "cuda" if dist.get_backend(self.stages) == "nccl" else None
+            total = RankGroup(self.stages, device_type).reduce(total.float(), dist.ReduceOp.SUM)
+        self.norm = total.sqrt()
+        return self.norm
+
+    def factor(self, group: Group, param: Tensor) -> Tensor | None:
+        return self._current.get(_key(group, param)) if self._current else None
+
+    @contextmanager
+    def applied(
+        self, members: Sequence[Member], norm: Tensor, factors: Factors, *, by_copies: bool
+    ) -> Iterator[None]:
+        """Clip these gradients as if their norm were `norm`, writing the numbers into `factors`.
+
+        `by_copies` puts clipped copies into `.grad` instead, for a step that ignores `factor`.
+        """
+        current = {}
+        for key, (group, param) in {_key(*member): member for member in members}.items():
+            if key not in factors:
+                factors[key] = torch.empty((), dtype=working_dtype(param), device=param.device)
+            limit = float(group[MAX_NORM])
+            factor = torch.ones_like(norm) if limit == math.inf else limit / (norm + _EPS)
+            current[key] = factors[key].copy_(factor.clamp_(max=1))
+        originals: list[Any] = [param.grad for _, param in members] if by_copies else []
+        try:
+            self._current = {} if by_copies else current
+            for (group, param), grad in zip(members, originals, strict=False):
+                param.grad = (widened(grad) * current[_key(group, param)]).to(grad.dtype)
+            yield
+        finally:
+            self._current = {}
+            for (_, param), grad in zip(members, originals, strict=False):
+                param.grad = grad
