@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .algos.lion import Lion
     from .algos.madgrad import MADGRAD
     from .algos.micro_adam import MicroAdam
+    from .algos.muon import Muon
     from .algos.sm3 import SM3
     from .algos.trion import Trion
     from .analysis.diffing import diff
@@ -65,6 +66,7 @@ _MODULES = {
     "algos.lion": ("Lion",),
     "algos.madgrad": ("MADGRAD",),
     "algos.micro_adam": ("MicroAdam",),
+    "algos.muon": ("Muon",),
     "algos.sm3": ("SM3",),
     "algos.trion": ("Trion",),
     "analysis.diffing": ("diff",),

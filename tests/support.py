@@ -21,6 +21,7 @@ OURS = [
     "SM3",
     "MADGRAD",
     "Lion",
+    "Muon",
 ]
 
 

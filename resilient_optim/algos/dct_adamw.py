@@ -13,22 +13,24 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import ClassVar, cast
 
+import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
 from ..containers import LowRank, low_rank
-from ..containers.lowrank import upright
-from ..kernels.update import Update, matrix_shape
+from ..containers.lowrank import matrix_sides
+from ..kernels.update import Update
 from ..schema.slots import Fill, Role, Shape, Slot
 from .adam import ADAM_LIMITS, adam_operands, adam_rule, adam_slots
-from .base import CommonOptions, Group, Params, ResilientOptimizer
+from .base import CommonOptions, Group, Params
 from .core.state import State
+from .helpers.stacks import STACK_LIMITS, MatrixOptimizer
 from .helpers.weight_update import accumulated, add_in_subspace, descend_in_subspace, write_back
 from .limits import BOOLEAN, COUNT, Limits
 from .sharding import gradient
 
 
-class DCTAdamW(ResilientOptimizer):
+class DCTAdamW(MatrixOptimizer):
     """The subspace is chosen at the first step and at every multiple of `update_proj_gap`.
 
     With `use_ef`, what the projection leaves out of a gradient is added to the next one.
@@ -37,6 +39,7 @@ class DCTAdamW(ResilientOptimizer):
     steps_shards = True
     limits: ClassVar[Limits] = {
         **ADAM_LIMITS,
+        **STACK_LIMITS,
         **dict.fromkeys(("rank", "update_proj_gap", "max_shape"), COUNT),
         "use_ef": BOOLEAN,
     }
@@ -53,18 +56,23 @@ class DCTAdamW(ResilientOptimizer):
         update_proj_gap: int = 1,
         use_ef: bool = False,
         max_shape: int = 32_000,
+        stacked: bool | None = None,
         **common: Unpack[CommonOptions],
     ) -> None:
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         subspace = {"rank": rank, "update_proj_gap": update_proj_gap, "max_shape": max_shape}
-        super().__init__(params, {**defaults, **subspace, "use_ef": use_ef}, **common)
+        switches = {"use_ef": use_ef, "stacked": stacked}
+        super().__init__(params, {**defaults, **subspace, **switches}, **common)
+
+    def slots_of(self, param: Tensor, shape: Shape, group: Group) -> dict[str, Slot]:
+        return self.slots(shape, group | {"stacked": self.is_stack(param, group)})
 
     def slots(self, shape: Shape, group: Group) -> dict[str, Slot]:
-        slots = adam_slots(group)
-        if len(shape) < 2 or 0 in shape or max(matrix_shape(shape)) >= group["max_shape"]:
+        slots, stack = adam_slots(group), len(shape) > 2 and bool(group.get("stacked"))
+        if len(shape) < 2 or 0 in shape or max(matrix_sides(shape, stack)) >= group["max_shape"]:
             return slots
         # Opaque, as an edit changes the basis: the moments and their step count then start again.
-        storage = low_rank(group["rank"], "dct3")
+        storage = low_rank(group["rank"], "dct3", stack)
         slots = {
             name: replace(slot, axes="opaque", shape=shape, fill=Fill.RESET, storage=storage)
             for name, slot in slots.items()
@@ -90,14 +98,14 @@ class DCTAdamW(ResilientOptimizer):
 
 def _project(grad: Tensor, current: LowRank, state: State, group: Group) -> LowRank:
     """The gradient and any fed-back error in this step's subspace, the same on every rank."""
-    projected = LowRank.zeros(current.storage, current.shape, grad.device)
+    projected = current.zeros(current.storage, current.shape, grad.device)
     total = accumulated(state["error"], grad) if group["use_ef"] else grad
     whole = state.shard.gather(total).float()
     if state.step == 1 or state.step % group["update_proj_gap"] == 0:
         projected.fit(whole, backend=group["backend"])
     else:
         projected.parts["indices"].copy_(current.indices)
-        projected.coefficients.addmm_(upright(whole), projected.vectors().T)
+        torch.matmul(projected.upright(whole), projected.vectors().mT, out=projected.coefficients)
     if group["use_ef"]:
         add_in_subspace(total, projected, projected.coefficients, state, alpha=-1)
         write_back(state["error"], total, group, state)

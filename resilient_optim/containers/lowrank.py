@@ -1,9 +1,10 @@
-"""`LowRank`: a matrix as its coefficients on a few vectors of a fixed cosine basis."""
+"""`LowRank`: a matrix, or a stack of them, as coefficients on a few vectors of a cosine basis."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -30,14 +31,24 @@ _SLAB_ELEMENTS = 16 << 20
 """Of a wide matrix that is not in memory, this many are held at a time."""
 
 
-def low_rank(rank: int, basis: str = "dct2") -> Storage:
-    return Storage("lowrank", options=(("rank", int(rank)), ("basis", basis)))
+def low_rank(rank: int, basis: str = "dct2", stack: bool = False) -> Storage:
+    kind = LowRankStack.kind if stack else LowRank.kind
+    return Storage(kind, options=(("rank", int(rank)), ("basis", basis)))
 
 
-def upright(tensor: Tensor) -> Tensor:
-    """The tensor as a matrix with no more columns than rows; a view, if it is contiguous."""
-    matrix = tensor.reshape(matrix_shape(tensor.shape))
-    return matrix.T if matrix.shape[0] < matrix.shape[1] else matrix
+def empty_subspace(storage: Storage, shape: Shape, device: torch.device) -> LowRank:
+    kind = LowRankStack if storage.kind == LowRankStack.kind else LowRank
+    return kind.zeros(storage, shape, device)
+
+
+def matrix_sides(shape: Shape, stack: bool) -> tuple[int, int]:
+    """The rows and columns of each matrix in a stack, or else of the tensor as one matrix."""
+    return (shape[-2], shape[-1]) if stack else matrix_shape(shape)
+
+
+def as_matrices(tensor: Tensor, stack: bool) -> Iterable[Tensor]:
+    """The matrices of a stack, or else the tensor as one; views, if it is contiguous."""
+    return tensor.flatten(0, -3) if stack else [tensor.reshape(matrix_shape(tensor.shape))]
 
 
 def _magnitude(grad: Value) -> Value:
@@ -58,14 +69,29 @@ class LowRank(Container):
     """
 
     kind = "lowrank"
+    stack: ClassVar[bool] = False
 
     @classmethod
     def layout(cls, storage: Storage, shape: Shape) -> Layout:
-        short, long = sorted(matrix_shape(shape))
-        rank = min(storage.option("rank"), short)
-        if len(shape) < 2 or storage.option("rank") < 1 or _basis_name(storage) not in BASES:
-            raise ValueError(f"low-rank state needs two axes, a rank and a basis among {BASES}")
-        return {"coefficients": ((long, rank), "float32"), "indices": ((rank,), "int64")}
+        short, long = sorted(matrix_sides(shape, cls.stack))
+        rank, leading = min(storage.option("rank"), short), tuple(shape[:-2] if cls.stack else ())
+        axes = 3 if cls.stack else 2
+        if len(shape) < axes or storage.option("rank") < 1 or _basis_name(storage) not in BASES:
+            raise ValueError(f"low-rank state needs {axes} axes, a rank and a basis among {BASES}")
+        return {
+            "coefficients": ((*leading, long, rank), "float32"),
+            "indices": ((*leading, rank), "int64"),
+        }
+
+    @property
+    def sides(self) -> tuple[int, int]:
+        return matrix_sides(self.shape, self.stack)
+
+    def upright(self, values: Tensor) -> Tensor:
+        """The values with no more columns than rows; a view, if they are contiguous."""
+        rows, columns = self.sides
+        matrix = values if self.stack else values.reshape(rows, columns)
+        return matrix.mT if rows < columns else matrix
 
     @property
     def coefficients(self) -> Tensor:
@@ -74,18 +100,18 @@ class LowRank(Container):
     @property
     def indices(self) -> Tensor:
         """The chosen basis vectors, clamped so that a corrupt file cannot index out of range."""
-        return self.parts["indices"].clamp(0, min(matrix_shape(self.shape)) - 1)
+        return self.parts["indices"].clamp(0, min(self.sides) - 1)
 
     def vectors(self) -> Tensor:
         """The chosen basis vectors, one to a row."""
-        size, device = min(matrix_shape(self.shape)), self.coefficients.device
+        size, device = min(self.sides), self.coefficients.device
         basis = _basis(self.storage, size, self.coefficients.dtype, device)
-        return basis.T.index_select(0, self.indices)
+        return basis.T.index_select(0, self.indices.flatten()).view(*self.indices.shape, size)
 
     def expand(self, coefficients: Tensor) -> Tensor:
         """The values that other coefficients on the same vectors stand for."""
         values = coefficients.new_empty(self.shape)
-        upright(values).addmm_(coefficients, self.vectors(), beta=0)
+        self.upright(values).addmm_(coefficients, self.vectors(), beta=0)
         return values
 
     def decode(self) -> Tensor:
@@ -111,7 +137,7 @@ class LowRank(Container):
 
         On a CPU or CUDA, a long transform is an FFT in any case. That changes only the rounding.
         """
-        matrix, indices = upright(values.float()), self.parts["indices"]
+        matrix, indices = self.upright(values.float()), self.parts["indices"]
         transform = _Projection(self.storage, matrix.shape[1], matrix.device, by_fft)
         bands = list(transform.bands(matrix))
         indices.copy_(transform.strongest(bands, len(indices), backend))
@@ -151,9 +177,35 @@ class LowRank(Container):
 
     def rotate(self, indices: Tensor) -> None:
         """Project onto other vectors: those in common keep their coefficients, new ones get 0."""
-        common, places = (indices[:, None] == self.indices).max(1)
-        self.coefficients.copy_(self.coefficients.index_select(1, places).masked_fill_(~common, 0))
+        common, places = (indices[..., None] == self.indices[..., None, :]).max(-1)
+        moved = self.coefficients.gather(-1, places[..., None, :].expand_as(self.coefficients))
+        self.coefficients.copy_(moved.masked_fill_(~common[..., None, :], 0))
         self.parts["indices"].copy_(indices)
+
+
+class LowRankStack(LowRank):
+    """Matrices in the last two axes, each a `LowRank` with vectors of its own."""
+
+    kind = "lowrank_stack"
+    stack = rowwise = True
+
+    def expand(self, coefficients: Tensor) -> Tensor:
+        values = coefficients.new_empty(self.shape)
+        self.upright(values).copy_(coefficients @ self.vectors())
+        return values
+
+    def row_decoder(self) -> Callable[[slice], Tensor]:
+        return Container.row_decoder(self)
+
+    def fit(self, values: Tensor, *, backend: str, by_fft: bool = False) -> None:
+        parts = self.coefficients.flatten(0, -3), self.parts["indices"].flatten(0, -2)
+        for matrix, coefficients, indices in zip(values.flatten(0, -3), *parts, strict=True):
+            own = {"coefficients": coefficients, "indices": indices}
+            LowRank(self.storage, self.sides, own).fit(matrix, backend=backend, by_fft=by_fft)
+
+    @classmethod
+    def encode_lazily(cls, storage: Storage, values: TensorRef) -> None:
+        return None
 
 
 def _basis_name(storage: Storage) -> int | str:

@@ -23,6 +23,7 @@ from ..algos.dct_adamw import DCTAdamW
 from ..algos.lion import Lion
 from ..algos.madgrad import MADGRAD
 from ..algos.micro_adam import MicroAdam
+from ..algos.muon import Muon
 from ..algos.sm3 import SM3
 from ..algos.trion import Trion
 from ..checkpoint.manager import CheckpointManager
@@ -40,6 +41,7 @@ _OPTIMIZERS: dict[str, Callable[..., Any]] = {
     "AdamMini": partial(AdamMini, dim=64, n_heads=4),
     "Automagic": partial(Automagic, lr=5e-4, lr_bump=1e-4),
     "Trion": partial(Trion, rank=8, ns_type="triton", ns_dtype="fp32"),
+    "Muon": partial(Muon, lr=0.02, ns_dtype="fp32"),
     "DCTAdamW": partial(DCTAdamW, rank=8),
     "MicroAdam": MicroAdam,
 }
@@ -140,11 +142,11 @@ def _check_optimizer(name: str, device: torch.device) -> dict[str, Any]:
 
     def compare() -> str | None:
         # MicroAdam's backends break ties differently, and Triton's products may take TF32.
-        for label in ["fp32"] if name in ("MicroAdam", "Trion") else _DTYPES:
+        for label in ["fp32"] if name in ("MicroAdam", "Muon", "Trion") else _DTYPES:
             ours, theirs = (outcome(_DTYPES[label], each) for each in (backend, "torch"))
             for key, expected in theirs.items():
                 room = (
-                    0.05 if name == "Trion" else 1e-3
+                    0.05 if name in ("Muon", "Trion") else 1e-3
                 ) * expected.double().square().mean().sqrt()
                 share = float(((ours[key] - expected).abs() <= room).float().mean())
                 if share < min(_AGREEING, max(0.5, 1 - 1.5 / expected.numel())):

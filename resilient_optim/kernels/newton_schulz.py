@@ -27,12 +27,19 @@ def newton_schulz(
     The products, and the result, are in `dtype`. The input is left alone. They are Triton's
     under `backend="triton"`, and with `prefer_triton` also wherever `"auto"` chooses Triton.
     """
-    tall = x.shape[0] > x.shape[1]
-    x = x.mT if tall else x
     x = x.to(torch.promote_types(x.dtype, torch.float32))
     x = (x / (torch.linalg.vector_norm(x) + 1e-7)).to(dtype)
+    return iterated(x, coefficients, backend, prefer_triton=prefer_triton)
+
+
+def iterated(
+    x: Tensor, coefficients: Coefficients, backend: str, *, prefer_triton: bool = False
+) -> Tensor:
+    """The same in the matrix's own dtype, for one whose singular values are at most 1 already."""
+    tall = x.shape[0] > x.shape[1]
+    x = x.mT if tall else x
     iterate = _iteration(x, backend, prefer_triton)
-    if iterate is _iterate and x.is_cpu and dtype == torch.float32 and x.shape[1] >= 8 * len(x):
+    if iterate is _iterate and x.is_cpu and x.dtype == torch.float32 and x.shape[1] >= 8 * len(x):
         for start in range(0, len(coefficients), _PER_GRAM):
             x = _iterate_on_gram(x, coefficients[start : start + _PER_GRAM])
     else:

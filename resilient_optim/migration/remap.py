@@ -13,6 +13,7 @@ from ..containers import container_type
 from ..containers.coding import decoded, encode, encoded, recoded
 from ..schema.slots import (
     FP32,
+    KEY,
     PLAIN,
     STEP,
     Fill,
@@ -124,8 +125,10 @@ def remap(
             missing[name] = slot
         else:
             result.slots[name] = state
+    # Ours count steps for their rounding, even where nothing else depends on the count.
     for name, held in sources[0].slots.items():
-        if name not in declared and held.slot.role not in (Role.BIRTH, Role.KEY):
+        spare = name == STEP and KEY in sources[0].slots and not _is_corrected(sources[0])
+        if name not in declared and held.slot.role not in (Role.BIRTH, Role.KEY) and not spare:
             result.lost.append(f"{name} dropped")
 
     if unknown := [name for name, slot in missing.items() if _is_unknown(slot)]:
@@ -155,6 +158,10 @@ def remap(
     return result
 
 
+def _is_corrected(state: ParamState) -> bool:
+    return any(held.slot.bias_corrected for held in state.slots.values())
+
+
 def _is_unknown(slot: ResolvedSlot) -> bool:
     """Whether no first value is declared for it."""
     return slot.role is Role.OTHER and slot.axes != () and slot.storage.kind in ("dense", "plain")
@@ -170,6 +177,8 @@ def _remap_slot(
     result: Remapped,
 ) -> SlotState | None:
     held = sources[0].slots.get(name)
+    if held is not None and in_other_coordinates(held.slot, slot):
+        return None
     if route.is_identity or slot.axes == ():
         if name == STEP and len(sources) > 1:
             held = max(sources, key=step_of).slots.get(name)
@@ -197,6 +206,12 @@ def _remap_slot(
     dtype = slot.storage.dtype if slot.storage.kind == "dense" else "float32"
     how = "max" if slot.role is Role.MAXIMUM else "mean"
     return encoded(slot, gather(slot.shape, dtype, [source for _, source in pieces], fill, how))
+
+
+def in_other_coordinates(old: ResolvedSlot, new: ResolvedSlot) -> bool:
+    """Squares in one basis, as in a low-rank container, say nothing of the squares in another."""
+    own_basis = any(slot.fill is Fill.RESET and slot.pinned for slot in (old, new))
+    return own_basis and new.power == 2 and old.storage.kind != new.storage.kind
 
 
 def _note_conversion(old: ResolvedSlot, new: ResolvedSlot, result: Remapped) -> None:

@@ -202,7 +202,7 @@ def test_a_non_finite_gradient_shows_and_stalls_nothing(name, poison):
     model.mlp.grad[2, 3] = poison
     optimizer.step()
     assert not model.mlp[2, 3].isfinite()
-    if name not in ("Trion", "DCTAdamW"):  # these mix the whole matrix, where it then shows
+    if name not in ("Muon", "Trion", "DCTAdamW"):  # these mix the whole matrix, where it then shows
         before = model.mlp.detach().clone()
         shake(model, optimizer, 60 if name == "MicroAdam" else 3)
         assert (~model.mlp.isfinite()).sum() == 1
@@ -232,6 +232,11 @@ def test_a_non_finite_gradient_shows_and_stalls_nothing(name, poison):
         ("MicroAdam", "k_init", 0.0),
         ("MicroAdam", "m", 2.5),
         ("MicroAdam", "selection_block_size", 32769),
+        ("Muon", "ns_coefficients", (1.0, 2.0)),
+        ("Muon", "ns_steps", 100),
+        ("Muon", "adjust_lr_fn", "kimi"),
+        ("Muon", "betas", (0.9, 1.0)),
+        *((name, "stacked", "yes") for name in ("Muon", "Trion", "DCTAdamW")),
         ("SM3", "beta", math.nan),
         ("Trion", "rank", 0),
         ("Trion", "scaling_type", "muon"),

@@ -14,6 +14,7 @@ ZOO = {
     "Lion": (ro.Lion, {"lr": 3e-3}),
     "MADGRAD": (ro.MADGRAD, {"lr": 2e-2}),
     "MicroAdam": (ro.MicroAdam, {"lr": 1e-2, "m": 3, "k_init": 0.1, "quant_block_size": 64}),
+    "Muon": (ro.Muon, {"lr": 2e-2, "aux_lr": 1e-2, "ns_dtype": "fp32"}),
     "SM3": (ro.SM3, {"lr": 5e-2, "momentum": 0.5}),
     "Trion": (ro.Trion, {"rank": 8, "aux_lr": 1e-2}),
 }

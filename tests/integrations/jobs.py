@@ -17,9 +17,9 @@ from transformers import (
 
 import resilient_optim as ro
 from resilient_optim.integrations.transformers import ResilientTrainer
-from tests.support import assert_same, state_of
+from tests.support import OURS, assert_same, state_of
 
-NAMES = "Adam8bit AdamW Automagic Trion DCTAdamW MicroAdam AdamMini SM3 MADGRAD Lion".split()  # noqa: SIM905
+NAMES = OURS
 TOKENS = torch.randint(48, (20, 8), generator=torch.Generator().manual_seed(1))
 DATA = [{"input_ids": row, "labels": row} for row in TOKENS]
 """Five batches to an epoch, so that six steps cross into the second."""

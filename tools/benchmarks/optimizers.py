@@ -28,6 +28,7 @@ TRAINED: dict[str, Options] = {
     "Lion": {"lr": 5e-4},
     "MADGRAD": {"lr": 1e-2},
     "MicroAdam": {"lr": 5e-3},
+    "Muon": {"lr": 0.02, "aux_lr": 5e-3},
     "SM3": {"lr": 0.03, "momentum": 0.9},
     "Trion": {"lr": 0.02, "rank": 16, "aux_lr": 5e-3},
 }

@@ -14,27 +14,34 @@ from ...containers import container_type
 from ...schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
 from ...schema.slots import part_key
 from ...tensors.regions import is_distributed
-from ..base import Group, Params, ResilientOptimizer
+from ..base import Group, Params
 from ..core.param_names import locations
 from ..core.state import State
-from ..sharding import RankGroup
+from ..sharding import WHOLE, RankGroup, Shard
+from .stacks import MatrixOptimizer
 
 
 class MatrixTask(NamedTuple):
-    """One matrix, and the member of `ranks` that works on it. If `ranks` is None, all do."""
+    """A matrix or a stack, and the member of `ranks` that works on it. If that is None, all do."""
 
     group: Group
     state: State
     param: Tensor
     ranks: RankGroup | None
     worker: int
+    stack: bool
+
+    @property
+    def shard(self) -> Shard:
+        """How the matrix is cut. A shard of a stack holds whole matrices, and needs no others."""
+        return WHOLE if self.stack else self.state.shard
 
     @property
     def mine(self) -> bool:
         return self.ranks is None or self.ranks.index == self.worker
 
 
-class OwnerOptimizer(ResilientOptimizer):
+class OwnerOptimizer(MatrixOptimizer):
     """Among replicas, each matrix in a group that it `divides` has its state on one rank only."""
 
     _replicas: RankGroup | None = None
@@ -76,15 +83,16 @@ class OwnerOptimizer(ResilientOptimizer):
         matrices = [item for item in self.loop_params() if self.divides(item[0]) and item[1].size]
         queues_by_group: dict[Any, dict[int, list[MatrixTask]]] = {}
         for group, state, param in sorted(matrices, key=lambda m: _size(m[2]), reverse=True):
-            owner = self.owner_of(param)
-            ranks = state.shard.ranks if owner is None else self._replicas
+            owner, stack = self.owner_of(param), self.is_stack(param, group)
+            ranks = (None if stack else state.shard.ranks) if owner is None else self._replicas
             queues, worker = queues_by_group.setdefault(ranks and ranks.group, {}), 0
             if ranks is not None:
                 assigned = sum(map(len, queues.values()))
                 worker = (
                     assigned % len(ranks.members) if owner is None else ranks.members.index(owner)
                 )
-            queues.setdefault(worker, []).append(MatrixTask(group, state, param, ranks, worker))
+            task = MatrixTask(group, state, param, ranks, worker, stack)
+            queues.setdefault(worker, []).append(task)
         for queues in queues_by_group.values():
             for tasks in zip_longest(*queues.values()):
                 yield list(filter(None, tasks))

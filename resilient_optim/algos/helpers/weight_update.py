@@ -10,7 +10,7 @@ from torch import Tensor
 from ...containers import LowRank
 from ...kernels import dispatch
 from ...kernels.ops import Value
-from ...kernels.update import Encoded, Update, matrix_shape, widened, working_dtype
+from ...kernels.update import Encoded, Update, widened, working_dtype
 from ...tensors.refs import dtype_name
 from ..core.param_names import Group
 from ..core.state import State
@@ -49,11 +49,18 @@ def add_in_subspace(
     beta: float = 1.0,
 ) -> Tensor:
     """`beta * target + alpha * subspace.expand(coefficients)` in place, for this rank's rows."""
-    rows, columns = matrix_shape(subspace.shape)
+    rows, columns = subspace.sides
     left, right = coefficients.to(target.dtype), subspace.vectors().to(target.dtype)
     if rows < columns:
-        left, right = right.T, left.T
-    target.view(len(target), columns).addmm_(state.shard.cut(left), right, beta=beta, alpha=alpha)
+        left, right = right.mT, left.mT
+    if not subspace.stack:
+        matrix = target.view(len(target), columns)
+        matrix.addmm_(state.shard.cut(left), right, beta=beta, alpha=alpha)
+        return target
+    if len(left) != len(target):  # the subspace is that of all the ranks' matrices
+        left, right = state.shard.cut(left), state.shard.cut(right)
+    left, right = left.flatten(0, -3), right.flatten(0, -3)
+    target.view(len(left), rows, columns).baddbmm_(left, right, beta=beta, alpha=alpha)
     return target
 
 
@@ -75,15 +82,20 @@ def descend_in_subspace(
         descend([(weight, direction, state)], rate, group)
 
 
-def accumulated(slot: Encoded, grad: Tensor) -> Tensor:
-    """A slot's values plus the gradient, to be changed further and given to `write_back`."""
+def opened(slot: Encoded, grad: Tensor) -> Tensor:
+    """A slot's values in the gradient's working dtype, to be changed and given to `write_back`."""
     if not grad.numel():
         return widened(grad)
-    return slot.decode().to(working_dtype(grad)).contiguous().add_(grad)
+    return slot.decode().to(working_dtype(grad)).contiguous()
+
+
+def accumulated(slot: Encoded, grad: Tensor) -> Tensor:
+    """As `opened`, plus the gradient."""
+    return opened(slot, grad).add_(grad)
 
 
 def write_back(slot: Encoded, values: Tensor, group: Group, state: State) -> None:
-    """Encode values from `accumulated` into the slot. One of their dtype has changed in place."""
+    """Encode values from `opened` into the slot. One of their dtype has changed in place."""
     if slot.codec != dtype_name(values.dtype) and values.numel():
         seed = ~state.seed & 0xFFFFFFFF  # not the bits that round the weights
         dispatch.run([Update(_replace, slot, values, {}, {}, seed, state.offset)], group["backend"])

@@ -16,14 +16,16 @@ import torch
 
 from ...algos.base import CommonOptions, ResilientOptimizer
 from ...declarations.registry import own_class, own_optimizers
-from ...live.adapters.own import facts_of, family_of
+from ...live.adapters.own import adopted, facts_of, family_of
 from ...live.optimizer import LiveOptimizer
 from ...migration.conversion import convert_param, why_not
 from ...migration.groups import DECOUPLED, PROGRESS, with_one_spelling
 from ...migration.merge.checks import settings
+from ...migration.remap import in_other_coordinates
 from ...schema.errors import InvalidArgumentError, MismatchError, NamingError
 from ...schema.plain import simplify
-from ...schema.snapshot import Extra, Group, OptimizerState, Snapshot
+from ...schema.slots import ResolvedSlot
+from ...schema.snapshot import Extra, Group, OptimizerState, ParamState, Snapshot
 from ...tensors.portable import from_portable
 from ...tensors.refs import torch_dtype
 
@@ -76,7 +78,7 @@ def retargeted(
             )
     remarks = Counter[str]()
     for key, saved in snapshot.optimizers.items():
-        conversion = _Conversion(saved, kind, options, snapshot)
+        conversion = _Conversion(adopted(kind, saved), kind, options, snapshot)
         result.optimizers[key] = conversion.convert(remarks)
         result.notes += conversion.notes()
         for name, extra in snapshot.extras.items():
@@ -98,6 +100,22 @@ def _check_options(kind: type, options: Mapping[str, Any]) -> None:
         raise InvalidArgumentError(
             f"{kind.__name__} has no option {unknown[0]!r}. It has {', '.join(known)}."
         )
+
+
+def _is_carried(state: ParamState, declared: Mapping[str, ResolvedSlot]) -> bool:
+    common = declared.keys() & state.slots.keys()
+    return not any(in_other_coordinates(state.slots[n].slot, declared[n]) for n in common)
+
+
+def _declared(
+    optimizer: Any, param: torch.Tensor, group: dict[str, Any], state: ParamState
+) -> dict[str, ResolvedSlot]:
+    """A switch that is left to the model, which is not at hand, is set to suit the state."""
+    for key in (key for key in getattr(optimizer, "automatic", ()) if group[key] is None):
+        for value in (False, True):
+            if _is_carried(state, declared := optimizer.declare(param, group | {key: value})):
+                return dict(declared)
+    return dict(optimizer.declare(param, group))
 
 
 class _Conversion:
@@ -155,7 +173,7 @@ class _Conversion:
             saved["decouple"] = saved.pop(DECOUPLED)
         if "beta1" in saved and "beta2" in saved:
             saved["betas"] = saved["beta1"], saved["beta2"]
-        carried = {*self.arguments, "seed"} if self.same_rule else {"weight_decay"}
+        carried = {*self.arguments, "seed", "use_muon"} if self.same_rule else {"weight_decay"}
         carried |= {"decouple"} & self.arguments.keys()
         group = {k: v for k, v in saved.items() if k in carried and k != "lr"} | self.options
         if base := saved.get("initial_lr", saved.get("lr")):
@@ -185,7 +203,10 @@ class _Conversion:
         for name, state in saved.params.items():
             param, group = live.members[name]
             weight = self.snapshot.weights.get(name)
-            declared = live.optimizer.declare(param, group) if state.slots else {}
+            declared = _declared(live.optimizer, param, group, state) if state.slots else {}
+            if self.same_family and not _is_carried(state, declared):
+                state = replace(state, slots={})
+                remarks["all state reset, as the new options keep it in another basis"] += 1
             params[name], said = convert_param(
                 state, saved, self.target, declared, weight.values if weight else None
             )

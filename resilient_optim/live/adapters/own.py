@@ -40,6 +40,12 @@ def facts_of(kind: Any) -> Facts:
     return Facts(moments=tuple(kind.moments), scaling=kind.scaling, progress=tuple(kind.progress))
 
 
+def adopted(kind: Any, saved: OptimizerState) -> OptimizerState:
+    """Saved state, with what a class knows to be implied in that of its own family."""
+    has_way = hasattr(kind, "adopted") and saved.family == family_of(kind)
+    return kind.adopted(saved) if has_way else saved  # type: ignore[no-any-return]
+
+
 class OwnAdapter(Adapter):
     keeps_names = True
 
@@ -49,7 +55,8 @@ class OwnAdapter(Adapter):
         self.name, self.family, self.facts = class_name(kind), family_of(kind), facts_of(kind)
         if self.name.startswith("resilient_optim."):
             self.name = f"resilient_optim.{kind.__name__}"
-        self.kinds = OptionKinds(arguments=arguments_of(kind))
+        automatic = frozenset(getattr(kind, "automatic", ()))
+        self.kinds = OptionKinds(arguments=arguments_of(kind), written=automatic)
 
     def is_frozen(self, param: Tensor) -> bool:
         return bool(self.optimizer.is_frozen(param))
@@ -60,7 +67,8 @@ class OwnAdapter(Adapter):
     def accept(self, arrival: Arrival) -> OptimizerState:
         lineage = {base.__name__ for base in type(self.optimizer).__mro__}
         related = arrival.saved.family in lineage
-        return replace(arrival.saved, family=self.family) if related else arrival.saved
+        saved = replace(arrival.saved, family=self.family) if related else arrival.saved
+        return adopted(type(self.optimizer), saved)
 
     def declare(
         self, param: Tensor, group: ParamGroup, options: ParamGroup, saved: ParamState, shape: Shape

@@ -79,8 +79,11 @@ def redistributed(
         ranked = [k for k, _ in Counter(found.values()).most_common()]
         ranked.sort(key=lambda k: (saved.optimizers[k].family != optimizer.family, k != key))
         if ranked := ranked or ([paired[key]] if key in paired else []):
-            family = saved.optimizers[ranked[0]].family
-            origins[key] = [k for k in ranked if saved.optimizers[k].family == family]
+            families = [saved.optimizers[ranked[0]].family]
+            auxiliary = any(group.options.get("use_muon") is False for group in optimizer.groups)
+            if auxiliary and families == [optimizer.family] == ["muon"]:
+                families.append("adam")  # those groups take Adam's steps, and so its state
+            origins[key] = [k for k in ranked if saved.optimizers[k].family in families]
         for name, origin in found.items():
             takers[origin, name] += [key] if origin in origins[key] else []
     # What no live optimizer trains goes to one of them, which parks it or reports it.

@@ -60,7 +60,21 @@ def check_every_optimizer(folder):
     compare("AdamW", mesh, state_format="bf16", amsgrad=True)
     compare("MADGRAD", mesh, momentum=0.0, **NARROW)
     compare("Trion", mesh, use_makhoul=True)
+    compare("Muon", mesh, ns_dtype="bf16", nesterov=False)
     compare("DCTAdamW", mesh, use_ef=False)
+
+
+def check_stacked_experts(folder):
+    shapes = {"experts": (4, 12, 32), "few_experts": (2, 32, 9)}  # the last rank holds none
+    for name in ("Muon", "Trion", "DCTAdamW"):
+        compare(name, line(), steps=2, shapes=shapes)
+        compare(name, line(), steps=2, shapes=shapes, **NARROW)
+    for name in ("Muon", "Trion"):
+        run = Run(name, line(), shapes=shapes)
+        with mock.patch.multiple(dist, gather=None, broadcast=None):  # each has whole matrices
+            run.train(1)
+        shared = Run(name, shapes=shapes, process_group=dist.group.WORLD).train(2).model
+        assert_same(shared.state_dict(), Run(name, shapes=shapes).train(2).model.state_dict())
 
 
 def check_fused_kernels(folder):

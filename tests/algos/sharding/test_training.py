@@ -80,9 +80,9 @@ def check_replicas_stay_identical_under_stochastic_rounding(folder):
             optimizer = build(name, model, **options)
             optimizer.register_step_pre_hook(lambda *_: torch.manual_seed(dist.get_rank()) and None)
             train(model, optimizer, passes=3)
-            tensors = tensors_of(model, optimizer)
+            tensors, owned = tensors_of(model, optimizer), name in ("Muon", "Trion")
             assert_same_on_all_ranks(
-                {k: t for k, t in tensors.items() if name != "Trion" or "/momentum" not in k}
+                {k: t for k, t in tensors.items() if not (owned and "/momentum" in k)}
             )
 
 

@@ -1,0 +1,159 @@
+"""Muon: each hidden matrix steps along its momentum, with the singular values pushed to 1.
+
+Keeps one momentum per hidden weight, and Adam's moments for embeddings, heads and vectors. With
+the default scaling, `lr` is about the spectral norm of a step; with Moonshot's, it is AdamW's rate.
+
+Jordan et al., 2024; Moonshot's scaling: Liu et al., 2025, arXiv:2502.16982; 8-bit momentum:
+arXiv:2509.23106. The arguments, the defaults and the order of operations are `torch.optim.Muon`'s.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from numbers import Real
+from typing import ClassVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from typing_extensions import Unpack
+
+from ..containers.lowrank import as_matrices, matrix_sides
+from ..kernels.newton_schulz import iterated
+from ..kernels.update import Encoded, widened
+from ..migration.groups import DECOUPLED
+from ..migration.remap import initial_state
+from ..schema.errors import InvalidArgumentError
+from ..schema.slots import STEP, STEP_SLOT, Role, Shape, Slot
+from ..schema.snapshot import OptimizerState
+from .base import CommonOptions, Group, Params
+from .helpers.orthogonal import QUINTIC, SCALINGS, OrthogonalOptimizer, ns_dtype
+from .helpers.owners import MatrixTask
+from .helpers.weight_update import descend, opened, write_back
+from .limits import BETAS, BOOLEAN, NOT_NEGATIVE, Limits
+from .sharding import gradient
+
+_SCALINGS = {None: SCALINGS["kj"], "original": SCALINGS["kj"], "match_rms_adamw": SCALINGS["kimi"]}
+
+
+class _MuonStep:
+    def __init__(self, task: MatrixTask) -> None:
+        self.task, (group, state, param, *_) = task, task
+        dtype = ns_dtype(group, param)
+        if "momentum_buffer" in state:  # among replicas, on the owner alone
+            grad, decay = widened(gradient(param)), float(group["momentum"])
+            momentum = opened(state["momentum_buffer"], grad).lerp_(grad, 1 - decay)
+            write_back(state["momentum_buffer"], momentum, group, state)
+            update = grad.lerp(momentum, decay) if group["nesterov"] else momentum
+            own = update.to(dtype, copy=True).contiguous()
+            self.direction = task.shard.gather(own, to=task.worker)
+        if not task.mine:
+            self.direction = torch.empty(param.shape, dtype=dtype, device=param.device)
+
+    def orthogonalise(self) -> None:
+        group = self.task.group
+        a, b, c = map(float, group["ns_coefficients"])
+        for matrix in as_matrices(self.direction, self.task.stack):
+            matrix.div_(matrix.norm().clamp(min=group["eps"]))
+            matrix.copy_(iterated(matrix, [(a, b, c)] * group["ns_steps"], group["backend"]))
+
+    def apply(self, weight: Encoded) -> None:
+        task, (group, state, param, ranks, worker, stack) = self.task, self.task
+        if ranks is not None:
+            ranks.broadcast([self.direction], worker)
+        scale = _SCALINGS[group["adjust_lr_fn"]](*matrix_sides(param.shape, stack))
+        direction = task.shard.cut(self.direction).to(state.dtype)
+        descend([(weight, direction, state)], float(group["lr"]) * scale, group)
+
+
+class Muon(OrthogonalOptimizer):
+    """A group with `use_muon=True` takes Muon's steps, one with False takes Adam's.
+
+    A group that does not say is split in two: hidden matrices, and then all the rest, whose `lr`
+    and `eps` are `aux_lr` and `aux_eps`. Ranks share out the matrices as under `Trion`.
+    """
+
+    family = "muon"
+    matrix_step = _MuonStep
+    limits: ClassVar[Limits] = {
+        **OrthogonalOptimizer.limits,
+        "nesterov": BOOLEAN,
+        "ns_steps": "int [0, 100)",
+        "adjust_lr_fn": tuple(_SCALINGS),
+        "aux_betas": BETAS,
+        "aux_eps": NOT_NEGATIVE,
+    }
+
+    def __init__(
+        self,
+        params: Params,
+        lr: float | Tensor = 1e-3,
+        weight_decay: float = 0.1,
+        momentum: float = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = QUINTIC,
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        ns_dtype: str | None = "bf16",
+        stacked: bool | None = None,
+        aux_lr: float = 3e-4,
+        betas: tuple[float, float] = (0.9, 0.95),
+        aux_eps: float = 1e-10,
+        process_group: dist.ProcessGroup | None = None,
+        **common: Unpack[CommonOptions],
+    ) -> None:
+        defaults = {"lr": lr, "weight_decay": weight_decay, "momentum": momentum, "eps": eps}
+        defaults_of_matrices = {
+            "nesterov": nesterov,
+            "ns_coefficients": ns_coefficients,
+            "ns_steps": ns_steps,
+            "adjust_lr_fn": adjust_lr_fn,
+            "ns_dtype": ns_dtype,
+            "stacked": stacked,
+            "use_muon": True,
+        }
+        # With "betas" among the defaults, OneCycleLR would cycle those and not the momentum.
+        adam = {"aux_lr": aux_lr, "aux_betas": betas, "aux_eps": aux_eps}
+        self.find_replicas(params, process_group)
+        super().__init__(params, {**defaults, **defaults_of_matrices, **adam}, **common)
+
+    def validate(self, group: Group) -> None:
+        super().validate(group)
+        given = group["ns_coefficients"]
+        numbers = given if isinstance(given, Sequence) else ()
+        if len(numbers) != 3 or not all(isinstance(n, Real) and math.isfinite(n) for n in numbers):
+            raise InvalidArgumentError(
+                f"{type(self).__name__}: ns_coefficients must be three numbers, not {given!r}."
+            )
+
+    def adam_options(self, group: Group) -> Group:
+        known = self.defaults | group
+        own = {"betas": known.get("betas", known["aux_betas"]), "eps": known["aux_eps"]}
+        return super().adam_options(group) | own
+
+    def is_hidden(self, param: Tensor, name: str, outer: set[Tensor]) -> bool:
+        # The biases of stacked experts have two axes.
+        return super().is_hidden(param, name, outer) and not name.endswith("bias")
+
+    def slots(self, shape: Shape, group: Group) -> dict[str, Slot]:
+        return {"momentum_buffer": Slot(Role.AVERAGE, 1, group["momentum"])}
+
+    @classmethod
+    def adopted(cls, saved: OptimizerState) -> OptimizerState:
+        """Also `torch.optim.Muon`'s state, which counts no steps, and an Adam's from beside it."""
+        groups = []
+        for group in saved.groups:
+            own = {"use_muon": "ns_steps" in group.options} | group.options
+            if DECOUPLED in own:
+                own["decouple"] = own.pop(DECOUPLED)
+            groups.append(replace(group, options=own))
+        count = {STEP: initial_state(STEP_SLOT.resolve(()), None)}
+        params = {
+            name: replace(state, slots=count | state.slots) if state.slots else state
+            for name, state in saved.params.items()
+        }
+        return replace(saved, groups=groups, params=params)
