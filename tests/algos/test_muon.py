@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import resilient_optim as ro
+from resilient_optim.containers.coding import encode
+from resilient_optim.schema.slots import SIGNED_8BIT
 from tests.algos.zoo import Tiny, holder, weights
 from tests.support import actions, assert_same, shake, state_of
 
@@ -139,7 +141,7 @@ def test_torchs_momentum_loads_into_8_bits():
         after.load_state_dict(before.state_dict())
     assert sum(part.nbytes for part in after.state[model.w].values()) < 1.05 * model.w.numel()
     exact = before.state[model.w]["momentum_buffer"]
-    assert (state_of(after)["w"]["momentum_buffer"] - exact).norm() < 0.02 * exact.norm()
+    assert_same(state_of(after)["w"]["momentum_buffer"], encode(SIGNED_8BIT, exact).decode())
 
 
 def test_a_conversion_keeps_its_groups(tmp_path):

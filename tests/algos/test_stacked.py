@@ -136,5 +136,7 @@ def test_moments_do_not_pass_from_a_kernel_to_a_stack(tmp_path):
     for slots in state_of(optimizer).values():
         assert not any(slots[key].any() for key in ("step", "exp_avg", "exp_avg_sq"))
     assert stacks(optimizer) == ["experts", "long_experts"]
-    ro.convert(RELEASED / "DCTAdamW", tmp_path / "new", optimizer="DCTAdamW", set={"stacked": True})
+    ro.convert(
+        RELEASED / "DCTAdamW", tmp_path / "new", optimizer="DCTAdamW", options={"stacked": True}
+    )
     assert not any(ro.read_state(tmp_path / "new").values())

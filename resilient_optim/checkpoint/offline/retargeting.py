@@ -174,7 +174,7 @@ class _Conversion:
         if "beta1" in saved and "beta2" in saved:
             saved["betas"] = saved["beta1"], saved["beta2"]
         carried = {*self.arguments, "seed", "use_muon"} if self.same_rule else {"weight_decay"}
-        carried |= {"decouple"} & self.arguments.keys()
+        carried |= {"max_grad_norm"} | ({"decouple"} & self.arguments.keys())
         group = {k: v for k, v in saved.items() if k in carried and k != "lr"} | self.options
         if base := saved.get("initial_lr", saved.get("lr")):
             group["lr"] = float(base) * self.factor
