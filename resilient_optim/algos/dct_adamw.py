@@ -36,7 +36,7 @@ class DCTAdamW(MatrixOptimizer):
     With `use_ef`, what the projection leaves out of a gradient is added to the next one.
     """
 
-    steps_shards = True
+    steps_shards = applies_clipping = True
     limits: ClassVar[Limits] = {
         **ADAM_LIMITS,
         **STACK_LIMITS,
@@ -83,7 +83,7 @@ class DCTAdamW(MatrixOptimizer):
         first, second = state["exp_avg"], cast(LowRank, state["exp_avg_sq"])
         if not isinstance(first, LowRank):
             return self.elementwise(adam_rule, state, param, adam_operands(group, state))
-        projected = _project(gradient(param), second, state, group)
+        projected = _project(state.clipped(gradient(param)), second, state, group)
         first.rotate(projected.indices)
         second.rotate(projected.indices)
 

@@ -43,7 +43,7 @@ class _MuonStep:
         self.task, (group, state, param, *_) = task, task
         dtype = ns_dtype(group, param)
         if "momentum_buffer" in state:  # among replicas, on the owner alone
-            grad, decay = widened(gradient(param)), float(group["momentum"])
+            grad, decay = widened(state.clipped(gradient(param))), float(group["momentum"])
             momentum = opened(state["momentum_buffer"], grad).lerp_(grad, 1 - decay)
             write_back(state["momentum_buffer"], momentum, group, state)
             update = grad.lerp(momentum, decay) if group["nesterov"] else momentum

@@ -56,7 +56,7 @@ class _TrionStep:
         )
         self.direction = torch.empty_like(self.chosen.coefficients)
         if "momentum_buffer" in state:  # among replicas, on the owner alone
-            self.momentum = accumulated(state["momentum_buffer"], gradient(param))
+            self.momentum = accumulated(state["momentum_buffer"], state.clipped(gradient(param)))
             self.whole = task.shard.gather(self.momentum, to=task.worker)
 
     def orthogonalise(self) -> None:

@@ -103,6 +103,7 @@ OPTIMIZERS = {
     "Automagic": partial(ro.Automagic, lr=5e-4, lr_bump=1e-4),
     "AdamMini": partial(ro.AdamMini, dim=40, n_heads=4),
     "Trion": partial(ro.Trion, rank=4, ns_type="triton", ns_dtype="fp32"),
+    "Muon": partial(ro.Muon, lr=0.02, ns_steps=2, ns_dtype="fp32"),
     "DCTAdamW": partial(ro.DCTAdamW, rank=4),
     "MicroAdam": partial(ro.MicroAdam, m=2, k_init=0.1, quant_block_size=64),
 }

@@ -49,7 +49,7 @@ class MatrixStep(Protocol):
 class OrthogonalOptimizer(OwnerOptimizer):
     """A subclass gives the `slots` and the `matrix_step` of the groups with `use_muon=True`."""
 
-    steps_shards = True
+    steps_shards = applies_clipping = steps_separately = True
     matrix_step: ClassVar[Callable[[MatrixTask], MatrixStep]]
     limits: ClassVar[Limits] = {
         **ADAM_LIMITS,
