@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from inspect import unwrap
 from typing import Any, ClassVar, TypedDict
 
 import torch
@@ -14,12 +15,21 @@ from torch import Tensor, nn
 from ..containers.quanto import is_quanto
 from ..kernels import dispatch
 from ..kernels.update import Operand, Rule, Update, arguments
+from ..migration.groups import LAST_NORM
 from ..schema.errors import InvalidArgumentError, UnsupportedGradientError
 from ..schema.slots import STATE_FORMATS
 from ..tensors.regions import is_distributed
 from .core.accumulation import Accumulation
 from .core.clipping import MAX_NORM, Clipping, Factors, clips, sums_of_squares
 from .core.declared import DeclaredOptimizer
+from .core.in_backward import (
+    IN_BACKWARD,
+    NO_DDP,
+    NO_SCALER,
+    SECOND_GRADIENT,
+    BackwardSteps,
+    refuse_replicas,
+)
 from .core.launch_cache import LaunchCache, Member
 from .core.param_names import Group as Group
 from .core.param_names import Params as Params
@@ -36,6 +46,7 @@ _COMMON_LIMITS: Limits = {
     "seed": "int (-inf, inf)",
     "migrate": BOOLEAN,
     "stochastic_accumulation": BOOLEAN,
+    IN_BACKWARD: BOOLEAN,
 }
 _REFUSED = {
     "capturable": "a step counts and computes its rates on the host, so a CUDA graph would replay "
@@ -46,7 +57,7 @@ _REFUSED = {
 
 They are not among the `defaults`: torch.compile turns `capturable` on in any group that has it.
 """
-_OPTIONAL = (MAX_NORM,)
+_OPTIONAL = (MAX_NORM, IN_BACKWARD)
 """Options that a group has only once they are set.
 
 torch.distributed.checkpoint refuses a checkpoint that lacks any key of the live groups.
@@ -68,6 +79,7 @@ class CommonOptions(TypedDict, total=False):
     migrate: bool
     stochastic_accumulation: bool
     max_grad_norm: float | None
+    step_in_backward: bool
     fused: bool | None
     foreach: bool | None
     capturable: bool
@@ -86,6 +98,8 @@ class ResilientOptimizer(DeclaredOptimizer):
         migrate: whether `load_state_dict` adapts state to an edited model or refuses it.
         stochastic_accumulation: add up 16-bit gradients over backward passes without bias.
         max_grad_norm: clip by the norm of all the gradients together, which stay unchanged.
+        step_in_backward: step each parameter as soon as its gradient is complete, and free that.
+            `max_grad_norm` then goes by the previous step's norm, and bounds each tensor's own.
     """
 
     rule: ClassVar[Rule | None] = None
@@ -101,9 +115,13 @@ class ResilientOptimizer(DeclaredOptimizer):
     sparse_gradients: ClassVar[bool] = False
     applies_clipping: ClassVar[bool] = True
     """Set it beside a step that reads gradients only through `elementwise` or `state.clipped`."""
+    steps_separately: ClassVar[bool] = True
+    """Set it beside an `optimizer_step` that may be called for one of `loop_params` at a time."""
     steps_shards = steps_elementwise = True
     _model: weakref.ref[nn.Module] | None
     _launch_cache: LaunchCache | None
+    _alone: list[Member]
+    """The one parameter that is stepping in backward, if any."""
 
     def __init__(
         self,
@@ -116,6 +134,7 @@ class ResilientOptimizer(DeclaredOptimizer):
         migrate: bool = False,
         stochastic_accumulation: bool = False,
         max_grad_norm: float | None = None,
+        step_in_backward: bool = False,
         fused: bool | None = None,
         foreach: bool | None = None,
         capturable: bool = False,
@@ -132,6 +151,8 @@ class ResilientOptimizer(DeclaredOptimizer):
         }
         if max_grad_norm is not None:
             defaults[MAX_NORM] = max_grad_norm
+        if step_in_backward:
+            defaults[IN_BACKWARD] = step_in_backward
         self.validate({"capturable": capturable, "differentiable": differentiable} | defaults)
         self._reset_caches()
         if isinstance(params, nn.Module):
@@ -146,6 +167,8 @@ class ResilientOptimizer(DeclaredOptimizer):
         check_limits(type(self).__name__, group, {**_COMMON_LIMITS, **self.limits})
         if clips(group):
             check_limits(type(self).__name__, group, {MAX_NORM: "(0, inf]"})
+        if group.get(IN_BACKWARD):
+            self._refuse_joint_step()
         for option, reason in _REFUSED.items():
             if group.get(option):
                 raise InvalidArgumentError(
@@ -187,13 +210,16 @@ class ResilientOptimizer(DeclaredOptimizer):
             for backend in updates
             for job in dispatch.run(updates[backend], backend)
         ]
-        if jobs and not self._launch_cache and self._steps_by_rule_alone():
+        if jobs and not (self._launch_cache or self._alone) and self._steps_by_rule_alone():
             self._launch_cache = LaunchCache(self, jobs, self.operands)
 
     def _updates(self, stepping: Iterable[Stepping]) -> Iterator[tuple[Group, Tensor, Update]]:
         for group, state, param in stepping:
             if update := self.update(group, state, param):
                 yield group, param, update
+
+    def _members(self) -> Iterator[Member]:
+        return ((group, param) for group in self.param_groups for param in group["params"])
 
     def _loop_others(self) -> Iterator[Stepping]:
         assert self._launch_cache
@@ -221,10 +247,9 @@ class ResilientOptimizer(DeclaredOptimizer):
 
     def loop_params(self, check_grad: bool = True) -> Iterator[Stepping]:
         """Yield (group, state, parameter), skipping those without a gradient unless told not to."""
-        for group in self.param_groups:
-            for param in group["params"]:
-                if not check_grad or param.grad is not None:
-                    yield group, self.state_of(param, group), param
+        for group, param in self._alone or self._members():
+            if not check_grad or param.grad is not None:
+                yield group, self.state_of(param, group), param
 
     def elementwise(
         self, rule: Rule, state: State, param: Tensor, operands: Mapping[str, Operand]
@@ -263,7 +288,8 @@ class ResilientOptimizer(DeclaredOptimizer):
         with self._clipping.applied(members, norm, factors, by_copies=bool(by_copies)):
             self.optimizer_step()
 
-    def _step_together(self) -> None:
+    def _step_together(self, measured: list[Tensor]) -> None:
+        """Step what has a gradient. `measured` adds to the squared norm."""
         groups = [group for group in self.param_groups if clips(group)]
         device = next((param.device for group in groups for param in group["params"]), None)
         if device is None:
@@ -271,28 +297,103 @@ class ResilientOptimizer(DeclaredOptimizer):
             self.optimizer_step()
             return
         members = [(g, p) for g in groups for p in g["params"] if p.grad is not None]
-        norm = self._clipping.measure(sums_of_squares(members), device)
+        norm = self._clipping.measure(measured + sums_of_squares(members), device)
         self._step_clipped(members, norm, self._clipping.kept)
+        for group in groups:
+            if group.get(IN_BACKWARD):
+                group[LAST_NORM] = norm
+
+    # Stepping in backward
+
+    @contextmanager
+    def no_step(self) -> Iterator[None]:
+        """Under `step_in_backward`, let the backward passes inside only accumulate gradients."""
+        paused, self._backward.paused = self._backward.paused, True
+        try:
+            yield
+        finally:
+            self._backward.paused = paused
+
+    @property
+    def steps_in_backward(self) -> bool:
+        """Whether any group has `step_in_backward`."""
+        return any(group.get(IN_BACKWARD) for group in self.param_groups)
+
+    # A GradScaler then calls `step`, which refuses it, and does not fail for want of gradients.
+    _step_supports_amp_scaling = steps_in_backward
+
+    def _refuse_joint_step(self) -> None:
+        kind = type(self)
+        joint = self._lacking("steps_separately", "optimizer_step", "step_hook")
+        if unwrap(kind.step) is not unwrap(ResilientOptimizer.step):
+            joint = joint if vars(kind).get("steps_separately") else kind
+        if joint:
+            raise InvalidArgumentError(
+                f"{kind.__name__}: step_in_backward steps one parameter at a time, but "
+                f"{joint.__name__} has a step of its own and does not set steps_separately. See "
+                "docs/custom-optimizer.md, or turn it off."
+            )
+
+    def _on_gradient(self, group: Group, param: Tensor) -> None:
+        if not self._backward.has_begun(self):
+            self._refuse_capture()
+            self._check_options()
+            if self._clipping.stages is None:
+                refuse_replicas(self)
+            self._count_step()
+        self.check_gradient(param, group)
+        self._step_alone(group, param)
+
+    def _step_alone(self, group: Group, param: Tensor) -> None:
+        if param in self._backward.stepped:
+            raise UnsupportedGradientError(
+                f"{type(self).__name__}: {self.label(param)} {SECOND_GRADIENT}"
+            )
+        self._launch_cache, self._alone = None, [(group, param)]
+        try:
+            if sums := sums_of_squares(self._alone) if clips(group) else []:
+                norm = sums[0].sqrt()
+                if LAST_NORM in group and group["optim_steps"] > 1:
+                    norm = torch.fmax(norm, group[LAST_NORM].to(norm))
+                self._step_clipped(self._alone, norm, {})
+            else:
+                self.optimizer_step()
+        finally:
+            self._alone = []
+        self._backward.stepped[param], param.grad = sums, None
 
     # The step
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         self._refuse_capture()
+        if self.steps_in_backward and vars(self).pop("found_inf", None) is not None:
+            raise InvalidArgumentError(
+                f"{type(self).__name__}: {NO_SCALER}. The last backward pass stepped by scaled "
+                "gradients, so start again from the weights before it."
+            )
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
             self._prepare()
-            done = self.optim_steps
-            if done == 0:
-                self.init_optimizer_states()
-            for group in self.param_groups:
-                group["optim_steps"] = done + 1
+            if not self._backward.has_begun(self):
+                self._count_step()
             self.step_hook()
-            self._step_together()
+            for group, param in self._members() if self.steps_in_backward else ():
+                if group.get(IN_BACKWARD) and param.grad is not None:  # its hook has left it
+                    self._step_alone(group, param)
+            self._step_together(self._backward.finish(self))
         return loss
+
+    def _count_step(self) -> None:
+        done = self.optim_steps
+        if done == 0:
+            self.init_optimizer_states()
+        for group in self.param_groups:
+            group["optim_steps"] = done + 1
+        self._backward.begin(self)
 
     def _refuse_capture(self) -> None:
         capturing = False
@@ -305,8 +406,7 @@ class ResilientOptimizer(DeclaredOptimizer):
                 f"{_REFUSED['capturable']}. No weight was changed."
             )
 
-    def _prepare(self) -> None:
-        """Validate options and gradients and allocate state, so errors come before any update."""
+    def _check_options(self) -> None:
         for index, group in enumerate(self.param_groups):
             keys = *self.defaults, *_OPTIONAL, *_REFUSED
             options = {key: group.get(key) for key in keys if key != "lr"}
@@ -318,10 +418,13 @@ class ResilientOptimizer(DeclaredOptimizer):
             if layout != known[1]:
                 self._stale.update(group["params"])
                 self._launch_cache = None
+
+    def _prepare(self) -> None:
+        """Validate options and gradients and allocate state, so errors come before any update."""
+        self._check_options()
         if self._launch_cache and not (self.optim_steps and self._launch_cache.is_valid(self)):
             self._launch_cache = None
-        everyone = ((group, param) for group in self.param_groups for param in group["params"])
-        for group, param in self._launch_cache.others if self._launch_cache else everyone:
+        for group, param in self._launch_cache.others if self._launch_cache else self._members():
             if param.grad is not None:
                 self.check_gradient(param, group)
         for _ in self._loop_others() if self._launch_cache else self.loop_params():
@@ -367,11 +470,17 @@ class ResilientOptimizer(DeclaredOptimizer):
         if isinstance(param_group, dict) and "params" in param_group:  # otherwise torch raises
             param_group = unpacked(param_group)
             self.validate(self.defaults | param_group)
+            model = getattr(self.module, "_orig_mod", self.module)  # under torch.compile
+            replicated = isinstance(model, nn.parallel.DistributedDataParallel)
+            if replicated and (self.defaults | param_group).get(IN_BACKWARD):
+                raise InvalidArgumentError(f"{type(self).__name__}: {NO_DDP}.")
             match_naming(param_group, self.param_groups, self.module)
         super().add_param_group(param_group)
         self.param_groups[-1]["optim_steps"] = self.optim_steps
         if self.param_groups[-1]["stochastic_accumulation"]:
             self._accumulation.follow(self)
+        if self.param_groups[-1].get(IN_BACKWARD):
+            self._backward.follow(self)
 
     @property
     def module(self) -> nn.Module | None:
@@ -382,6 +491,7 @@ class ResilientOptimizer(DeclaredOptimizer):
         self._launch_cache = None
         super().refresh()
         self._accumulation.follow(self)
+        self._backward.follow(self)
 
     def _reset_caches(self) -> None:
         super()._reset_caches()
@@ -390,6 +500,8 @@ class ResilientOptimizer(DeclaredOptimizer):
         self._options: dict[int, tuple[str, str]] = {}
         self._accumulation = Accumulation()
         self._clipping = Clipping()
+        self._backward = BackwardSteps(self._on_gradient)
+        self._alone = []
 
     def __getstate__(self) -> dict[str, Any]:
         if self._clipping.stages is not None:

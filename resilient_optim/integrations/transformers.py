@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from torch import nn
 from torch.optim import Optimizer
@@ -46,12 +46,11 @@ from .adapters import weights_to_save
 from .choosing import OptimizerChoice, chosen
 from .decay import with_decay_groups
 from .folders import TrainerFolder
+from .gradients import GradientsMixin
 from .saver import Saver
 
-_Base = Trainer if TYPE_CHECKING else object
 
-
-class ResilientTrainerMixin(_Base):  # type: ignore[misc, valid-type]
+class ResilientTrainerMixin(GradientsMixin):
     """Put it first: `class Mine(ResilientTrainerMixin, SFTTrainer)`. It adds these arguments.
 
     Args:

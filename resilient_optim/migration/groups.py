@@ -23,6 +23,7 @@ LIVE_OPTIONS = frozenset(
         "state_format",
         "min_8bit_size",
         "migrate",
+        "step_in_backward",
         "fused",
         "foreach",
         "capturable",
@@ -32,6 +33,8 @@ LIVE_OPTIONS = frozenset(
 )
 """Options that say how the optimizer runs, or name a group. A load never changes them."""
 PROGRESS = ("optim_steps",)
+LAST_NORM = "last_grad_norm"
+"""Progress that a group has only while it clips and steps in backward."""
 DECOUPLED = "decoupled_weight_decay"
 _SYNONYMS = ("decouple", "decouple_wd", DECOUPLED)
 
@@ -82,7 +85,7 @@ def _settings(saved: Group, live: Group, progress: Collection[str]) -> dict[str,
     for key, value in saved.options.items():
         if key not in live.options and key in _SYNONYMS:
             key = next((word for word in _SYNONYMS if word in live.options), key)
-        if key not in LIVE_OPTIONS and key not in progress and key not in PROGRESS:
+        if key not in LIVE_OPTIONS and key not in progress and key not in (*PROGRESS, LAST_NORM):
             settings[key] = value
     return settings
 
@@ -116,6 +119,8 @@ def plan_group(
     plan.changes = list(changes.values())
     plan.updates = {k: v for k, v in settings.items() if policy == "saved" and k not in kinds.fixed}
     plan.updates |= {key: first.options[key] for key in progress if key in first.options}
+    if live.options.get("step_in_backward") and LAST_NORM in first.options:
+        plan.updates[LAST_NORM] = first.options[LAST_NORM]
     plan.options |= plan.updates
     reached = [simplify([g.options.get(key) for key in progress]) for _, g in origins.values()]
     if set(progress) - set(PROGRESS) and any(point != reached[0] for point in reached):

@@ -41,7 +41,7 @@ def _square(grad: Value) -> Value:
     return grad * grad
 
 
-def sums_of_squares(members: Iterable[Member]) -> list[Tensor]:
+def sums_of_squares(members: Iterable[tuple[Group, Any]]) -> list[Tensor]:
     """Numbers that add up to the squared norm of these gradients. Collective on DTensors."""
     alike: dict[Hashable, list[tuple[Group, Any]]] = {}
     for group, param in members:
@@ -95,7 +95,8 @@ class Clipping:
 
     def measure(self, sums: Sequence[Tensor], device: torch.device) -> Tensor:
         """Set `norm` from `sums_of_squares`, and those of the other stages."""
-        total = sum((part.to(device) for part in sums), torch.zeros((), device=device))
+        zero = torch.zeros((), dtype=torch.float32, device=device)
+        total = torch.stack([zero, *(part.to(device) for part in sums)]).sum()
         if self.stages is not None:
             device_type = "cuda" if dist.get_backend(self.stages) == "nccl" else None
             total = RankGroup(self.stages, device_type).reduce(total.float(), dist.ReduceOp.SUM)

@@ -9,7 +9,7 @@ from ...schema.errors import MismatchError
 from ...schema.plain import simplify
 from ...schema.snapshot import Group, OptimizerState, Snapshot
 from ...schema.text import plural
-from ..groups import LIVE_OPTIONS, PROGRESS, with_one_spelling
+from ..groups import LAST_NORM, LIVE_OPTIONS, PROGRESS, with_one_spelling
 
 
 def mixed_optimizers(snapshots: Sequence[Snapshot]) -> list[str]:
@@ -36,5 +36,5 @@ def refuse(problems: Sequence[str], advice: str) -> None:
 
 def settings(group: Group, optimizer: OptimizerState) -> dict[str, Any]:
     """A group's hyperparameters, to compare: without `LIVE_OPTIONS` and progress."""
-    others = {*LIVE_OPTIONS, *PROGRESS, *optimizer.facts.progress}
+    others = {*LIVE_OPTIONS, *PROGRESS, LAST_NORM, *optimizer.facts.progress}
     return {k: v for k, v in with_one_spelling(simplify(group.options)).items() if k not in others}

@@ -9,7 +9,7 @@ import torch
 
 from ...algos.base import CommonOptions
 from ...containers.coding import cast, decoded, recoded
-from ...migration.groups import DECOUPLED, PROGRESS, with_one_spelling
+from ...migration.groups import DECOUPLED, LAST_NORM, PROGRESS, with_one_spelling
 from ...migration.remap import without_births
 from ...schema.errors import UnsupportedFormatError
 from ...schema.facts import Facts
@@ -20,7 +20,7 @@ from ...schema.text import first_few, plural
 from ...tensors.portable import from_portable
 from ...tensors.refs import flat
 
-_OURS = {*CommonOptions.__annotations__, *PROGRESS, "min_8bit_size"} - {
+_OURS = {*CommonOptions.__annotations__, *PROGRESS, LAST_NORM, "min_8bit_size"} - {
     "capturable",
     "differentiable",
 }

@@ -17,6 +17,12 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.device_mesh import init_device_mesh
 
 import resilient_optim as ro
+from tests.algos.sharding.gradient_checks import (  # noqa: F401
+    check_clipping_takes_the_norm_over_all_ranks,
+    check_ddp_cannot_step_in_backward,
+    check_fsdp2_steps_in_backward,
+    check_pipeline_stages_share_the_norm,
+)
 from tests.algos.sharding.launch import run_checks
 from tests.algos.sharding.test_steps import compare, grown
 from tests.algos.sharding.twins import SHAPES, Run, case, line
