@@ -20,6 +20,12 @@ from tools.benchmarks.common import gpt2_shapes
 from tools.benchmarks.optimizers import state_bytes
 
 FORMATS = ["fp32", "bf16", "8bit"]
+OPTIONS = {
+    ("bf16", torch.float32): {"max_grad_norm": 0.1},
+    ("fp32", torch.bfloat16): {"step_in_backward": True},
+    ("8bit", torch.float32): {"max_grad_norm": 0.1, "step_in_backward": True},
+}
+"""What some cells of the grid of formats and dtypes have turned on."""
 every_optimizer = pytest.mark.parametrize("name", ZOO)
 
 
@@ -33,7 +39,8 @@ def test_contract(name, state_format, dtype, tmp_path):
     def start(seed):
         model = Tiny(seed).to(dtype)
         backend = "auto" if fused else "torch"
-        return model, build(name, model, state_format=state_format, backend=backend)
+        options = OPTIONS.get((state_format, dtype), {})
+        return model, build(name, model, state_format=state_format, backend=backend, **options)
 
     model, optimizer = start(0)
     first = fit(model, optimizer, 4)[0]

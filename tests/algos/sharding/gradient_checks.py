@@ -64,7 +64,7 @@ def sharded_and_tied(name, **options):
 
 
 def check_fsdp2_steps_in_backward(folder):
-    for name in ("Adam8bit", "SM3", "Trion"):
+    for name in ("Adam8bit", "SM3", "Trion", "Muon"):
         outcomes = []
         for early in (False, True):
             model, optimizer = sharded_and_tied(
