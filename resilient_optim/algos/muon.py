@@ -147,7 +147,7 @@ class Muon(OrthogonalOptimizer):
         """Also `torch.optim.Muon`'s state, which counts no steps, and an Adam's from beside it."""
         groups = []
         for group in saved.groups:
-            own = {"use_muon": "ns_steps" in group.options} | group.options
+            own = {"use_muon": "betas" not in group.options} | group.options
             if DECOUPLED in own:
                 own["decouple"] = own.pop(DECOUPLED)
             groups.append(replace(group, options=own))

@@ -124,6 +124,15 @@ def test_it_resumes_from_torchs_muon_and_the_adamw_beside_it(tmp_path):
     assert_close(run(ours, [optimizer], range(2, 4)), run(theirs, pair.values(), range(2, 4)))
 
 
+def test_a_momentum_saved_with_fewer_options_stays_muons():
+    model = holder(w=torch.ones(4, 4))
+    groups = [{"params": [0], "lr": 0.02, "momentum": 0.9}]
+    saved = {"state": {0: {"momentum_buffer": torch.eye(4)}}, "param_groups": groups}
+    (optimizer := ro.Muon(model)).load_state_dict(saved)
+    assert optimizer.param_groups[0]["use_muon"]
+    assert_same(state_of(optimizer)["w"]["momentum_buffer"], torch.eye(4))
+
+
 def test_torchs_muon_resumes_from_it(tmp_path):
     ours, theirs = matrices(), matrices()
     before = ro.Muon(ours.parameters(), lr=0.02, backend="torch")
