@@ -128,7 +128,8 @@ def test_a_momentum_saved_with_fewer_options_stays_muons():
     model = holder(w=torch.ones(4, 4))
     groups = [{"params": [0], "lr": 0.02, "momentum": 0.9}]
     saved = {"state": {0: {"momentum_buffer": torch.eye(4)}}, "param_groups": groups}
-    (optimizer := ro.Muon(model)).load_state_dict(saved)
+    with pytest.warns(ro.ResilientOptimWarning, match="not one that we know"):
+        (optimizer := ro.Muon(model)).load_state_dict(saved)
     assert optimizer.param_groups[0]["use_muon"]
     assert_same(state_of(optimizer)["w"]["momentum_buffer"], torch.eye(4))
 

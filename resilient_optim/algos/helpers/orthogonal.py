@@ -37,7 +37,10 @@ def ns_dtype(group: Group, param: Tensor) -> torch.dtype:
 
 
 class MatrixStep(Protocol):
-    """One matrix's step. Making it advances the momentum, and sends that to the worker."""
+    """One matrix's step, or one stack's, in stages."""
+
+    def __init__(self, task: MatrixTask) -> None:
+        """Advance the momentum, and send the worker what it needs."""
 
     def orthogonalise(self) -> None:
         """Compute the direction. Only the worker does."""
@@ -50,7 +53,7 @@ class OrthogonalOptimizer(OwnerOptimizer):
     """A subclass gives the `slots` and the `matrix_step` of the groups with `use_muon=True`."""
 
     steps_shards = applies_clipping = steps_separately = True
-    matrix_step: ClassVar[Callable[[MatrixTask], MatrixStep]]
+    matrix_step: ClassVar[type[MatrixStep]]
     limits: ClassVar[Limits] = {
         **ADAM_LIMITS,
         **STACK_LIMITS,
@@ -128,7 +131,7 @@ class OrthogonalOptimizer(OwnerOptimizer):
 
     def _step_round(self, tasks: list[MatrixTask]) -> None:
         """Run each stage for all matrices, so that ranks compute in parallel, then broadcast."""
-        steps = [(task, type(self).matrix_step(task)) for task in tasks]
+        steps = [(task, self.matrix_step(task)) for task in tasks]
         for task, step in steps:
             if task.mine:
                 step.orthogonalise()

@@ -45,7 +45,7 @@ class MatrixOptimizer(ResilientOptimizer):
     def _note_types(self, model: Any) -> None:
         if not isinstance(model, nn.Module):
             return
-        found = {}
+        found: dict[Tensor, bool] = {}
         for module in model.modules():
             if isinstance(module, nn.modules.conv._ConvNd):
                 found |= dict.fromkeys(module.parameters(), False)

@@ -69,6 +69,10 @@ def check_stacked_experts(folder):
     for name in ("Muon", "Trion", "DCTAdamW"):
         compare(name, line(), steps=2, shapes=shapes)
         compare(name, line(), steps=2, shapes=shapes, **NARROW)
+        run, resumed = Run(name, line(), shapes=shapes).train(1), Run(name, line(), shapes=shapes)
+        ro.save(folder / name, run.optimizer, run.model)
+        ro.load(folder / name, resumed.optimizer, resumed.model)
+        assert_same(resumed.train(1).tensors(), run.train(1).tensors())
     for name in ("Muon", "Trion"):
         run = Run(name, line(), shapes=shapes)
         with mock.patch.multiple(dist, gather=None, broadcast=None):  # each has whole matrices
