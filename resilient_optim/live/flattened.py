@@ -35,15 +35,20 @@ def refuse_flattened(tensors: Iterable[tuple[str, Tensor]]) -> None:
             raise InvalidArgumentError(f"{name} {cause}. Nothing was saved or changed. {advice}")
 
 
-def refuse_emptied(optimizer: Any) -> None:
+def under_deepspeed(optimizer: Any) -> bool:
     """ZeRO-3 empties an optimizer's groups. DeepSpeed's other modes put copies in them."""
     groups = getattr(optimizer, "param_groups", ())
-    params = [param for group in groups for param in group["params"]]
+    params = (param for group in groups for param in group["params"])
     comm = sys.modules.get("deepspeed.comm")
     running = comm is not None and dist.is_initialized() and comm.is_initialized()
-    if running and groups and not any(isinstance(param, nn.Parameter) for param in params):
+    return bool(running and groups) and not any(isinstance(param, nn.Parameter) for param in params)
+
+
+def refuse_emptied(optimizer: Any) -> None:
+    if under_deepspeed(optimizer):
         raise InvalidArgumentError(
             f"DeepSpeed has replaced the parameters in {type(optimizer).__name__} with its own "
             f"copies or partitions of them. Nothing was saved or changed. {_DEEPSPEED}"
         )
-    refuse_flattened(("A parameter", param) for param in params)
+    groups = getattr(optimizer, "param_groups", ())
+    refuse_flattened(("A parameter", param) for group in groups for param in group["params"])

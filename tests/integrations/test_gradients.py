@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 import torch
-from transformers import TrainerCallback
+from transformers import Trainer, TrainerCallback
 
 import resilient_optim as ro
 from tests.integrations.jobs import arguments, assert_same_run, llama, trained, trainer
@@ -52,6 +52,14 @@ def test_the_trainers_limit_becomes_the_approximate_one_and_resumes(tmp_path):
         whole = trained(llama(), args, optimizer)
     resumed = trained(llama(1), args, optimizer, resume=str(tmp_path / "checkpoint-2"))
     assert_same_run(resumed, whole)
+
+
+def test_the_stock_trainers_clipping_through_accelerate_draws_a_warning(tmp_path):
+    optimizer = adam(step_in_backward=True)(model := llama())
+    args = short(tmp_path, max_grad_norm=0.1, save_strategy="no")
+    data = [{"input_ids": [1, 2, 3], "labels": [1, 2, 3]}] * 4
+    with pytest.warns(ro.ResilientOptimWarning, match="neither clips nor measures"):
+        Trainer(model, args, train_dataset=data, optimizers=(optimizer, None)).train()
 
 
 def test_fp16_is_refused_before_any_step(tmp_path):

@@ -7,6 +7,7 @@ the device, and each backend multiplies by it as it reads a gradient.
 from __future__ import annotations
 
 import math
+import traceback
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -82,6 +83,17 @@ def _key(group: Group, param: Tensor) -> Hashable:
     return id(group), param.device, working_dtype(param)
 
 
+def _zero_group() -> dist.ProcessGroup | None:
+    """The ranks of a `ZeroRedundancyOptimizer` that is building this optimizer, if one is.
+
+    It hands over this rank's share of the parameters, and leaves no mark on them or their groups.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") == "torch.distributed.optim.zero_redundancy_optimizer":
+            return getattr(frame.f_locals.get("self"), "process_group", None)
+    return None
+
+
 class Clipping:
     """One optimizer's last norm, and the factors of the update under way."""
 
@@ -89,17 +101,20 @@ class Clipping:
         self.norm: Tensor | None = None
         self.stages: dist.ProcessGroup | None = None
         """The ranks whose optimizers hold the model's other parameters."""
+        self._partitions = _zero_group()
         self.kept: Factors = {}
         """Factors that keep their addresses from step to step, for the cached launches."""
         self._current: Factors = {}
 
     def measure(self, sums: Sequence[Tensor], device: torch.device) -> Tensor:
-        """Set `norm` from `sums_of_squares`, and those of the other stages."""
+        """Set `norm` from `sums_of_squares`, and those of the other stages and partitions."""
         zero = torch.zeros((), dtype=torch.float32, device=device)
         total = torch.stack([zero, *(part.to(device) for part in sums)]).sum()
-        if self.stages is not None:
-            device_type = "cuda" if dist.get_backend(self.stages) == "nccl" else None
-            total = RankGroup(self.stages, device_type).reduce(total.float(), dist.ReduceOp.SUM)
+        counted: set[int] = set()
+        for group in filter(None, (self.stages, self._partitions)):
+            ranks = RankGroup(group, "cuda" if dist.get_backend(group) == "nccl" else None)
+            if not counted.issuperset(ranks.members):
+                total, counted = ranks.reduce(total.float(), dist.ReduceOp.SUM), set(ranks.members)
         self.norm = total.sqrt()
         return self.norm
 

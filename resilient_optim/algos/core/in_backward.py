@@ -11,6 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from functools import cache, partial, wraps
+from inspect import signature
 from typing import Any
 
 import torch
@@ -37,7 +38,8 @@ NO_SCALER = (
 SECOND_GRADIENT = (
     "has a second gradient, but step_in_backward has already stepped it by the first. Call step() "
     "after each backward pass, or accumulate inside optimizer.no_step(). If checkpointed parts of "
-    "the model share it, pass use_reentrant=False. DistributedDataParallel causes this too."
+    "the model share it, pass use_reentrant=False. Other causes are DistributedDataParallel, "
+    "Lightning's accumulate_grad_batches, and an earlier optimizer of this model that still exists."
 )
 
 _everyone: weakref.WeakSet[BackwardSteps] = weakref.WeakSet()
@@ -74,7 +76,6 @@ class BackwardSteps:
             param.requires_grad_(trainable)
         if groups:
             _everyone.add(self)
-            _watch_outside_clipping()
 
     def has_begun(self, optimizer: Any) -> bool:
         """Whether a step is under way. The load of an earlier checkpoint ends it."""
@@ -82,6 +83,8 @@ class BackwardSteps:
 
     def begin(self, optimizer: Any) -> None:
         self._begun, self._rates, self.stepped = optimizer.optim_steps, _rates(optimizer), {}
+        if self._handles:  # at each step, since Accelerate may be imported after the optimizer
+            _watch_outside_clipping()
 
     def finish(self, optimizer: Optimizer) -> list[Tensor]:
         """End the step. Returns the sums of squares, in an order that backward does not affect."""
@@ -151,24 +154,38 @@ def refuse_replicas(optimizer: Optimizer) -> None:
         )
 
 
-@cache
 def _watch_outside_clipping() -> None:
-    """Have torch's clipping warn when it is given parameters whose gradients are gone.
+    """Have other libraries' clipping warn when it is given parameters whose gradients are gone.
 
     It would skip them in silence, and touches nothing else that an optimizer could observe.
     `clip_grad_norm_` looks up the private name at each call, however it was itself imported.
+    Accelerate's own leaves out such parameters before it calls torch.
     """
-    original = clip_grad._clip_grads_with_norm_
+    _watch(clip_grad, "_clip_grads_with_norm_")
+    _watch(torch.nn.utils, "clip_grads_with_norm_")
+    _watch(torch.nn.utils, "clip_grad_value_")
+    if accelerator := getattr(sys.modules.get("accelerate.accelerator"), "Accelerator", None):
+        _watch(accelerator, "clip_grad_norm_")
+
+
+@cache
+def _watch(owner: Any, name: str) -> None:
+    original = getattr(owner, name)
+    bind = signature(original).bind
 
     @wraps(original)
-    def watched(parameters: Any, *args: Any, **kwargs: Any) -> None:
-        parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
-        if any(param in steps.stepped for steps in _everyone for param in parameters):
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        call = bind(*args, **kwargs)
+        given = call.arguments["parameters"]
+        params = call.arguments["parameters"] = (
+            [given] if isinstance(given, Tensor) else list(given)
+        )
+        if any(param in steps.stepped for steps in _everyone for param in params):
             warn(
-                "clip_grad_norm_ neither clips nor measures gradients that step_in_backward has "
-                "already applied and freed. Give the optimizer max_grad_norm, and read its "
-                "grad_norm."
+                "Clipping outside the optimizer neither clips nor measures gradients that "
+                "step_in_backward has already applied and freed. Give the optimizer max_grad_norm, "
+                "and read its grad_norm."
             )
-        original(parameters, *args, **kwargs)
+        return original(*call.args, **call.kwargs)
 
-    clip_grad._clip_grads_with_norm_ = torch.nn.utils.clip_grads_with_norm_ = watched
+    setattr(owner, name, watched)

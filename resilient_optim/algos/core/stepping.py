@@ -12,19 +12,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ...containers.quanto import is_quanto
+from ...live.flattened import under_deepspeed
 from ...migration.groups import LAST_NORM
 from ...schema.errors import InvalidArgumentError, UnsupportedGradientError
 from ...tensors.regions import is_distributed
 from .accumulation import Accumulation
 from .clipping import Clipping, Factors, clips, sums_of_squares
 from .declared import DeclaredOptimizer
-from .in_backward import (
-    IN_BACKWARD,
-    NO_SCALER,
-    SECOND_GRADIENT,
-    BackwardSteps,
-    refuse_replicas,
-)
+from .in_backward import IN_BACKWARD, NO_SCALER, SECOND_GRADIENT, BackwardSteps, refuse_replicas
 from .launch_cache import LaunchCache, Member
 from .param_names import Group
 from .state import State
@@ -110,17 +105,26 @@ class SteppingOptimizer(DeclaredOptimizer):
     def _step_together(self, measured: list[Tensor]) -> None:
         """Step what has a gradient. `measured` adds to the squared norm."""
         groups = [group for group in self.param_groups if clips(group)]
-        device = next((param.device for group in groups for param in group["params"]), None)
-        if device is None:
+        if not groups:
             self._clipping.norm = None
             self.optimizer_step()
             return
+        # A rank without parameters still takes part in the sum over ranks.
+        device = next((p.device for g in groups for p in g["params"]), torch.device("cpu"))
         members = [(g, p) for g in groups for p in g["params"] if p.grad is not None]
         norm = self._clipping.measure(measured + sums_of_squares(members), device)
         self._step_clipped(members, norm, self._clipping.kept)
         for group in groups:
             if group.get(IN_BACKWARD):
                 group[LAST_NORM] = norm
+
+    def _refuse_deepspeed(self) -> None:
+        if (self.steps_in_backward or any(map(clips, self.param_groups))) and under_deepspeed(self):
+            raise InvalidArgumentError(
+                f"{type(self).__name__}: max_grad_norm and step_in_backward cannot work under "
+                "DeepSpeed, which steps its own copies or partitions of the parameters. Leave them "
+                "out, and clip with its gradient_clipping. No weight was changed."
+            )
 
     # Stepping in backward
 
@@ -156,6 +160,7 @@ class SteppingOptimizer(DeclaredOptimizer):
     def _on_gradient(self, group: Group, param: Tensor) -> None:
         if not self._backward.has_begun(self):
             self._refuse_capture()
+            self._refuse_deepspeed()
             self._check_options()
             if self._clipping.stages is None:
                 refuse_replicas(self)
@@ -186,6 +191,7 @@ class SteppingOptimizer(DeclaredOptimizer):
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         self._refuse_capture()
+        self._refuse_deepspeed()
         if self.steps_in_backward and vars(self).pop("found_inf", None) is not None:
             raise InvalidArgumentError(
                 f"{type(self).__name__}: {NO_SCALER}. The last backward pass stepped by scaled "

@@ -209,6 +209,16 @@ def test_outside_clipping_and_a_late_rate_draw_warnings():
         optimizer.step()
 
 
+def test_clipping_by_value_warns_and_still_clips_the_other_groups():
+    model = holder(a=torch.zeros(()), b=torch.zeros(()))
+    optimizer = stepping([{"params": [model.a]}, {"params": [model.b], "step_in_backward": False}])
+    (3 * model.a + 4 * model.b).backward()
+    with pytest.warns(ro.ResilientOptimWarning, match="max_grad_norm"):
+        nn.utils.clip_grad_value_(parameters=model.parameters(), clip_value=0.5)
+    assert model.b.grad == 0.5
+    optimizer.step()
+
+
 @pytest.mark.parametrize("method", ["optimizer_step", "step_hook", "step"])
 def test_a_step_over_all_parameters_is_refused(method):
     joint = type("Joint", (ro.AdamW,), {method: lambda self: None})

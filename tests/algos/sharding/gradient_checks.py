@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import resilient_optim as ro
@@ -54,6 +55,23 @@ def check_pipeline_stages_share_the_norm(folder):
     assert optimizer.grad_norm == 5
     with pytest.raises(ro.InvalidArgumentError, match="cannot be copied"):
         copy.deepcopy(optimizer)
+
+
+def check_zero_partitions_share_the_norm(folder):
+    """Some ranks get no parameter. A stage group may be ZeRO's own ranks, or lie across them."""
+    mesh, world = init_device_mesh("cpu", (2, 2)), dist.group.WORLD
+    across = mesh.get_group(0), mesh.get_group(1), 5 * 2**0.5
+    for ranks, stages, norm in (None, None, 5), (world, world, 5), across:
+        model = holder(a=torch.zeros(1), b=torch.zeros(1))
+        model.a.grad, model.b.grad = torch.tensor([3.0]), torch.tensor([4.0])
+        options = {"max_grad_norm": 1.0, "lr": 1.0, "eps": 1.0, "backend": "torch"}
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), ro.AdamW, ranks, **options)
+        if stages:
+            optimizer.optim.set_stage_group(stages)
+        optimizer.step()
+        assert float(optimizer.optim.grad_norm) == pytest.approx(norm)
+        moved = [param.item() for param in model.parameters()]
+        assert moved == pytest.approx([-3 / (3 + norm), -4 / (4 + norm)], 1e-5)
 
 
 def sharded_and_tied(name, **options):

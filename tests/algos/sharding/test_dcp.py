@@ -22,6 +22,7 @@ from tests.algos.sharding.gradient_checks import (  # noqa: F401
     check_ddp_cannot_step_in_backward,
     check_fsdp2_steps_in_backward,
     check_pipeline_stages_share_the_norm,
+    check_zero_partitions_share_the_norm,
 )
 from tests.algos.sharding.launch import run_checks
 from tests.algos.sharding.test_steps import compare, grown

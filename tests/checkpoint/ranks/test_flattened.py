@@ -39,6 +39,12 @@ def flattened(folder):
             continue
         for objects in ((optimizer, model), (optimizer,), (wrapper, engine), (wrapper,)):
             assert_refused(folder, "DeepSpeed.*save_checkpoint", *objects)
+        for option in ({"max_grad_norm": 1.0}, {"step_in_backward": True}):
+            optimizer = ro.AdamW(model := nn.Linear(64, 64), backend="torch", **option)
+            engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+            with pytest.raises(ro.InvalidArgumentError, match="gradient_clipping"):
+                engine.backward(engine(torch.randn(4, 64)).square().mean()), engine.step()
+            assert not optimizer.optim_steps
     for keep in (True, False):
         cpu = torch.device("cpu")
         model = FullyShardedDataParallel(nn.Linear(64, 64), use_orig_params=keep, device_id=cpu)
