@@ -165,6 +165,7 @@ class LiveModel:
         self.buffers: set[str] = set()
         self.stateful: dict[str, nn.Module] = {}
         """The modules that save more than their parameters and buffers."""
+        self._holders: dict[str, nn.Module] = {}
         modules = list(_modules(as_module(model)))
         self.modules = {strip_wrappers(prefix).rstrip("."): module for prefix, module in modules}
         _reshard(module for _, module in modules)
@@ -180,7 +181,7 @@ class LiveModel:
                     names = self.names.setdefault(id(tensor), [])
                     names.append(name)
                     if len(names) == 1:
-                        self.tensors[name] = tensor
+                        self.tensors[name], self._holders[name] = tensor, module
                         if leaf in persistent:
                             self.buffers.add(name)
             if _module_state(module):
@@ -192,22 +193,19 @@ class LiveModel:
                 name,
                 tensor,
                 values=values,
-                holder=self._holder(name),
+                holder=self._holders[name],
                 aliases=tuple(self.names[id(tensor)][1:]),
                 buffer=name in self.buffers,
                 frozen=not tensor.requires_grad,
-                tuned=name.rpartition(".")[2] in vars(self._holder(name)).get(_TUNED, ()),
+                tuned=name.rpartition(".")[2] in vars(self._holders[name]).get(_TUNED, ()),
             )
             for name, tensor in self.tensors.items()
         }
 
-    def _holder(self, name: str) -> nn.Module:
-        return self.modules[name.rpartition(".")[0]]
-
     def mark_tuned(self, names: Iterable[str]) -> None:
         """Have later checkpoints say that these frozen weights are not the published ones."""
-        for name in names:
-            vars(self._holder(name)).setdefault(_TUNED, set()).add(name.rpartition(".")[2])
+        for name in self._holders.keys() & names:
+            vars(self._holders[name]).setdefault(_TUNED, set()).add(name.rpartition(".")[2])
 
     def module_states(self) -> dict[str, ModuleState]:
         return {name: ModuleState(module) for name, module in self.stateful.items()}

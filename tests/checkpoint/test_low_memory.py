@@ -1,7 +1,6 @@
 """`low_memory`: verify everything, and then stream it in."""
 
 import copy
-import json
 
 import pytest
 import torch
@@ -113,26 +112,21 @@ def test_a_jobs_limit_counts(line, folder, limit, use, tmp_path, monkeypatch):
 
 
 MEASURED = """
-import json, re, sys, torch, resilient_optim as ro
+import re, sys, torch, resilient_optim as ro
 def peak(key):
     return int(re.search(key + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) >> 10
-model = torch.nn.Linear(8192, 10000, bias=False)  # 312 MiB in one tensor
+model = torch.nn.Linear(8192, 8192, bias=False)
 optimizer = ro.Lion(model, state_format="bf16")
 model.weight.grad = model.weight.detach()
 optimizer.step()
 ro.save(sys.argv[1], optimizer, model)
 optimizer.step()
-extra = {}
-for low_memory in True, False:
-    before = peak("VmRSS")
-    open("/proc/self/clear_refs", "w").write("5")
-    ro.load(sys.argv[1], optimizer, model, low_memory=low_memory)
-    extra[low_memory] = peak("VmHWM") - before
-    optimizer.step()
-print(json.dumps(list(extra.values())))
+before = peak("VmRSS")
+open("/proc/self/clear_refs", "w").write("5")
+ro.load(sys.argv[1], optimizer, model, low_memory=True)
+print(peak("VmHWM") - before)
 """
 
 
 def test_it_holds_no_whole_tensor(tmp_path):
-    streamed, ordinary = json.loads(python("-c", MEASURED, tmp_path))
-    assert streamed < 244 < 400 < ordinary
+    assert int(python("-c", MEASURED, tmp_path)) < 128  # MiB, of a weight of 256

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...schema.snapshot import TensorRef
-from ...tensors.refs import MemoryRef, is_whole, row_chunks, torch_dtype
+from ...tensors.refs import MemoryRef, is_whole, row_chunks, row_ranges, torch_dtype
 from .alignment import align
 from .fingerprint import sample_indices
 from .indices import NEW, IndexMap, same_map, simplified, take_rows
@@ -216,9 +216,12 @@ def _strip(ref: TensorRef, axis: int, width: int) -> Tensor:
         return ref.read(range(width)).cpu()
     if ref.borrowed:
         return ref.read()[:, :width].cpu()
-    return torch.cat(
-        [ref.read(rows)[:, :width].to("cpu", copy=True) for rows in row_chunks(ref.shape)]
-    )
+    # Made first: small pieces between the chunks would keep those from being used again.
+    shape = ref.shape[0], width, *ref.shape[2:]
+    strip = torch.empty(shape, dtype=torch_dtype(ref.dtype), device="cpu")
+    for rows in row_ranges(ref.shape):
+        strip[rows.start : rows.stop] = ref.read(rows)[:, :width]
+    return strip
 
 
 def _held(ref: TensorRef) -> TensorRef:
