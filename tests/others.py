@@ -20,7 +20,7 @@ def library(name, **options):
     """A class with some of its arguments. The library is imported when it is called."""
 
     def build(params, **more):
-        pytest.importorskip(name.partition(".")[0])
+        pytest.importorskip(name.replace(":", ".").partition(".")[0])
         return pkgutil.resolve_name(name)(params, **options | more)
 
     return build

@@ -60,6 +60,9 @@ class Form:
         """Undo `unpack`, on live values. A container's parts have the keys of `part_key`."""
         return state
 
+    def follow_weights(self, holder: Holder, state: dict[str, Any]) -> None:
+        """Complete a parameter's live state from its weights, which a load writes last."""
+
 
 class InWeightsDtype(Form):
     """Torch's kernels rely on state in the dtype of the weights, and on a step count in floats."""

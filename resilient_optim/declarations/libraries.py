@@ -31,12 +31,11 @@ def _prodigy(shape: Shape, group: Options) -> dict[str, Slot]:
 
 
 class _Prodigy(Form):
-    def pack(self, holder: Holder, state: dict[str, Any]) -> dict[str, Any]:
+    def follow_weights(self, holder: Holder, state: dict[str, Any]) -> None:
         """A sample of the first weights that an edit has reset starts from today's."""
         every = holder.group.get("slice_p", 1)
-        if every > 1 and not (state["s"].any() or state["p0"].any()):
+        if every > 1 and "p0" in state and not (state["s"].any() or state["p0"].any()):
             state["p0"] = holder.param.detach().flatten()[::every].clone()
-        return state
 
 
 declare(

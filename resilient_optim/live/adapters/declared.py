@@ -65,6 +65,7 @@ class DeclaredAdapter(Adapter):
         }
         self.kinds = OptionKinds(arguments_of(type(optimizer)), fixed=frozenset(self._fixed))
         self._links: dict[Tensor, dict[str, Any]] = {}
+        self._copies_of_weights: list[tuple[Tensor, str]] = []
 
     def options(self, group: ParamGroup) -> dict[str, Any]:
         return super().options(group) | self._fixed
@@ -124,7 +125,7 @@ class DeclaredAdapter(Adapter):
     def clear(self, shared: dict[Any, Any]) -> None:
         state = self.optimizer.state
         self._links = {p: self._links_in(state[p]) for p, _ in self.members() if p in state}
-        self._copies_of_weights: list[tuple[Tensor, str]] = []
+        self._copies_of_weights = []
         state.clear()
         state.update(from_portable(shared))
 
@@ -159,6 +160,9 @@ class DeclaredAdapter(Adapter):
         return state
 
     def follow_weights(self) -> None:
+        for param, group in self.members():
+            if state := self.optimizer.state.get(param):
+                self.form.follow_weights(Holder(self.optimizer, group, param), state)
         for param, key in self._copies_of_weights:
             self.optimizer.state[param][key].copy_(
                 param.reshape_as(self.optimizer.state[param][key])

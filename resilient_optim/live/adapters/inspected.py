@@ -281,6 +281,8 @@ class InspectedAdapter(Nest):
             self.core.finish()
 
     def follow_weights(self) -> None:
+        if self.core:
+            self.core.follow_weights()
         while self._copies:
             Tensor.copy_(*self._copies.pop())
 
