@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..kernels import dispatch
 from ..kernels.update import Operand, Rule, Update, arguments
 from ..schema.errors import InvalidArgumentError
-from ..schema.slots import STATE_FORMATS
+from ..schema.slots import MASTER_BITS, REMAINDER_DTYPES, STATE_FORMATS
 from .core.clipping import MAX_NORM, clips
 from .core.in_backward import (
     IN_BACKWARD,
@@ -36,6 +36,7 @@ _COMMON_LIMITS: Limits = {
     "migrate": BOOLEAN,
     "stochastic_accumulation": BOOLEAN,
     IN_BACKWARD: BOOLEAN,
+    MASTER_BITS: (None, *REMAINDER_DTYPES),
 }
 _REFUSED = {
     "capturable": NO_CAPTURE,
@@ -45,7 +46,7 @@ _REFUSED = {
 
 They are not among the `defaults`: torch.compile turns `capturable` on in any group that has it.
 """
-_OPTIONAL = (MAX_NORM, IN_BACKWARD)
+_OPTIONAL = (MAX_NORM, IN_BACKWARD, MASTER_BITS)
 """Options that a group has only once they are set.
 
 torch.distributed.checkpoint refuses a checkpoint that lacks any key of the live groups.
@@ -68,6 +69,7 @@ class CommonOptions(TypedDict, total=False):
     stochastic_accumulation: bool
     max_grad_norm: float | None
     step_in_backward: bool
+    master_bits: int | None
     fused: bool | None
     foreach: bool | None
     capturable: bool
@@ -88,6 +90,8 @@ class ResilientOptimizer(SteppingOptimizer):
         max_grad_norm: clip by the norm of all the gradients together, which stay unchanged.
         step_in_backward: step each parameter as soon as its gradient is complete, and free that.
             `max_grad_norm` then goes by the previous step's norm, and bounds each tensor's own.
+        master_bits: 24 or 32, to keep one or two bytes beside each bf16 or fp16 weight with what
+            its rounding would lose. With None, such weights are rounded stochastically.
     """
 
     rule: ClassVar[Rule | None] = None
@@ -119,6 +123,7 @@ class ResilientOptimizer(SteppingOptimizer):
         stochastic_accumulation: bool = False,
         max_grad_norm: float | None = None,
         step_in_backward: bool = False,
+        master_bits: int | None = None,
         fused: bool | None = None,
         foreach: bool | None = None,
         capturable: bool = False,
@@ -137,6 +142,8 @@ class ResilientOptimizer(SteppingOptimizer):
             defaults[MAX_NORM] = max_grad_norm
         if step_in_backward:
             defaults[IN_BACKWARD] = step_in_backward
+        if master_bits is not None:
+            defaults[MASTER_BITS] = master_bits
         self.validate({"capturable": capturable, "differentiable": differentiable} | defaults)
         self._reset_caches()
         if isinstance(params, nn.Module):

@@ -32,6 +32,7 @@ class Role(str, Enum):
     RATE = "rate"  # a learning rate
     SIGN = "sign"  # 1 where the last update was positive, else 0
     WEIGHTS = "weights"  # a copy of the weights; never quantised
+    REMAINDER = "remainder"  # the bits of a master weight that its 16-bit weight has no room for
     COUNTER = "counter"  # of updates
     BIRTH = "birth"  # per index of one axis, the parameter's `step` when an edit added that index
     KEY = "key"  # seeds the parameter's stochastic rounding
@@ -196,6 +197,22 @@ def check_state_format(state_format: str) -> None:
         raise InvalidArgumentError(
             f"state_format must be one of {STATE_FORMATS}, not {state_format!r}."
         )
+
+
+MASTER_BITS = "master_bits"
+REMAINDER_DTYPES = {24: "int8", 32: "int16"}
+"""By `master_bits`."""
+REMAINDERS = {"bfloat16_remainder": "bfloat16", "float16_remainder": "float16"}
+"""The slots of a master weight, with the dtype of the weight that each completes."""
+
+
+def remainder_slots(dtype: str, bits: int | None) -> dict[str, Slot]:
+    """The slot that `master_bits` gives a weight of this dtype, if any."""
+    return {
+        name: Slot(Role.REMAINDER, storage=Storage("dense", REMAINDER_DTYPES[bits]))
+        for name, completed in REMAINDERS.items()
+        if bits and completed == dtype
+    }
 
 
 def birth_name(axis: int) -> str:

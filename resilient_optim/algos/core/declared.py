@@ -15,6 +15,7 @@ from ...containers.quanto import QuantoWeight, is_quanto
 from ...declarations.describing import describe
 from ...declarations.registry import NOTHING
 from ...kernels import dispatch
+from ...kernels.masters import Master
 from ...kernels.update import Encoded
 from ...live.adapters.base import HEADER
 from ...live.optimizer import watch_parking
@@ -22,9 +23,21 @@ from ...live.parking import PARKING, parking_of
 from ...migration.report import Report
 from ...migration.rules import Rules
 from ...schema.errors import InvalidArgumentError, MismatchError
-from ...schema.slots import KEY, KEY_SLOT, STEP, STEP_SLOT, ResolvedSlot, Role, Shape, Slot
+from ...schema.slots import (
+    KEY,
+    KEY_SLOT,
+    MASTER_BITS,
+    STEP,
+    STEP_SLOT,
+    ResolvedSlot,
+    Role,
+    Shape,
+    Slot,
+    remainder_slots,
+)
 from ...schema.snapshot import SlotState
 from ...tensors.portable import state_to_portable
+from ...tensors.refs import dtype_name
 from ...tensors.regions import is_distributed, local_of
 from ..sharding import WHOLE, Shard, TileShard, held_as, shard_of
 from ..state_dicts.exchange import export_state_dict, import_state_dict
@@ -50,9 +63,12 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         return self.slots(shape, group)
 
     def weight(self, param: Tensor) -> Encoded:
-        """The parameter as a container, to `decode` in fp32 and `store` with rounding."""
+        """The parameter, or its master, to `decode` in fp32 and `store` with rounding."""
         if type(param) is not nn.Parameter and is_quanto(param):
             return QuantoWeight(param._data, param._scale)  # type: ignore[attr-defined]
+        view = self._views.get(param)
+        if view is not None and view.remainder is not None:
+            return Master(local_of(param), view.remainder)
         return Dense.of(local_of(param))
 
     # State
@@ -63,6 +79,8 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         """Every slot that the parameter has under these options."""
         shape = tuple(param.shape if shape is None else shape)
         slots = {STEP: STEP_SLOT, KEY: KEY_SLOT, **self.slots_of(param, shape, group)}
+        if not is_quanto(param):
+            slots |= remainder_slots(dtype_name(param.dtype), group.get(MASTER_BITS))
         found = {name: slot.resolve(shape, group["state_format"]) for name, slot in slots.items()}
         if param.dtype == torch.float64:
             found = {name: slot.widened() for name, slot in found.items()}
@@ -88,12 +106,13 @@ class DeclaredOptimizer(torch.optim.Optimizer):
                 advice="No weight was changed. Call resilient_optim.rebind(optimizer, model).",
             )
         slots = {name: slot for name, (slot, _) in held.items()} | declared
+        self._views.pop(param, None)
         containers = {}
         parts: dict[str, dict[str, Tensor]] = {}
         for name, slot in slots.items():
             rows = shard if isinstance(shard, TileShard) and shard.cuts(slot) else None
             found = self._taken(held[name][1], rows, param) if name in held else None
-            if absent and slot.shape:
+            if absent and slot.shape and slot.role is not Role.REMAINDER:
                 parts[name] = {}
                 continue
             own = rows.local_slot(slot) if rows else slot

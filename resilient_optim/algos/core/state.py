@@ -18,6 +18,7 @@ from ...kernels.update import Outer, as_columns, clipped, working_dtype
 from ...schema.errors import InvalidArgumentError
 from ...schema.slots import (
     KEY,
+    REMAINDERS,
     STATE_FORMATS,
     STEP,
     ResolvedSlot,
@@ -107,7 +108,7 @@ class State(Mapping[str, Container]):
     ) -> None:
         self.shard, self.offset, self.distributed = shard, shard.offset, is_distributed(param)
         self.shape, self.device, self.size = param.shape, param.device, param.numel()
-        self.dtype = working_dtype(param)
+        self.dtype, self._weight_dtype = working_dtype(param), param.dtype
         self.slots = slots
         self._containers = containers
         self.flat, self._tensors = flat, list(flat.values())
@@ -116,6 +117,7 @@ class State(Mapping[str, Container]):
         self._addresses = flat[STEP].data_ptr(), flat[KEY].data_ptr()
         self._births = [containers.get(birth_name(axis)) for axis in range(param.ndim)]
         self.has_births = any(self._births)
+        self.remainder = next((containers[n].parts[""] for n in REMAINDERS if n in slots), None)
 
     def __getitem__(self, name: str) -> Container:
         return self._containers[name]
@@ -135,7 +137,7 @@ class State(Mapping[str, Container]):
             and (flat[STEP].data_ptr(), flat[KEY].data_ptr()) == self._addresses
             and param.shape == self.shape
             and param.device == self.device
-            and working_dtype(param) == self.dtype
+            and param.dtype == self._weight_dtype
         )
 
     def tensor(self, name: str) -> Tensor:
