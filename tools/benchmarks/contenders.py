@@ -48,6 +48,17 @@ class _Float32Muon(torch.optim.Optimizer):
             param.add_(direction, alpha=-1e-3)
 
 
+class _ClippedAdamW(torch.optim.AdamW):
+    """Fused AdamW after `clip_grad_norm_`, as a training loop calls them."""
+
+    def __init__(self, named: Named) -> None:
+        super().__init__([param for _, param in named], fused=True)
+
+    def step(self, closure: Any = None) -> Any:
+        nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1.0)
+        return super().step(closure)
+
+
 def _micro_adam(backend: str) -> Factory:
     return lambda named: ro.MicroAdam(
         named, m=10, lr=1e-3, quant_block_size=100_000, backend=backend
@@ -60,9 +71,11 @@ def _matrices(layers: int) -> dict[str, tuple[int, ...]]:
     return {name: shape for name, shape in shapes if name[0] == "h" and len(shape) == 2}
 
 
-FUSED = "torch AdamW(fused)"
+FUSED, CLIPPED = "torch AdamW(fused)", "clip_grad_norm_ and fused AdamW"
+LORA = "500 LoRA factors"
 OPTIMIZERS: dict[str, Factory] = {
     "Adam8bit": lambda named: ro.Adam8bit(named, weight_decay=0.01),
+    "Adam8bit, max_grad_norm": lambda named: ro.Adam8bit(named, weight_decay=0.01, max_grad_norm=1),
     "AdamW": lambda named: ro.AdamW(named),
     "Lion": lambda named: ro.Lion(named),
     "MADGRAD": lambda named: ro.MADGRAD(named),
@@ -70,8 +83,11 @@ OPTIMIZERS: dict[str, Factory] = {
     "SM3": lambda named: ro.SM3(named),
     "Automagic": lambda named: ro.Automagic(named),
     "Trion": _trion,
+    "Muon": lambda named: ro.Muon([{"params": named, "use_muon": True}]),
+    "DCTAdamW": lambda named: ro.DCTAdamW(named),
     "MicroAdam": _micro_adam("auto"),
     FUSED: _peer("torch.optim.AdamW", fused=True),
+    CLIPPED: _ClippedAdamW,
     "bitsandbytes AdamW8bit": _peer("bitsandbytes.optim.AdamW8bit"),
     "torchao AdamW8bit": _peer("torchao.optim.AdamW8bit"),
     "lion-pytorch": _peer("lion_pytorch.Lion"),
@@ -88,7 +104,7 @@ SHAPES: dict[str, dict[str, tuple[int, ...]]] = {
     "GPT-2-small": gpt2_shapes(),
     "hidden matrices": _matrices(12),
     "one layer's matrices": _matrices(1),
-    "500 LoRA factors": {
+    LORA: {
         f"{layer}.lora_{side}.weight": shape
         for layer in range(250)
         for side, shape in (("A", (16, 768)), ("B", (768, 16)))
@@ -105,11 +121,24 @@ class Race(NamedTuple):
     """A peer takes seconds for a step on a CPU, so there are fewer rounds."""
 
 
-RACES = {
+AGAINST_TORCH = {
     "adam8bit": Race("Adam8bit", (FUSED,)),
+    "clipped": Race("Adam8bit, max_grad_norm", (CLIPPED,)),
+    "lora": Race("Adam8bit", (FUSED,), LORA),
+    "lora-automagic": Race("Automagic", (FUSED,), LORA),
+    "lora-sm3": Race("SM3", (FUSED,), LORA),
+    "lora-adam-mini": Race("AdamMini", (FUSED,), LORA),
+    "lora-madgrad": Race("MADGRAD", (FUSED,), LORA),
+    "lora-micro-adam": Race("MicroAdam", (FUSED,), LORA),
+    "lora-trion": Race("Trion", (FUSED,), LORA, slow=True),
+    "lora-dct-adamw": Race("DCTAdamW", (FUSED,), LORA, slow=True),
+    "lora-muon": Race("Muon", ("torch Muon",), LORA, slow=True),
+    "muon": Race("Muon", ("torch Muon",), "one layer's matrices", slow=True),
+}
+"""The races that `torch` stands for on the command line. Both Muons multiply in bfloat16."""
+RACES = AGAINST_TORCH | {
     "adam8bit-bf16": Race("Adam8bit", (FUSED,), dtype="bfloat16"),
     "adam8bit-peers": Race("Adam8bit", ("bitsandbytes AdamW8bit", "torchao AdamW8bit"), slow=True),
-    "lora": Race("Adam8bit", (FUSED,), "500 LoRA factors"),
     "adamw": Race("AdamW", (FUSED,)),
     "lion": Race("Lion", ("lion-pytorch",)),
     "madgrad": Race("MADGRAD", ("madgrad",), slow=True),

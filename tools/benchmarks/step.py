@@ -1,6 +1,7 @@
 """Time optimizer steps against their peers, in one run and on the same threads.
 
     python -m tools.benchmarks.step                          # every race
+    python -m tools.benchmarks.step torch --avx2             # those against torch, held to AVX2
     python -m tools.benchmarks.step adam8bit lora --threads 1
     python -m tools.benchmarks.step --json step.json --plot docs/img/step.png
 
@@ -12,6 +13,8 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
+import sys
 from collections.abc import Callable
 from functools import lru_cache, partial
 from pathlib import Path
@@ -20,11 +23,19 @@ from typing import Any
 import torch
 
 from .common import parameters_with_gradients, race
-from .contenders import OPTIMIZERS, RACES, SHAPES, Named, Race
+from .contenders import AGAINST_TORCH, OPTIMIZERS, RACES, SHAPES, Named, Race
 
 Result = dict[str, Any]
 GPU_STEPS = 10
 """Steps between two synchronisations: a training loop does not wait for each one either."""
+AVX2 = {
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx,+avx2,+bmi,+bmi2,+f16c,+fma,+lzcnt,+popcnt",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
+"""Holds Numba, torch's own kernels and its matrix products to AVX2. Each is read at import."""
 
 
 @lru_cache(maxsize=1)
@@ -129,7 +140,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("races", nargs="*", help=f"any of {', '.join(RACES)}; default: all")
+    parser.add_argument("races", nargs="*", help=f"torch, or of {', '.join(RACES)}; default: all")
+    parser.add_argument("--avx2", action="store_true", help="hold Numba and torch to AVX2")
     parser.add_argument("--device", default="cpu", choices=("cpu", "cuda"))
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), help="instead of a race's own")
@@ -137,20 +149,23 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="add the results to this file")
     parser.add_argument("--plot", type=Path, help="draw the results, with those already in --json")
     options = parser.parse_args()
-    if unknown := set(options.races) - set(RACES):
+    races = [r for name in options.races for r in (AGAINST_TORCH if name == "torch" else [name])]
+    if unknown := set(races) - set(RACES):
         parser.error(f"no such race: {', '.join(sorted(unknown))}")
+    if options.avx2 and not AVX2.items() <= os.environ.items():
+        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], {**os.environ, **AVX2})
 
     torch.set_num_threads(options.threads)
     results = json.loads(options.json.read_text()) if options.json and options.json.exists() else {}
     peak = bandwidth(options.device)
-    machine = (
-        torch.cuda.get_device_name() if options.device == "cuda" else f"{options.threads} threads"
-    )
+    machine = f"{options.threads} threads, {torch.backends.cpu.get_cpu_capability()}"
+    if options.device == "cuda":
+        machine = torch.cuda.get_device_name()
     print(f"torch {torch.__version__}, {machine}, memory at {peak / 1e9:.0f} GB/s")
     print("| Ours | Tensors | ms | Bandwidth | Peer | ms | Speed-up | State, bytes per weight |")
     print("|---" * 8 + "|")
     changes = {key: value for key in ("dtype", "shapes") if (value := getattr(options, key))}
-    for name in options.races or RACES:
+    for name in races or RACES:
         results[name] = measure(RACES[name]._replace(**changes), options.device) | {
             "bandwidth": peak
         }
