@@ -1,6 +1,9 @@
-"""Saving and loading GPT-2-small with AdamW's state (1.49 GB), beside peers at equal durability.
+"""Saving and loading a model with AdamW's state, beside peers at equal durability.
 
-python -m tools.benchmarks.checkpoints [stall] [save] [load] [memory] [scaling] [--directory DIR]
+python -m tools.benchmarks.checkpoints [PART ...] [--directory DIR]
+
+`adapters` has 1,000 LoRA factors of rank 16 (0.15 GB), and `large` 0.7 GB of GPT-2's layers. `stall`,
+`save`, `load` and `memory` have GPT-2-small (1.49 GB). `scaling` has ten times the bytes or tensors.
 """
 
 from __future__ import annotations
@@ -28,16 +31,39 @@ from .common import gpt2_shapes, race
 Job = Callable[[], object]
 
 
+def lora_shapes(count: int = 1000, width: int = 768, rank: int = 16) -> dict[str, tuple[int, ...]]:
+    """Factors under PEFT's names, without the base that they adapt."""
+    return {
+        f"base_model.model.layers.{i // 4}.{'qkvo'[i % 4]}_proj.{factor}.default.weight": shape
+        for i in range(count // 2)
+        for factor, shape in {"lora_A": (rank, width), "lora_B": (width, rank)}.items()
+    }
+
+
 class Run:
+    """A model with a tree of modules that gives these names, after one step."""
+
     def __init__(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        self.model = nn.ParameterDict(
-            {name.replace(".", "_"): torch.rand(shape) for name, shape in shapes.items()}
-        )
+        self.model = nn.Module()
+        for name, shape in shapes.items():
+            module, (*path, leaf) = self.model, name.split(".")
+            for word in path:
+                if not hasattr(module, word):
+                    module.add_module(word, nn.Module())
+                module = getattr(module, word)
+            module.register_parameter(leaf, nn.Parameter(torch.randn(shape) * 0.02))
         self.optimizer = torch.optim.AdamW(self.model.parameters(), fused=True)
         for param in self.model.parameters():
             param.grad = param.detach()
         self.optimizer.step()
         self.optimizer.zero_grad()
+
+    @torch.no_grad()
+    def start_anew(self) -> None:
+        """As a job that is about to resume: other weights, up factors of zero, and no state."""
+        self.optimizer.state.clear()
+        for name, param in self.model.named_parameters():
+            param.zero_() if "lora_B" in name else param.uniform_(-0.03, 0.03)
 
     def tensors(self) -> dict[str, Tensor]:
         """What the peers save: the same tensors, already gathered and named for them."""
@@ -52,6 +78,22 @@ class Run:
 
     def load(self, path: Path) -> None:
         ro.load(path, self.optimizer, self.model)
+
+    def torch_save(self, path: Path) -> None:
+        state = {"model": self.model.state_dict(), "optimizer": self.optimizer.state_dict()}
+        synced(path, partial(torch.save, state))
+
+    def torch_load(self, path: Path) -> None:
+        state = torch.load(path, weights_only=True)
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+
+
+def synced(path: Path, write: Callable[[Any], object]) -> None:
+    with open(path, "wb") as file:
+        write(file)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def timed(jobs: Mapping[str, Job], settle: Job, rounds: int = 3) -> dict[str, float]:
@@ -76,7 +118,7 @@ def report(title: str, seconds: Mapping[str, float]) -> None:
     ours = next(iter(seconds.values()))
     print(title)
     for name, value in seconds.items():
-        print(f"  {name:<36}{value:8.3f} s   ours / this = {ours / value:.2f}", flush=True)
+        print(f"  {name:<36}{value:8.3f} s   ours is {value / ours:.2f}x as fast", flush=True)
 
 
 def stall(directory: Path) -> None:
@@ -102,19 +144,13 @@ def stall(directory: Path) -> None:
 def save(directory: Path) -> None:
     run = Run(gpt2_shapes())
     tensors = run.tensors()
-
-    def synced(write: Callable[[Any], object]) -> None:
-        with open(directory / "file", "wb") as file:
-            write(file)
-            file.flush()
-            os.fsync(file.fileno())
-
     jobs: dict[str, Job] = {
         "ro.save": lambda: run.save(directory / "ours"),
         "raw writes + fsync": lambda: synced(
-            lambda file: [file.write(tensor.numpy().data) for tensor in tensors.values()]
+            directory / "file",
+            lambda file: [file.write(tensor.numpy().data) for tensor in tensors.values()],
         ),
-        "torch.save + fsync": lambda: synced(lambda file: torch.save(tensors, file)),
+        "torch.save + fsync": lambda: run.torch_save(directory / "file"),
     }
     report("Blocking save", timed(jobs, lambda: empty(directory)))
 
@@ -128,6 +164,32 @@ def load(directory: Path) -> None:
         "dcp.load": lambda: dcp.load(run.tensors(), checkpoint_id=directory / "dcp"),
     }
     report("Load, from the page cache", race(jobs, rounds=3))
+
+
+def _race_loads(title: str, run: Run, directory: Path, rounds: int) -> None:
+    run.save(directory / "ours")
+    run.torch_save(directory / "file")
+    jobs: dict[str, Job] = {
+        "ro.load, verified": lambda: run.load(directory / "ours"),
+        "torch.load + load_state_dicts": lambda: run.torch_load(directory / "file"),
+    }
+    report(f"{title}: load into the model that saved", timed(jobs, lambda: None, rounds))
+    report(f"{title}: load into a new model", timed(jobs, run.start_anew, rounds))
+
+
+def adapters(directory: Path) -> None:
+    run = Run(lora_shapes())
+    jobs: dict[str, Job] = {
+        "ro.save": lambda: run.save(directory / "ours"),
+        "torch.save + fsync": lambda: run.torch_save(directory / "file"),
+    }
+    report("1,000 factors: save", timed(jobs, lambda: empty(directory), 7))
+    _race_loads("1,000 factors", run, directory, 7)
+
+
+def large(directory: Path) -> None:
+    layers = {name: shape for name, shape in gpt2_shapes(8).items() if name != "wte.weight"}
+    _race_loads("0.7 GB", Run(layers), directory, 5)
 
 
 def _resident(field: str) -> int:
@@ -166,7 +228,7 @@ def scaling(directory: Path) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (stall, save, load, memory, scaling)}
+    parts = {part.__name__: part for part in (adapters, large, stall, save, load, memory, scaling)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--directory", help="on the disk to measure")
