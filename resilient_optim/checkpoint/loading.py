@@ -19,9 +19,9 @@ from ..serialization.opening import (
     passing_over_damage,
     tell,
 )
-from ..serialization.progress import progress
 from ..serialization.rules_file import Migrate, as_policy
 from ..serialization.store import Location, StorageOptions
+from ..tensors.memory import fewer_collections
 from .mending import prepare_mended
 from .ranks.coordinator import TIMEOUT, ProcessGroup, find_peers
 from .ranks.loading import JointLoad
@@ -63,33 +63,39 @@ def load(
         low_memory: True holds no copy in host memory: it verifies everything, and then reads it
             again, straight into place. None does so, with a warning, only if a copy would not fit.
     """
-    if peers := find_peers(process_group, timeout):
-        coordinator = peers.coordinator_for(f"load {locate(url, storage_options).url}")
-        build = partial(TrainingState, optimizer, model, extras)
-        joint = JointLoad(coordinator, build, weights, migrate, hyperparameters, low_memory)
-        return joint.from_url(url, storage_options)
-    policy, training = as_policy(migrate), TrainingState(optimizer, model, extras)
-    prepare = partial(
-        prepare_mended,
-        training,
-        weights=weights,
-        migrate=policy,
-        hyperparameters=hyperparameters,
-        low_memory=low_memory,
-    )
-    checkpoint, skipped = choose_checkpoint(locate(url, storage_options))
-    tell(skipped)
-    if checkpoint:
-        with progress(f"Reading {checkpoint.store.name}", checkpoint.nbytes) as checkpoint.advance:
-            restoration = prepare(checkpoint.snapshot)
-    else:
-        live = training.target().snapshot
-        restoration = prepare(
-            open_snapshot(url, storage_options, model=model, live=live, repair=True)
+    store = locate(url, storage_options)
+
+    def alone() -> Report:
+        policy, training = as_policy(migrate), TrainingState(optimizer, model, extras)
+        prepare = partial(
+            prepare_mended,
+            training,
+            weights=weights,
+            migrate=policy,
+            hyperparameters=hyperparameters,
+            low_memory=low_memory,
         )
-    restoration.apply()
-    restoration.report.warnings[:0] = skipped
-    return restoration.report
+        checkpoint, skipped = choose_checkpoint(store)
+        tell(skipped)
+        if checkpoint:
+            with checkpoint.showing_progress("Reading"):
+                restoration = prepare(checkpoint.snapshot)
+        else:
+            live = training.target().snapshot
+            restoration = prepare(
+                open_snapshot(url, storage_options, model=model, live=live, repair=True)
+            )
+        restoration.apply()
+        restoration.report.warnings[:0] = skipped
+        return restoration.report
+
+    with fewer_collections(not store.remote):
+        if peers := find_peers(process_group, timeout):
+            coordinator = peers.coordinator_for(f"load {store.url}")
+            build = partial(TrainingState, optimizer, model, extras)
+            joint = JointLoad(coordinator, build, weights, migrate, hyperparameters, low_memory)
+            return joint.from_url(url, storage_options)
+        return alone()
 
 
 def rebind(optimizer: Optimizers, model: Model, migrate: Migrate = True) -> Report:

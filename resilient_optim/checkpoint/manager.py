@@ -27,13 +27,13 @@ from ..schema.slots import STATE_FORMATS
 from ..schema.snapshot import Snapshot
 from ..schema.text import first_few
 from ..serialization.format.reader import Checkpoint
-from ..serialization.progress import progress
 from ..serialization.rules_file import Migrate, as_policy
 from ..serialization.runs.holds import how_to_release
 from ..serialization.runs.listing import METRICS, CheckpointInfo, scan
 from ..serialization.runs.retention import Retention
 from ..serialization.store import Location, StorageOptions, open_store
 from ..serialization.writing.run_history import RunHistory
+from ..tensors.memory import fewer_collections
 from .background import Background
 from .mending import prepare_mended
 from .ranks.coordinator import TIMEOUT, ProcessGroup, find_peers
@@ -148,7 +148,7 @@ class CheckpointManager:
                 checkpoint = Checkpoint(saved.store)
             except FileNotFoundError:
                 raise CorruptCheckpointError("It was removed while being opened.") from None
-            with progress(f"Reading {saved.store.name}", checkpoint.nbytes) as checkpoint.advance:
+            with checkpoint.showing_progress("Reading"):
                 restoration = prepare_mended(
                     self._live(),
                     checkpoint.snapshot,
@@ -160,7 +160,7 @@ class CheckpointManager:
             restoration.apply()
             return restoration.report
 
-        with whole_load():
+        with whole_load(), fewer_collections(not self._history.store.remote):
             if self._peers:
                 coordinator = self._peers.coordinator_for(
                     f"resume {self.url}{'' if step is None else f' at {step}'}"

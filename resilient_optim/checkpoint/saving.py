@@ -22,6 +22,7 @@ from ..serialization.format.index import Index
 from ..serialization.store import Location, StorageOptions, Store, open_store
 from ..serialization.writing.writer import Draft, check_destination, write_checkpoint
 from ..tensors.devices import wait_for
+from ..tensors.memory import fewer_collections
 from .background import Job
 from .ranks.coordinator import TIMEOUT, Peers, ProcessGroup, find_peers
 from .ranks.saving import JointSave
@@ -60,13 +61,15 @@ def save(
             default group if there is one. `"alone"` means this process only.
         timeout: the seconds to wait for another rank, at each stage.
     """
-    start_save(
-        open_store(url, storage_options),
-        lambda: capture(TrainingState(optimizer, model, extras), step, weights),
-        find_peers(process_group, timeout),
-        state_format=state_format,
-        overwrite=overwrite,
-    )()
+    store = open_store(url, storage_options)
+    with fewer_collections(not store.remote):
+        start_save(
+            store,
+            lambda: capture(TrainingState(optimizer, model, extras), step, weights),
+            find_peers(process_group, timeout),
+            state_format=state_format,
+            overwrite=overwrite,
+        )()
 
 
 def start_save(

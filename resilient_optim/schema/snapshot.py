@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from .adapters import AdaptedWeight
 from .facts import Facts
@@ -44,6 +44,11 @@ SOLE = "optimizer"
 """The key in `Snapshot.optimizers` of an optimizer that was not given in a dict."""
 
 
+class BatchReader(Protocol):
+    def read_many(self, wanted: Sequence[tuple[Any, range | None]]) -> list[Tensor]:
+        """As `ref.read(rows)` for each pair, where this is the `reader` of each `ref`."""
+
+
 class TensorRef(ABC):
     """A tensor that can be read whole, or by a range of its first axis."""
 
@@ -53,6 +58,9 @@ class TensorRef(ABC):
     """`read` returns memory that something else owns: copy it before keeping or changing it."""
     byproduct: bool = False
     """It is computed along with another tensor, and is free if it is read right after that one."""
+
+    reader: BatchReader | None = None
+    """Reads it along with other tensors, for less than `read` costs on each."""
 
     @abstractmethod
     def read(self, rows: range | None = None) -> Tensor: ...

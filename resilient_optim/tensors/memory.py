@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import mmap
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from torch import Tensor
 from ..schema.slots import Shape
 
 _HUGE_PAGE = 2 << 20
+_NEW_OBJECTS = 250_000
 _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _CGROUP_FILES = {
     "": ("memory.max", "anon"),
@@ -40,11 +42,29 @@ def host_tensor(shape: Shape, dtype: torch.dtype, *, pinned: bool = False) -> Te
     With small pages, faulting them in takes longer than reading a cached file into them.
     """
     tensor = torch.empty(shape, dtype=dtype, device="cpu", pin_memory=pinned)
-    skipped = -tensor.data_ptr() % _HUGE_PAGE
-    length = (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
-    if length > 0 and not pinned and _madvise():
+    if tensor.nbytes >= _HUGE_PAGE and not pinned and _madvise():
+        skipped = -tensor.data_ptr() % _HUGE_PAGE
+        length = (tensor.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
         _madvise()(tensor.data_ptr() + skipped, length, mmap.MADV_HUGEPAGE)  # only a hint
     return tensor
+
+
+@contextmanager
+def fewer_collections(wanted: bool = True) -> Iterator[None]:
+    """Have Python's garbage collector wait for more new objects than it does by default.
+
+    A save or a load makes dozens for each tensor, and none is garbage before the end. That many set
+    off full collections, each of which goes through all the objects of torch and the model.
+    """
+    before = gc.get_threshold()
+    raised = (_NEW_OBJECTS, *before[1:])
+    try:
+        if wanted and 0 < before[0] < _NEW_OBJECTS:
+            gc.set_threshold(*raised)
+        yield
+    finally:
+        if before != raised and gc.get_threshold() == raised and wanted:
+            gc.set_threshold(*before)
 
 
 def available(sharing: int = 1) -> int:

@@ -2,8 +2,9 @@
 
 python -m tools.benchmarks.checkpoints [PART ...] [--directory DIR]
 
-`adapters` has 1,000 LoRA factors of rank 16 (0.15 GB), and `large` 0.7 GB of GPT-2's layers. `stall`,
-`save`, `load` and `memory` have GPT-2-small (1.49 GB). `scaling` has ten times the bytes or tensors.
+`adapters` has 1,000 LoRA factors of rank 16 (0.15 GB), and `large` 0.7 GB of GPT-2's layers.
+`stall`, `save`, `load` and `memory` have GPT-2-small (1.49 GB). `scaling` has ten times the bytes
+or tensors.
 """
 
 from __future__ import annotations

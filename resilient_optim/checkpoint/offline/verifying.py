@@ -9,7 +9,6 @@ from typing import Any
 from ...schema.errors import CheckpointNotFoundError, CorruptCheckpointError, UnsupportedFormatError
 from ...serialization.format.reader import Checkpoint
 from ...serialization.opening import locate
-from ...serialization.progress import progress
 from ...serialization.runs.listing import CheckpointInfo, describe, read_info
 from ...serialization.runs.trainer_folders import (
     TRAINER_STATE,
@@ -101,7 +100,7 @@ def _verify(store: Store, step: int | None) -> dict[str, Any]:
     """`step` is None for a checkpoint that is not being verified as part of a run."""
     try:
         checkpoint = Checkpoint(store)
-        with progress(f"Verifying {store.name}", checkpoint.nbytes) as checkpoint.advance:
+        with checkpoint.showing_progress("Verifying"):
             faults = [str(error) for error in checkpoint.problems()]
     except CorruptCheckpointError as error:
         return _result(store, step, "damaged", [str(error)])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from ...migration.losses import listed
 from ...schema.errors import InvalidArgumentError
-from ...schema.snapshot import DTYPES, SlotState, Snapshot, TensorRef
+from ...schema.snapshot import DTYPES, BatchReader, SlotState, Snapshot, TensorRef
 from ...tensors.devices import wait_for
 from ...tensors.memory import host_tensor
 from ...tensors.portable import in_memory
@@ -115,13 +116,22 @@ def read_all(parts: list[PlannedTensor], training: TrainingState, saved: Snapsho
     # Other threads would copy within a device on other streams than the caller's.
     threads = all(not isinstance(r, MemoryRef) or r.tensor.is_cpu for r in _state_refs(saved))
     wait_for(tensor.device for tensor in training.tensors().values())
+    batches: dict[BatchReader | None, list[PlannedTensor]] = defaultdict(list)
+    for part in parts:
+        batches[None if part.region and not part.region.rows else part.ref.reader].append(part)
+    others = batches.pop(None, [])
+    for reader, batch in batches.items():
+        assert reader is not None
+        wanted = [(part.ref, part.region.rows if part.region else None) for part in batch]
+        for part, local in zip(batch, reader.read_many(wanted), strict=True):
+            part.keep(local)
     pool = ThreadPoolExecutor(_READERS)
     try:
         jobs: list[Callable[[], object]] = [
             pool.submit(part.read).result
             if threads and part.ref.nbytes > _WORTH_A_THREAD
             else part.read
-            for part in parts
+            for part in others
         ]
         for job in jobs:
             job()

@@ -17,7 +17,16 @@ import torch
 from ...schema.snapshot import Weight
 from ...tensors.refs import is_whole
 from ..names import role_of
-from .fingerprint import RECORDED, forms, has_values_of, is_distinctive, real, recorded, sample
+from .fingerprint import (
+    RECORDED,
+    forms,
+    has_values_of,
+    is_distinctive,
+    real,
+    recorded,
+    sample,
+    take_fingerprints,
+)
 from .links import Link, Matching
 from .nearest import NONE, nearest
 from .similarity import SIGNIFICANT, Array, Likeness, evidence, likenesses, resemblance, resolution
@@ -33,6 +42,7 @@ class SampleMatcher:
         self._budget = _BUDGET
         self._tied: set[str] = set()
         """Live tensors that another saved tensor of their kind fits as well as their source."""
+        take_fingerprints([*matching.live.values(), *matching.saved.values()])
         self.live = {name: recorded(weight) for name, weight in matching.live.items()}
         # A saved tensor with hashes alone has the sample of a live one with the same hash.
         equal = {(w.shape, *forms(w)[:1]): self.live[name] for name, w in matching.live.items()}

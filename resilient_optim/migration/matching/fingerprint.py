@@ -14,7 +14,6 @@ from torch import Tensor
 
 from ...schema.snapshot import TensorRef, Weight
 from ...tensors.refs import MemoryRef, is_whole, row_chunks
-from .similarity import Array
 
 SAMPLE = 1024
 """The values that are hashed."""
@@ -22,6 +21,7 @@ RECORDED = 128
 """Those of them that are kept as they are."""
 CONSTANT = "="
 """Starts the fingerprint of a tensor whose values are all equal, which identifies nothing."""
+_BATCH = 256
 
 
 @lru_cache(maxsize=256)
@@ -58,18 +58,22 @@ def real(values: Tensor) -> Tensor:
 
 def fingerprint(values: Tensor) -> str:
     """Hash a sample as it is, and rounded to bf16 and to fp16, so that a cast still matches."""
-    values = real(values)
-    if len(values) == 0:
-        return CONSTANT
-    array = values.numpy()
-    forms = (array, values.bfloat16().float().numpy(), values.half().float().numpy())
-    hashes = ":".join(xxhash.xxh3_64_hexdigest(form.tobytes()) for form in forms)
-    text = f"{hashes}:{base64.b64encode(_recorded_part(array).tobytes()).decode()}"
-    return CONSTANT + text if (array == array[0]).all() else text
+    return _fingerprints(values[None])[0]
 
 
-def _recorded_part(values: Array) -> Array:
-    return values[sample_indices(len(values), RECORDED).numpy()].astype("<f4", copy=False)
+def _fingerprints(samples: Tensor) -> list[str]:
+    """One for each row."""
+    if samples.numel() == 0:
+        return [CONSTANT] * len(samples)
+    values = real(samples).reshape(len(samples), -1).contiguous()
+    array, digest = values.numpy(), xxhash.xxh3_64_hexdigest
+    rounded = values.bfloat16().float().numpy(), values.half().float().numpy()
+    kept = array.take(sample_indices(array.shape[1], RECORDED).numpy(), 1).astype("<f4", copy=False)
+    marks = [CONSTANT * flat for flat in (array == array[:, :1]).all(1).tolist()]
+    return [
+        f"{mark}{digest(exact)}:{digest(bf16)}:{digest(fp16)}:{base64.b64encode(some).decode()}"
+        for mark, exact, bf16, fp16, some in zip(marks, array, *rounded, kept, strict=True)
+    ]
 
 
 def fingerprint_of(weight: Weight) -> str:
@@ -80,19 +84,22 @@ def fingerprint_of(weight: Weight) -> str:
 
 
 def take_fingerprints(weights: Iterable[Weight]) -> None:
-    """As `fingerprint_of` for many weights, waiting for a device once and not for each."""
-    batches: dict[Any, list[tuple[Weight, Tensor]]] = {}
+    """As `fingerprint_of` for those in memory, with one wait for a device for many of them."""
+    alike: dict[Any, list[tuple[Weight, Tensor]]] = {}
     for weight in weights:
         ref = weight.values
-        if isinstance(ref, MemoryRef) and is_whole(ref) and not weight.fingerprint:
+        if not weight.fingerprint and isinstance(ref, MemoryRef) and is_whole(ref):
             values = ref.tensor
-            if not values.is_cpu and values.is_contiguous():
-                some = values.view(-1)[_indices_on(values.device, values.numel())]
-                batches.setdefault((values.device, values.dtype), []).append((weight, some))
-    for batch in batches.values():
-        samples = torch.cat([some for _, some in batch]).cpu().split([len(s) for _, s in batch])
-        for (weight, _), values in zip(batch, samples, strict=True):
-            weight.fingerprint = fingerprint(values)
+            if values.is_contiguous():
+                kind = values.device, values.dtype, min(values.numel(), SAMPLE)
+                alike.setdefault(kind, []).append((weight, values))
+    for (device, *_), members in alike.items():
+        for start in range(0, len(members), _BATCH):
+            batch = members[start : start + _BATCH]
+            samples = [v.view(-1)[_indices_on(device, v.numel())] for _, v in batch]
+            texts = _fingerprints(torch.stack(samples).cpu())
+            for (weight, _), text in zip(batch, texts, strict=True):
+                weight.fingerprint = text
 
 
 @lru_cache(maxsize=256)

@@ -16,8 +16,10 @@ NEW = -1
 
 def leading(old: int, new: int) -> IndexMap:
     """The index map of an axis that grew or shrank at its end."""
+    if old == new:
+        return None
     indices = torch.arange(new, device="cpu")
-    return None if old == new else indices.masked_fill(indices >= old, NEW)
+    return indices.masked_fill(indices >= old, NEW)
 
 
 def simplified(indices: Tensor, old: int) -> IndexMap:

@@ -62,8 +62,9 @@ class JsonTensor(TensorRef):
 
 
 def flatten(snapshot: Snapshot) -> FlatSnapshot:
-    from ...migration.matching.fingerprint import fingerprint_of
+    from ...migration.matching.fingerprint import fingerprint_of, take_fingerprints
 
+    take_fingerprints(snapshot.weights.values())
     sections: dict[str, dict[str, TensorRef]] = {"model": {}, "optimizer": {}, "extras": {}}
     taken = {"__metadata__": 1}  # reserved by safetensors
     declarations = Declarations()

@@ -10,6 +10,7 @@ from typing import Any
 from ...schema.errors import CorruptCheckpointError
 from ...schema.records import count, expect
 from ..store import Store
+from ..store.base import scatter
 from .filenames import SHARED
 from .manifest import checksum
 from .shard_writer import SMALL
@@ -56,6 +57,8 @@ class ShardReader:
         return error
 
     def check(self) -> None:
+        if self._checked:
+            return
         with self._lock:
             if self._checked:
                 return
@@ -72,9 +75,9 @@ class ShardReader:
                 raise self.corrupt("has a damaged header, which fails its checksum")
             self._checked = True
 
-    def _read(self, offset: int, buffer: memoryview) -> None:
+    def _read(self, offset: int, *buffers: memoryview) -> None:
         try:
-            self.store.read_into(self.name, offset, buffer)
+            self.store.read_into(self.name, offset, *buffers)
         except (FileNotFoundError, EOFError):
             raise self.corrupt("was removed or cut short while it was being read") from None
 
@@ -84,9 +87,9 @@ class ShardReader:
         self._read(start, window)
         return window
 
-    def read_into(self, offset: int, buffer: memoryview) -> None:
-        if len(buffer) > SMALL or not self._directory.remote:
-            self._read(offset, buffer)
+    def read_into(self, offset: int, *buffers: memoryview) -> None:
+        if not self._directory.remote or sum(map(len, buffers)) > SMALL:
+            self._read(offset, *buffers)
         else:  # small tensors lie together, and a request for each would take long
             number, start = divmod(offset, _WINDOW)
-            buffer[:] = self._window(number)[start : start + len(buffer)]
+            scatter(self._window(number)[start:], buffers)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import xxhash
@@ -14,6 +15,7 @@ from .finite import FiniteCheck, passes
 from .manifest import checksum
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 CHECKSUM_BLOCK = 4 << 20
@@ -38,7 +40,16 @@ def bytes_of(tensor: Tensor) -> memoryview:
         return memoryview(b"")
     if tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or not tensor.is_cpu:
         tensor = tensor.detach().resolve_conj().resolve_neg().cpu()
-    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().data
+    if tensor.dtype not in _numpy_dtypes():
+        tensor = tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    return tensor.contiguous().numpy().data.cast("B")
+
+
+@cache
+def _numpy_dtypes() -> frozenset[torch.dtype]:
+    import torch
+
+    return frozenset({torch.float32, torch.float16, torch.int64, torch.uint8})
 
 
 def _blocks(ref: TensorRef) -> Iterator[memoryview]:
@@ -54,18 +65,18 @@ class Digest:
     """Iterating yields a tensor's bytes, and sets `checksums` and `healthy` on the way."""
 
     def __init__(self, ref: TensorRef, check: FiniteCheck | None) -> None:
-        self._ref, self._check = ref, check
+        self.ref, self.check = ref, check
         self.checksums, self.healthy = "", True
 
     def __iter__(self) -> Iterator[memoryview]:
         done, hasher, room = [], xxhash.xxh3_64(), CHECKSUM_BLOCK
-        for data in _blocks(self._ref):
+        for data in _blocks(self.ref):
             while data:
                 head = data[: min(room, _CACHED_BYTES)]
                 data, room = data[len(head) :], room - len(head)
                 hasher.update(head)
-                if self._check and self.healthy:
-                    self.healthy = passes(head, self._ref.dtype, self._check)
+                if self.check and self.healthy:
+                    self.healthy = passes(head, self.ref.dtype, self.check)
                 if not room:
                     done.append(hasher.hexdigest())
                     hasher, room = xxhash.xxh3_64(), CHECKSUM_BLOCK
@@ -73,6 +84,38 @@ class Digest:
         if room < CHECKSUM_BLOCK:  # a last, shorter block
             done.append(hasher.hexdigest())
         self.checksums = "".join(done)
+
+
+def _batches(digests: Iterable[Digest]) -> Iterator[list[Digest]]:
+    """Runs of tensors of one dtype and check that fit the cache together, or else single ones."""
+    batch: list[Digest] = []
+    kind, room = None, 0
+    for digest in digests:
+        own, size = (digest.ref.dtype, digest.check), digest.ref.nbytes
+        if own != kind or size > room:
+            if batch:
+                yield batch
+            batch, kind, room = [], own, _CACHED_BYTES
+        batch.append(digest)
+        room -= size
+    if batch:
+        yield batch
+
+
+def _joined(batch: list[Digest]) -> memoryview:
+    """As iterating over each, but they share one check and one write."""
+    refs = [digest.ref for digest in batch]
+    pieces = [
+        b"".join(r.blocks()) if isinstance(r, RawTensor) else bytes_of(r.read()) for r in refs
+    ]
+    data, dtype, check = memoryview(b"".join(pieces)), refs[0].dtype, batch[0].check
+    suspect = check if check and not passes(data, dtype, check) else None
+    start = 0
+    for digest, piece in zip(batch, pieces, strict=True):
+        own, start = data[start : start + len(piece)], start + len(piece)
+        digest.checksums = checksum(own) if own else ""
+        digest.healthy = not suspect or passes(own, dtype, suspect)
+    return data
 
 
 class ShardWriter:
@@ -105,9 +148,9 @@ class ShardWriter:
 
     def chunks(self, checks: Mapping[str, FiniteCheck]) -> Iterator[bytes | memoryview]:
         yield self.header
-        for key, ref in self.tensors.items():
-            self.digests[key] = Digest(ref, checks.get(key))
-            yield from self.digests[key]
+        self.digests = {key: Digest(ref, checks.get(key)) for key, ref in self.tensors.items()}
+        for batch in _batches(self.digests.values()):
+            yield from batch[0] if len(batch) == 1 else [_joined(batch)]
 
     def record(self) -> dict[str, Any]:
         return {
@@ -123,4 +166,5 @@ def _place(ref: TensorRef) -> tuple[int, bool, bool]:
 
     Small tensors lie together, so that one request fetches many of them.
     """
-    return -min(8, ref.nbytes & -ref.nbytes or 8), ref.byproduct, ref.nbytes > SMALL
+    size = ref.nbytes
+    return -min(8, size & -size or 8), ref.byproduct, size > SMALL

@@ -67,8 +67,8 @@ class Store(ABC):
         """The whole file, or its first `limit` bytes if it is longer."""
 
     @abstractmethod
-    def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
-        """Fill `buffer` from `offset` on. Raises `EOFError` if the file ends first."""
+    def read_into(self, name: str, offset: int, *buffers: memoryview) -> None:
+        """Fill each buffer in turn, from `offset` on. Raises `EOFError` if the file ends first."""
 
     @abstractmethod
     def write(self, name: str, chunks: Iterable[bytes | memoryview], size: int) -> None:
@@ -141,6 +141,12 @@ def temporary_name(name: str) -> str:
 def byte_view(data: bytes | bytearray | memoryview) -> memoryview:
     view = memoryview(data)
     return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def scatter(data: memoryview, buffers: Iterable[memoryview]) -> None:
+    """Fill each buffer in turn from the start of `data`."""
+    for view in map(byte_view, buffers):
+        view[:], data = data[: len(view)], data[len(view) :]
 
 
 def slices(chunks: Iterable[bytes | memoryview], size: int, most: int) -> Iterator[memoryview]:

@@ -6,6 +6,7 @@ import errno
 import os
 import stat
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -61,14 +62,18 @@ class LocalStore(Store):
         with self._reading(name) as descriptor, open(descriptor, "rb", closefd=False) as file:
             return file.read(min(limit, os.fstat(descriptor).st_size))
 
-    def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
-        view = byte_view(buffer)
-        end = offset + len(view)
+    def read_into(self, name: str, offset: int, *buffers: memoryview) -> None:
+        views = deque(filter(None, map(byte_view, buffers)))
+        end = offset + sum(map(len, views))
         with self._reading(name) as descriptor:
             fits = end <= os.fstat(descriptor).st_size
-            while fits and view and (count := syscalls.read_at(descriptor, end - len(view), view)):
-                view = view[count:]
-        if view:
+            while fits and views and (count := syscalls.read_at(descriptor, offset, views)):
+                offset += count
+                while views and count >= len(views[0]):
+                    count -= len(views.popleft())
+                if count:
+                    views[0] = views[0][count:]
+        if views:
             raise EOFError(f"{printable(self._path(name))} ends before byte {end:,}.")
 
     def write(self, name: str, chunks: Iterable[bytes | memoryview], size: int) -> None:

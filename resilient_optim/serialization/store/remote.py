@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
-from .base import Store, byte_view, checked_name
+from .base import Store, byte_view, checked_name, scatter
 from .connection import Connection, Result
 
 Self = TypeVar("Self", bound="RemoteStore")
@@ -50,13 +50,16 @@ class RemoteStore(Store):
             return b""
         return self._call("read", name, lambda: self._start(name, limit), FileNotFoundError)
 
-    def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
-        view = byte_view(buffer)
+    def read_into(self, name: str, offset: int, *buffers: memoryview) -> None:
+        size = sum(buffer.nbytes for buffer in buffers)
+        view = byte_view(buffers[0] if len(buffers) == 1 else bytearray(size))
         if not view:
             self.size(name)
         for start in range(0, len(view), RANGE_BYTES):
             fill = partial(self._fill, name, offset + start, view[start : start + RANGE_BYTES])
             self._call("read", name, fill, FileNotFoundError, EOFError)
+        if len(buffers) > 1:
+            scatter(view, buffers)
 
     def remove_if_empty(self) -> None:
         pass

@@ -6,15 +6,17 @@ import errno
 import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import islice
 from typing import Any
 
 UNSUPPORTED = frozenset({errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP})
 IN_USE_SECONDS = 10.0
 # ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION and ERROR_LOCK_VIOLATION
 _WINDOWS_IN_USE = frozenset({5, 32, 33})
+_IOV_MAX = 1024
 _AT_FDCWD = -100
 _RENAME_NOREPLACE = 1
 _SYNC_FILE_RANGE_WRITE = 2
@@ -101,12 +103,13 @@ def rename_exclusively(source: str, target: str) -> None:
         raise OSError(code, os.strerror(code), target)
 
 
-def read_at(descriptor: int, offset: int, view: memoryview) -> int:
+def read_at(descriptor: int, offset: int, views: Sequence[memoryview]) -> int:
+    """Fill the views in turn, perhaps not to the end. Returns the number of bytes."""
     if hasattr(os, "preadv"):
-        return os.preadv(descriptor, [view], offset)
+        return os.preadv(descriptor, list(islice(views, _IOV_MAX)), offset)
     with open(descriptor, "rb", buffering=0, closefd=False) as file:
         file.seek(offset)
-        return file.readinto(view)
+        return file.readinto(views[0])
 
 
 @cache

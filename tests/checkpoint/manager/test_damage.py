@@ -104,7 +104,7 @@ def counting():
 
 
 def bytes_read(counted):
-    return sum(len(call.args[3]) for call in counted.call_args_list)
+    return sum(len(buffer) for call in counted.call_args_list for buffer in call.args[3:])
 
 
 def test_a_sound_run_is_read_no_more_than_its_step(subject, disk, root):

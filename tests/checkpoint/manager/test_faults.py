@@ -74,7 +74,7 @@ def test_a_restart_mid_upload_and_ranged_reads(s3_server):
         checkpoint = open_checkpoint(place.url + "/step-1", place.options)
         assert calls == [("get_object", "run/step-1/manifest.json")]
     assert KEY not in str(checkpoint.document) and SECRET not in str(checkpoint.document)
-    checkpoint.advance = lambda _: together.wait(60)  # which two blocks pass only side by side
+    checkpoint.shards.advance = lambda _: together.wait(60)  # two blocks pass only side by side
     rows = checkpoint.tensors["1.weight"].read(range(5, 1000))
     assert torch.equal(rows, subject.model[1].weight[5:1000])
     assert ro.verify(place.url, storage_options=place.options)["ok"]

@@ -155,7 +155,7 @@ def count_bytes(folder):
     counts, moved = {}, []
     write, read = LocalStore.write, LocalStore.read_into
     LocalStore.write = lambda s, n, chunks, size: (moved.append(size), write(s, n, chunks, size))
-    LocalStore.read_into = lambda s, n, at, into: (moved.append(len(into)), read(s, n, at, into))
+    LocalStore.read_into = lambda s, n, at, *to: (moved.extend(map(len, to)), read(s, n, at, *to))
     for how in ("ddp", "fsdp"):
         model, optimizer = job(how, vocabulary=60_000)  # one tensor is nearly everything
         train(model, optimizer, 1)

@@ -1,5 +1,6 @@
 """The files on disk are what docs/format.md says, and damage to them is never loaded."""
 
+import gc
 import json
 
 import pytest
@@ -67,6 +68,22 @@ def test_ranges_of_a_large_tensor_are_read_and_verified_alone(tmp_path):
     assert_same(stored.read(range(1000, 1100)), model.weight.detach()[1000:1100])
     with pytest.raises(ro.CorruptCheckpointError, match="'weight' fails its checksum"):
         stored.read(range(2500, 2501))
+
+
+def test_small_tensors_that_share_a_write_and_a_read_are_checked_each_by_itself(tmp_path):
+    model, thresholds = (
+        nn.ParameterList(torch.randn(16, 768) for _ in range(50)),
+        gc.get_threshold(),
+    )
+    model[7].data[3, 3], model[49].data[-1, -1] = torch.nan, -torch.inf
+    optimizer = ro.AdamW(model)
+    ro.save(tmp_path, optimizer, model)
+    assert json.loads((tmp_path / "manifest.json").read_text())["nonfinite"] == ["7", "49"]
+    file, values = shard(tmp_path, "model"), model[30].detach().numpy().tobytes()
+    file.write_bytes(file.read_bytes().replace(values, b"oops" + values[4:]))
+    with pytest.raises(ro.CorruptCheckpointError, match="'30' fails its checksum"):
+        ro.load(tmp_path, optimizer, model)
+    assert gc.get_threshold() == thresholds
 
 
 def flip(position):

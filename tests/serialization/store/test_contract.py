@@ -30,6 +30,15 @@ def test_reads_and_their_edges(store):
     assert (store.size("empty"), store.read("empty", 10)) == (0, b"")
 
 
+def test_one_read_fills_many_buffers_in_turn(store):
+    data, buffers = noise(9000), [bytearray(i % 5) for i in range(3000)]  # more than one preadv
+    put(store, "a", data)
+    store.read_into("a", 7, *map(memoryview, buffers))
+    assert b"".join(buffers) == data[7:6007]
+    with pytest.raises(EOFError):
+        store.read_into("a", 3001, *map(memoryview, buffers))
+
+
 def test_missing_things_and_listings(store):
     assert store.entries() == []
     store.remove("nothing")

@@ -200,7 +200,9 @@ def test_a_file_that_stays_open_is_named_and_kept(tmp_path, monkeypatch):
 def test_short_writes_and_reads_are_continued(tmp_path, monkeypatch):
     write, read_at, data = os.write, syscalls.read_at, noise(MIB)
     monkeypatch.setattr(os, "write", lambda fd, view: write(fd, view[:9999]))
-    monkeypatch.setattr(syscalls, "read_at", lambda fd, at, view: read_at(fd, at, view[:7777]))
+    monkeypatch.setattr(
+        syscalls, "read_at", lambda fd, at, views: read_at(fd, at, [views[0][:7777]])
+    )
     monkeypatch.delattr(os, "preadv")
     put(open_store(tmp_path), "a", data)
     assert fetch(open_store(tmp_path), "a", 1, MIB - 1) == data[1:]
