@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
+
+import numpy as np
 
 from ..containers.coding import decoded
 from ..schema.plain import simplify
 from ..schema.slots import Role
-from ..schema.snapshot import Snapshot
-from ..tensors.refs import row_chunks
-from .matching.fingerprint import forms, is_distinctive
+from ..schema.snapshot import Snapshot, Weight
+from ..tensors.refs import is_whole, row_chunks
+from .matching.fingerprint import forms, is_distinctive, real, recorded
 from .matching.links import Matching
 from .matching.routes import Route
-from .matching.similarity import Likeness
+from .matching.similarity import Array, Likeness
 from .names import module_of, role_of, without_wrappers
 
 
@@ -40,6 +42,12 @@ def find_changes(saved: Snapshot, matching: Matching, routes: Mapping[str, Route
     judge = _Judge(saved, matching, routes, seen)
     suspects = [name for name in differing if routes[name].link.basis != "rule"]
     deliberate, doubtful = judge.verdict(suspects)
+    if flagged := set(map(_module, deliberate + doubtful)):
+        unset = {_module(n) for n in differing if _module(n) in flagged and judge.is_unset(n)}
+        deliberate, doubtful = (
+            [name for name in names if _module(name) not in unset]
+            for names in (deliberate, doubtful)
+        )
     # A module is changed as a whole, and so is a base weight with the adapter merged into it.
     modules = [{_module(name) for name in names} for names in (deliberate, doubtful)]
     changes = Changes([], [], [])
@@ -50,6 +58,15 @@ def find_changes(saved: Snapshot, matching: Matching, routes: Mapping[str, Route
         else:
             (changes.doubtful if _module(name) in modules[1] else changes.others).append(name)
     return changes
+
+
+def _has_stray_bits(weight: Weight) -> bool:
+    """Pointers and counts, read as floats, are subnormal or NaN."""
+    chunks: Iterable[Array] = [np.frombuffer(recorded(weight), "<f4")]
+    if (ref := weight.values) and is_whole(ref):
+        chunks = (real(ref.read(rows)).numpy(force=True) for rows in row_chunks(ref.shape))
+    smallest = np.finfo(np.float32).smallest_normal
+    return any(((values != 0) & ~(np.abs(values) >= smallest)).any() for values in chunks)
 
 
 def _module(name: str) -> str:
@@ -123,6 +140,11 @@ class _Judge:
             n for n in suspects if seen[n].zeroed and seen[n].is_found and not matching.is_new
         ]
         return deliberate, doubtful + zeroed
+
+    def is_unset(self, name: str) -> bool:
+        """Whether it holds what nobody writes, as uninitialised memory from `to_empty` does."""
+        live, saved = self.matching.live[name], self.matching.saved[self.sources[name]]
+        return _has_stray_bits(live) and not _has_stray_bits(saved)
 
     def _merged(self, suspects: list[str]) -> list[str]:
         """Frozen weights that differ under adapters, while most others are the same."""

@@ -55,9 +55,22 @@ def test_lazy_and_meta_modules_are_told_how_to_get_memory(kind, tmp_path):
         with pytest.raises(ro.ResilientOptimError, match="weight.* on the meta device"):
             migrated(tmp_path, meta, kind, weights=weights)
     lazy(torch.ones(4))
-    meta.to_empty(device="cpu")
-    for param in meta.parameters():  # or they hold what the allocator had, such as saved weights
-        nn.init.constant_(param, torch.nan)
-    for model in (lazy, meta):
-        migrated(tmp_path, model, kind)
-        assert_same(model.state_dict(), old.state_dict())
+    migrated(tmp_path, lazy, kind)
+    assert_same(lazy.state_dict(), old.state_dict())
+
+
+@pytest.mark.parametrize("weights", [True, "keep_changed"])
+@pytest.mark.parametrize("width", [4, 64])
+@pytest.mark.parametrize("was", ["zeros", "the saved weights"])
+def test_uninitialised_memory_is_no_change_on_purpose(was, width, weights, tmp_path):
+    old, _, _ = trained(tmp_path, model=nn.Linear(width, width))
+    model = nn.Linear(width, width, device="meta").to_empty(device="cpu")
+    # What an allocator hands out, made repeatable: earlier contents, and its own bookkeeping.
+    model.load_state_dict({k: v * (was != "zeros") for k, v in old.state_dict().items()})
+    bits = model.weight.data.view(-1).view(torch.int32)
+    if was == "zeros":
+        bits[old.weight.abs().argmin()] = 4
+    else:
+        bits[:4].view(torch.int64).fill_(0x7F5A_30F0_1230)
+    migrated(tmp_path, model, weights=weights)
+    assert_same(model.state_dict(), old.state_dict())
