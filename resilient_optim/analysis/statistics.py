@@ -24,7 +24,7 @@ from .diagnosis import diagnose
 from .summary import selects
 from .updates import ImpliedUpdate, expected_gradient, options_by_name
 
-_BOOKKEEPING = (Role.COUNTER, Role.KEY, Role.BIRTH)
+_BOOKKEEPING = (Role.COUNTER, Role.KEY, Role.BIRTH, Role.REMAINDER)
 _NEAR_BOUND = 1.05
 """A rate within this factor of a bound is at it: 8-bit codes do not hit a bound exactly."""
 

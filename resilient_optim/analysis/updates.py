@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..containers.coding import decoded
+from ..migration.masters.values import without_remainder
 from ..migration.moments import bias_factor, floats, moment, scaled, with_clamped_momentum
 from ..migration.remap import step_of, without_births
 from ..schema.facts import Facts
@@ -165,7 +166,7 @@ def _windows(shape: tuple[int, ...], start: int, total: int) -> Iterator[Window]
 def _add_slots(
     slots: dict[str, Distance], old: ParamState, new: ParamState, windows: list[Window]
 ) -> None:
-    for name, held in old.slots.items():
+    for name, held in without_remainder(old).slots.items():
         other = new.slots.get(name)
         if other is None or not held.slot.axes or not held.slot.is_elementwise(old.shape or ()):
             continue

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..containers.coding import check_layout, decoded
 from ..live.model import Model
 from ..live.training_state import Optimizers, TrainingState
+from ..migration.masters.values import Remainder, remainder_in, without_remainder
 from ..schema.errors import NamingError
 from ..schema.plain import Tagged
 from ..schema.slots import PLAIN, Role, Slot, Storage
@@ -23,6 +24,7 @@ from ..serialization.store import Location, StorageOptions
 from ..tensors.refs import MemoryRef
 from .ranks.exchange import gathered
 
+_MASTER = "master"
 _KEPT_BYTES = 1 << 30
 """How much of a run's state stays in memory once it is verified. The rest is fetched again."""
 
@@ -30,14 +32,19 @@ _KEPT_BYTES = 1 << 30
 class Slots(Mapping[str, Tensor]):
     """One parameter's state. Each look-up decodes a copy."""
 
-    def __init__(self, name: str, slots: Mapping[str, SlotState]) -> None:
-        self._name = name
+    def __init__(
+        self, name: str, slots: Mapping[str, SlotState], remainder: Remainder | None = None
+    ) -> None:
+        """A `remainder` completes the weight that is in the slot `master`."""
+        self._name, self._remainder = name, remainder
         self._slots = {key: held for key, held in slots.items() if _is_numeric(held)}
 
     def __getitem__(self, key: str) -> Tensor:
         held = self._slots[key]
         check_layout(held, f"{self._name}/{key}")
-        ref = decoded(replace(held, parts={k: gathered(ref) for k, ref in held.parts.items()}))
+        ref = decoded(_whole(held))
+        if key == _MASTER and self._remainder:
+            ref = self._remainder._replace(held=_whole(self._remainder.held)).joined(ref)
         values = ref.read()
         return values.to(values.dtype if values.is_complex() else torch.float32, copy=ref.borrowed)
 
@@ -54,6 +61,10 @@ class Slots(Mapping[str, Tensor]):
         return f"Slots({', '.join(self._slots)})"
 
 
+def _whole(held: SlotState) -> SlotState:
+    return replace(held, parts={part: gathered(ref) for part, ref in held.parts.items()})
+
+
 def _is_numeric(held: SlotState) -> bool:
     if held.slot.storage != PLAIN:
         return held.slot.role is not Role.KEY
@@ -67,18 +78,22 @@ def _by_name(snapshot: Snapshot, advice: str) -> dict[str, Mapping[str, Tensor]]
         if not optimizer.named:
             raise NamingError(snapshot.metadata.get("unnamed") or advice)
         for name, state in optimizer.params.items():
-            if slots := state.slots | _master(snapshot, name):
-                result[f"{name} ({key})" if name in result else name] = Slots(name, slots)
+            weight, remainder = snapshot.weights.get(name), remainder_in(state)
+            slots, values = state.slots, weight and weight.values
+            # DeepSpeed's masters are the snapshot's weights.
+            if (
+                values
+                and values.shape == state.shape
+                and (remainder or snapshot.metadata.get("masters"))
+            ):
+                slot = Slot(Role.WEIGHTS, storage=Storage("dense", values.dtype))
+                master = SlotState(slot.resolve(values.shape), {"": values})
+                slots = without_remainder(state).slots | {_MASTER: master}
+            if slots:
+                result[f"{name} ({key})" if name in result else name] = Slots(
+                    name, slots, remainder
+                )
     return result
-
-
-def _master(snapshot: Snapshot, name: str) -> dict[str, SlotState]:
-    """DeepSpeed's master weights, which a snapshot holds as its weights."""
-    if not snapshot.metadata.get("masters"):
-        return {}
-    weight = snapshot.weights[name]
-    slot = Slot(Role.WEIGHTS, storage=Storage("dense", weight.dtype)).resolve(weight.shape)
-    return {"master": SlotState(slot, weight.parts)}
 
 
 def _verify_state(snapshot: Snapshot) -> None:
@@ -98,6 +113,7 @@ def named_state(
 ) -> Mapping[str, Mapping[str, Tensor]]:
     """`{parameter name: {slot: fp32 tensor}}`, decoded on look-up. `step` is among the slots.
 
+    With `master_bits`, so is `master`, the whole master weight.
     A parameter that has no state yet is left out. A slot shows its values at the time of the
     look-up, so copy what should outlast the next step: `dict(state[name])`. Looking up
     state that is spread over ranks gathers it, so every rank must do so, in the same order.

@@ -66,6 +66,28 @@ def split(
     return torch.where(values.isfinite(), weight, values.to(dtype)), remainder.to(narrow)
 
 
+def resized(remainder: Tensor, narrow: torch.dtype) -> Tensor:
+    """A remainder of another width, to nearest, beside the same weight."""
+    rest, shift = remainder.int() << _shift(remainder.dtype), _shift(narrow)
+    return ((rest + (1 << shift >> 1)) >> shift).clamp_(max=torch.iinfo(narrow).max).to(narrow)
+
+
+def remainder_to(values: Tensor, weight: Tensor, narrow: torch.dtype) -> Tensor:
+    """What takes a given weight nearest to `values`. Zero where it is no rounding of them."""
+    values = values.float()
+    rest = _wide(values, weight.dtype) - (_code(weight) << 16)
+    rounds = (rest.abs() <= _HALF) & (values.signbit() == weight.signbit()) & values.isfinite()
+    return resized((rest * rounds).clamp_(max=_HALF - 1).short(), narrow)
+
+
+def completed(weight: Tensor, remainder: Tensor, dtype: torch.dtype) -> Tensor:
+    """As `join`, for a weight that may have been cast from `dtype`. Other values stay."""
+    if weight.dtype == dtype:
+        return join(weight, remainder)
+    before = weight.to(dtype)
+    return torch.where(before == weight, join(before, remainder), weight)
+
+
 class Master:
     """A weight with its remainder, as an `Encoded`."""
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from ..migration.masters.values import apart, remainder_in, without_remainder
 from ..migration.matching.links import Link
 from ..migration.matching.routes import Route, SourceMap
 from ..migration.names import strip_wrappers
@@ -25,7 +26,7 @@ from ..schema.errors import (
     PartialLoadError,
     ResilientOptimWarning,
 )
-from ..schema.slots import PLAIN, ResolvedSlot, Shape, part_key
+from ..schema.slots import KEY, PLAIN, ResolvedSlot, Shape, part_key
 from ..schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, TensorRef
 from ..tensors.portable import from_portable, in_memory, to_portable, with_refs
 from ..tensors.refs import MemoryRef, dtype_name
@@ -169,9 +170,9 @@ class LiveOptimizer:
         held, result.shared = self.adapter.read({p: name for name, (p, _) in self.members.items()})
         for name, (param, _) in self.members.items():
             shape, slots = held[param]
-            owner = self.adapter.owner_of(param)
-            if owner is not None and not self.adapter.is_partial:
-                slots = {key: with_owner(slot, owner) for key, slot in slots.items()}
+            for key, own in () if self.adapter.is_partial else slots.items():
+                if (owner := self.adapter.keeper_of(param, own.slot)) is not None:
+                    slots[key] = with_owner(own, owner)
             result.params[name] = replace(result.params[name], shape=shape, slots=slots)
         names = {id(param): name for name, (param, _) in self.members.items()}
         names |= {key: known[0] for key, known in self.model.names.items()} if self.model else {}
@@ -249,13 +250,12 @@ class LiveOptimizer:
 
     def _put(self, name: str, slots: dict[str, SlotState]) -> None:
         param, group = self.members[name]
-        owner = self.adapter.owner_of(param)
-        elsewhere = owner is not None and owner != torch.distributed.get_rank()
         flat = {}
         for key, held in slots.items():
+            owner = self.adapter.keeper_of(param, held.slot)
             if held.slot.storage == PLAIN:
                 flat[key] = from_portable(held.value, param.device)
-            elif held.slot.shape and elsewhere:
+            elif owner is not None and owner != torch.distributed.get_rank():
                 continue
             for part, ref in held.parts.items():
                 flat[part_key(key, part)] = self._tensor(held.slot, ref, param)
@@ -290,7 +290,11 @@ class LiveOptimizer:
             declared = self.declare(
                 name, self.adapter.options(group), parked.state, tuple(param.shape)
             )
-            remapped = remap(route, [parked.state], declared, tuple(param.shape), None)
+            # Ours fit a remainder to their options themselves.
+            remainder = remainder_in(parked.state) if KEY in declared else None
+            state = without_remainder(parked.state) if remainder else parked.state
+            remapped = remap(route, [state], apart(declared)[0], tuple(param.shape), None)
+            remapped.slots |= {remainder.name: remainder.held} if remainder else {}
             if remapped.lost:
                 warnings.warn(
                     f"{name} trains again, under options that do not fit all of its parked state: "

@@ -27,7 +27,7 @@ def follows_rows(adapter: Adapter, param: Tensor, slot: ResolvedSlot) -> bool:
 
 def slot_region(adapter: Adapter, param: Tensor, slot: ResolvedSlot, shape: Shape) -> Region | None:
     """Where a slot's part of the given shape belongs; None if on every rank."""
-    if slot.shape and shape and (owner := adapter.owner_of(param)) is not None:
+    if shape and (owner := adapter.keeper_of(param, slot)) is not None:
         return owned_by(owner, shape)
     return region_like(param, shape) if follows_rows(adapter, param, slot) else None
 

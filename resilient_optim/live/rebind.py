@@ -23,6 +23,7 @@ from ..migration.rules import Rules
 from ..schema.errors import InvalidArgumentError, MismatchError
 from ..schema.snapshot import Snapshot, Weight
 from ..tensors.devices import host_by_default
+from .adapters.own import is_own
 from .interrupts import uninterrupted
 from .model import LiveModel
 from .parking import parking_of
@@ -75,6 +76,9 @@ def follow_edit(optimizer: Optimizers, model: nn.Module, migrate: bool | Rules) 
         Restoration(
             training, saved, plan, "current", skip=set(), modules=False, tensors="in place"
         ).apply()
+        for live in training.optimizers.values():
+            if is_own(type(live.optimizer)):
+                live.optimizer.take_leftovers()
         for param in model.parameters():
             if param.grad is not None and param.grad.shape != param.shape:
                 param.grad = None

@@ -22,6 +22,7 @@ LIVE_OPTIONS = frozenset(
         "backend",
         "state_format",
         "min_8bit_size",
+        "master_bits",
         "migrate",
         "step_in_backward",
         "fused",

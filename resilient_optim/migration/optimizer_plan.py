@@ -10,7 +10,7 @@ from ..containers.coding import check_layout
 from ..schema.errors import MismatchError
 from ..schema.facts import UNDECLARED, Facts
 from ..schema.plain import simplify
-from ..schema.slots import ResolvedSlot, Shape
+from ..schema.slots import KEY, KEY_SLOT, MASTER_BITS, ResolvedSlot, Shape, remainder_slots
 from ..schema.snapshot import Group, OptimizerState, ParamState, Snapshot, TensorRef, Weight
 from ..tensors.refs import padded, region_in
 from .adapting.edits import AdapterEdits
@@ -27,6 +27,8 @@ from .groups import (
     start_new_groups,
 )
 from .losses import listed
+from .masters.planning import MasterPlanner, Member
+from .masters.values import apart, remainder_in, without_remainder
 from .matching.assumptions import mark_assumptions
 from .matching.links import Matching
 from .matching.router import Router
@@ -102,6 +104,7 @@ class Planning:
         self.report.warnings += saved.warnings
         self._assumptions = mark_assumptions(matching, self.routes)
         self.builder = ReportBuilder(matching, self.routes)
+        self.masters = MasterPlanner(saved, self.builder, self.report)
         self.conflicts: list[str] = []
         """Differences that are errors even with `migrate=True`."""
 
@@ -282,9 +285,32 @@ class OptimizerPlanner:
             self.builder.losses.add(self._sources(name), "reset")
         else:
             entry, live = self._remap(name, route, live, options)
-        entries = self.report.entries
-        entries[f"{name} ({self.key})" if name in entries else name] = entry
+        label = f"{name} ({self.key})" if name in self.report.entries else name
+        self.report.entries[label] = entry
+        if route and live.shape is not None and (trained or not live.frozen):
+            live = replace(live, slots=dict(live.slots))
+            if declared := self._with_master(live, name, options, trained):
+                self.planner.masters.members[name] = Member(label, live, declared)
         return live
+
+    def _with_master(
+        self,
+        live: ParamState,
+        name: str,
+        options: dict[str, object] | None,
+        trained: list[ParamState],
+    ) -> dict[str, ResolvedSlot]:
+        """What `MasterPlanner` needs of the declaration, if there is or was a master weight."""
+        held, shape = next(filter(None, map(remainder_in, trained)), None), live.shape or ()
+        bits = options.get(MASTER_BITS) if options is not None else held and held.bits
+        if not (held or bits):
+            return {}
+        if self.declare and options is not None:
+            return self.declare(name, options, live, shape)
+        if not (live.slots and KEY in trained[0].slots and isinstance(bits, int)):
+            return {}
+        slots = {KEY: KEY_SLOT, **remainder_slots(self.planner.matching.live[name].dtype, bits)}
+        return {key: slot.resolve(shape) for key, slot in slots.items()}
 
     def _remap(
         self, name: str, route: Route, live: ParamState, options: dict[str, object] | None
@@ -298,6 +324,7 @@ class OptimizerPlanner:
             state, weight = self.saved.params[source], self.planner.matching.saved[source]
             for slot_name, held in state.slots.items():
                 check_layout(held, f"{source}/{slot_name} in {self.planner.saved.source}")
+            state = without_remainder(state)
             state = replace(state, shape=weight.shape if state.shape is None else state.shape)
             if (expanded := with_clamped_momentum(state)) is not state:
                 state, lossy = expanded, True
@@ -312,12 +339,12 @@ class OptimizerPlanner:
                     self.builder.losses.add([source], "reset")
                     return Entry("dropped", source, "frozen, so it cannot be converted"), live
                 wanted = self.declare(name, options, replace(state, slots={}), state.shape or ())
-                state = _recodable(state, {}, in_place)
+                state, wanted = _recodable(state, {}, in_place), apart(wanted)[0]
                 state, remarks = convert_param(state, self.saved, self.live, wanted, weight.values)
                 entry = amended(entry, *remarks)
             states.append(state)
         if self.declare and options is not None:
-            declared = self.declare(name, options, states[0], live.shape)
+            declared = apart(self.declare(name, options, states[0], live.shape))[0]
         else:
             declared = redeclare(states[0], live.shape)
         states[0] = _recodable(states[0], declared, in_place)

@@ -164,6 +164,8 @@ class Planner(Planning):
                 self.saved, live_side, self.builder, self.report, kept, self.edits
             )
         self._refuse(self.builder.differences if strict else [])
+        replaced = self.changes.deliberate if self.matching.is_live else ()
+        self.masters.run(loaded, {*kept, *replaced, *self.edits.values, *self.edits.merged})
         self.edits.finish(loaded, self.report)
         report_overwritten(self.changes, loaded, self.report)
         self.report.warnings += self._assumptions + self._untrained()

@@ -16,7 +16,7 @@ from .gather import gather, times
 from .losses import listed
 from .matching.comparison import has_moved_slices, is_comparable
 from .matching.fingerprint import has_values_of
-from .matching.routes import Route, transposed
+from .matching.routes import Route
 from .matching.similarity import resolution
 from .report import Report
 from .report_builder import ReportBuilder, amended
@@ -158,8 +158,5 @@ def _parts(name: str, route: Route, sources: list[Weight], live: Weight) -> dict
         refs = [times(ref, route.factor, live.dtype) for ref in refs]
     if route.is_identity:
         return {"": cast(refs[0], live.dtype)}
-    pieces = [
-        (transposed(ref) if source_map.transposed else ref, source_map.maps)
-        for ref, source_map in zip(refs, route.source_maps, strict=True)
-    ]
-    return {"": gather(live.shape, live.dtype, pieces, 0.0 if route.zeroed else live.parts[""])}
+    fill = 0.0 if route.zeroed else live.parts[""]
+    return {"": gather(live.shape, live.dtype, route.pieces(refs), fill)}

@@ -23,6 +23,8 @@ FORMATS = ["fp32", "bf16", "8bit"]
 OPTIONS = {
     ("bf16", torch.float32): {"max_grad_norm": 0.1},
     ("fp32", torch.bfloat16): {"step_in_backward": True},
+    ("bf16", torch.bfloat16): {"master_bits": 24, "max_grad_norm": 0.1, "step_in_backward": True},
+    ("8bit", torch.float16): {"master_bits": 32},
     ("8bit", torch.float32): {"max_grad_norm": 0.1, "step_in_backward": True},
 }
 """What some cells of the grid of formats and dtypes have turned on."""
@@ -221,6 +223,7 @@ def test_a_non_finite_gradient_shows_and_stalls_nothing(name, poison):
     [
         *((name, "lr", -1.0) for name in ZOO),
         *((name, "state_format", "4bit") for name in ZOO),
+        ("Lion", "master_bits", 16),
         ("AdamMini", "n_kv_heads", 3),
         ("AdamMini", "n_heads", 0),
         ("AdamMini", "overrides", {"mlp": "rows"}),

@@ -77,6 +77,27 @@ def test_weights_that_are_stored_once(tmp_path, adapted):
         assert_same(loaded.eval()(TOKENS).logits, whole.model.eval()(TOKENS).logits)
 
 
+def test_master_weights_from_fp32_through_a_resume_to_an_export(tmp_path):
+    def run(folder, start, steps):
+        args = arguments(tmp_path / folder, max_steps=steps, optim_args="master_bits=32")
+        return trained(llama(1).bfloat16(), args, "Adam8bit", resume=tmp_path / start)
+
+    trained(llama(), arguments(tmp_path / "fp32", max_steps=2, learning_rate=0.0))
+    still = run("still", "fp32/checkpoint-2", 3)  # at the saved rate
+    masters = {name: slots["master"] for name, slots in ro.named_state(still.optimizer).items()}
+    assert_same(masters, llama().state_dict())
+
+    options = {"optimizer": {"name": "Adam8bit", "master_bits": 24}}
+    whole = trained(llama().bfloat16(), tmp_path / "a", **options)
+    resume = tmp_path / "a/checkpoint-4"
+    assert_same_run(trained(llama(1).bfloat16(), tmp_path / "b", resume=resume, **options), whole)
+    masters = {name: slots["master"] for name, slots in ro.named_state(whole.optimizer).items()}
+    for flags, expected in ([], whole.model.state_dict()), (["--master"], masters):
+        command = ["export", str(tmp_path / "a"), str(tmp_path / "out"), "--overwrite", *flags]
+        assert ("--master" in CliRunner().invoke(main, command).output) != bool(flags)
+        assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict(), expected)
+
+
 def test_the_best_of_weights_that_are_stored_once(tmp_path):
     scores = Scores()
     made = trained(lora(llama()), **with_best(tmp_path, scores), model_files=False)

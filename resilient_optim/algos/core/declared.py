@@ -15,18 +15,19 @@ from ...containers.quanto import QuantoWeight, is_quanto
 from ...declarations.describing import describe
 from ...declarations.registry import NOTHING
 from ...kernels import dispatch
-from ...kernels.masters import Master
+from ...kernels.masters import Master, completed
 from ...kernels.update import Encoded
 from ...live.adapters.base import HEADER
 from ...live.optimizer import watch_parking
 from ...live.parking import PARKING, parking_of
 from ...migration.report import Report
 from ...migration.rules import Rules
-from ...schema.errors import InvalidArgumentError, MismatchError
+from ...schema.errors import InvalidArgumentError, MismatchError, warn
 from ...schema.slots import (
     KEY,
     KEY_SLOT,
     MASTER_BITS,
+    REMAINDERS,
     STEP,
     STEP_SLOT,
     ResolvedSlot,
@@ -37,7 +38,7 @@ from ...schema.slots import (
 )
 from ...schema.snapshot import SlotState
 from ...tensors.portable import state_to_portable
-from ...tensors.refs import dtype_name
+from ...tensors.refs import dtype_name, torch_dtype
 from ...tensors.regions import is_distributed, local_of
 from ..sharding import WHOLE, Shard, TileShard, held_as, shard_of
 from ..state_dicts.exchange import export_state_dict, import_state_dict
@@ -90,9 +91,32 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         """The typed view of a parameter's state, which is allocated on first use."""
         flat, view = self.state[param], self._views.get(param)
         if view is None or not view.is_view_of(flat, param) or param in self._stale:
-            view = self._views[param] = self._bind(param, group, flat)
+            view = self._bind(param, group, flat)
+            if view.leftover:
+                self._take_leftover(param, view, view.leftover)
+                view = self._bind(param, group, flat)
             self._stale.discard(param)
         return view
+
+    def _take_leftover(self, param: Tensor, view: State, name: str) -> None:
+        """Add a remainder to a weight that was cast to another dtype, or else drop it."""
+        weight, dtype = local_of(param).detach(), torch_dtype(REMAINDERS[name])
+        if weight.dtype == dtype or (view.remainder is None and weight.itemsize == 2):
+            warn(
+                f"{type(self).__name__} drops the master weights that it had, and only their 16 "
+                "bits remain. Set master_bits=24 or 32 to keep them."
+            )
+        else:
+            target = Dense.of(weight) if view.remainder is None else Master(weight, view.remainder)
+            target.store(completed(weight, view.tensor(name), dtype))
+        del view.flat[name]
+
+    def take_leftovers(self) -> None:
+        """Do now what the next step would, for the masters of weights that were cast."""
+        for group in self.param_groups:
+            for param in filter(self._stale.__contains__, group["params"]):
+                if param in self._views and self._views[param].leftover:
+                    self.state_of(param, group)
 
     def _bind(self, param: Tensor, group: Group, flat: dict[str, Any]) -> State:
         dispatch.check_backend(group["backend"], param.device)
@@ -120,7 +144,11 @@ class DeclaredOptimizer(torch.optim.Optimizer):
             parts[name] = rows.distribute(slot, made) if rows else made.parts
         for name, tensors in parts.items():
             place(flat, name, tensors)
-        return State(flat, param, slots, containers, shard)
+        view = self._views[param] = State(flat, param, slots, containers, shard)
+        view.leftover = next((n for n in REMAINDERS if n in slots and n not in declared), None)
+        if view.leftover:
+            self._stale.add(param)
+        return view
 
     def _container(
         self, name: str, slot: ResolvedSlot, found: Container | None, param: Tensor, group: Group
@@ -168,7 +196,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             for param in group["params"]:
                 if STEP in self.state.get(param, ()):
-                    self.state_of(param, group)
+                    self._bind(param, group, self.state[param])  # which changes no weight
 
     # Ranks
 

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...containers import Container, container_type
+from ...containers import Container, Dense, container_type
 from ...containers.coding import encode
+from ...kernels.masters import resized
 from ...kernels.noise import noise, step_seed
 from ...kernels.update import Outer, as_columns, clipped, working_dtype
 from ...schema.errors import InvalidArgumentError
@@ -22,13 +23,15 @@ from ...schema.slots import (
     STATE_FORMATS,
     STEP,
     ResolvedSlot,
+    Role,
     Shape,
     Storage,
     birth_name,
     birth_slot,
     part_key,
+    remainder_slots,
 )
-from ...tensors.refs import dtype_name
+from ...tensors.refs import dtype_name, torch_dtype
 from ...tensors.regions import is_distributed
 from ..sharding import WHOLE, Shard, held_as
 
@@ -51,12 +54,17 @@ def find_container(flat: Mapping[str, Any], name: str, slot: ResolvedSlot) -> Co
 def held_slots(
     flat: Mapping[str, Any], declared: Mapping[str, ResolvedSlot], shape: Shape, param: Tensor
 ) -> dict[str, tuple[ResolvedSlot, Container]]:
-    """The declared slots and the births that a flat state has, in whichever `state_format`."""
+    """The declared slots, births and remainders that a flat state has, in whichever format."""
     births = {
         birth_name(a): birth_slot(a, shape) for a in range(len(shape)) if birth_name(a) in flat
     }
+    remainders = {
+        name: remainder_slots(dtype, 32)[name].resolve(shape)
+        for name, dtype in REMAINDERS.items()
+        if name in flat
+    }
     found = {}
-    for name, slot in {**declared, **births}.items():
+    for name, slot in {**declared, **births, **remainders}.items():
         for option in _forms(slot, shape, flat.get(name), param):
             if container := find_container(flat, name, option):
                 found[name] = option, container
@@ -80,7 +88,9 @@ def place(flat: dict[str, Any], name: str, parts: Mapping[str, Tensor]) -> None:
 
 def in_declared_form(container: Container, slot: ResolvedSlot, device: torch.device) -> Container:
     """The same values in the declared container, on the given device."""
-    if container.storage != slot.storage:
+    if container.storage != slot.storage and slot.role is Role.REMAINDER:
+        container = Dense.of(resized(container.parts[""], torch_dtype(slot.storage.dtype)))
+    elif container.storage != slot.storage:
         exact = container.storage.kind == "dense"
         container = encode(slot.storage, container.parts[""] if exact else container.decode())
     container.parts = {name: part.to(device) for name, part in container.parts.items()}
@@ -97,6 +107,8 @@ class State(Mapping[str, Container]):
 
     clip: Tensor | None = None
     """During a step with `max_grad_norm`: the number by which to multiply the gradient."""
+    leftover: str | None = None
+    """The slot of a remainder from before the weight was cast, or `master_bits` was turned off."""
 
     def __init__(
         self,
@@ -117,7 +129,8 @@ class State(Mapping[str, Container]):
         self._addresses = flat[STEP].data_ptr(), flat[KEY].data_ptr()
         self._births = [containers.get(birth_name(axis)) for axis in range(param.ndim)]
         self.has_births = any(self._births)
-        self.remainder = next((containers[n].parts[""] for n in REMAINDERS if n in slots), None)
+        own = (n for n, dtype in REMAINDERS.items() if dtype == dtype_name(param.dtype))
+        self.remainder = next((containers[n].parts[""] for n in own if n in slots), None)
 
     def __getitem__(self, name: str) -> Container:
         return self._containers[name]

@@ -21,7 +21,7 @@ from ...migration.matching.fingerprint import fingerprint_of, take_fingerprints
 from ...migration.report import Report
 from ...migration.rules import Rules
 from ...schema.errors import InvalidArgumentError, warn
-from ...schema.slots import KEY, STEP
+from ...schema.slots import KEY, REMAINDERS, STEP
 from ...schema.snapshot import SOLE, Snapshot
 from ...tensors.portable import from_portable
 from ...tensors.regions import is_distributed
@@ -112,7 +112,7 @@ def _snapshot(parsed: ParsedOptimizer, training: TrainingState) -> Snapshot:
 def _adopt_namesakes(parsed: ParsedOptimizer, live: LiveOptimizer) -> None:
     """Take state to be of the live class if it has exactly that one's slots, or none."""
     declared = {n for member in live.members.values() for n in live.optimizer.declare(*member)}
-    if parsed.slot_names - {STEP} in (set(), declared - {STEP, KEY}):
+    if parsed.slot_names - {STEP} in (set(), declared - {STEP, KEY, *REMAINDERS}):
         if parsed.slot_names and parsed.facts.moments != live.adapter.facts.moments:
             parsed.notes.append(f"It has the slots of {live.name}, and is taken to be of that.")
         parsed.family, parsed.facts = live.family, live.adapter.facts

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ...containers import container_type
+from ...containers.coding import cast
 from ...declarations.describing import describe
 from ...declarations.registry import NOTHING
 from ...declarations.upgrading import facts_in_version_1
@@ -22,8 +23,8 @@ from ...live.adapters.base import HEADER
 from ...schema.errors import MismatchError
 from ...schema.facts import Facts
 from ...schema.records import Declarations, shape_from_json, slot_from_json
-from ...schema.slots import PLAIN, ResolvedSlot, Role, Storage, part_key
-from ...schema.snapshot import OptimizerState, ParamState, SlotState, TensorRef, Weight
+from ...schema.slots import PLAIN, REMAINDERS, ResolvedSlot, Role, Storage, part_key
+from ...schema.snapshot import DTYPES, OptimizerState, ParamState, SlotState, TensorRef, Weight
 from ...schema.text import first_few
 from ...tensors.portable import to_portable
 from ...tensors.refs import ComputedRef, MemoryRef
@@ -73,7 +74,7 @@ def recognise(saved: ParsedOptimizer, *, lazily: bool) -> bool:
     headers = [group.options.pop(HEADER, None) or "{}" for group in saved.groups]
     if all(header == "{}" for header in headers):
         return False
-    described, emptied = {}, []
+    described, emptied, rounded = {}, [], []
     for group, held in zip(saved.groups, headers, strict=True):
         text, parked = (held, []) if isinstance(held, str) else held
         header = json.loads(text)
@@ -103,6 +104,8 @@ def recognise(saved: ParsedOptimizer, *, lazily: bool) -> bool:
             state, label = _declared(entry.values, record, slots), entry.name or record["name"]
             if entry.values:
                 described[id(entry)] = state.slots | _missing(state, record, slots, label, lazily)
+                if REMAINDERS.keys() & record["slots"].keys() - state.slots.keys():
+                    rounded.append(label)
             elif record["slots"]:
                 emptied.append(label)
             entry.shape = shape = shape_from_json(record["shape"])
@@ -114,6 +117,12 @@ def recognise(saved: ParsedOptimizer, *, lazily: bool) -> bool:
             f"The state of {len(emptied)} parameters was taken out of the state_dict, and starts "
             f"again: {first_few(emptied, 3)}. torch.distributed.checkpoint does that to frozen and "
             "swapped-out parameters; resilient_optim.load does not."
+        )
+    if rounded:
+        saved.notes.append(
+            f"The master weights of {first_few(rounded, 3)} are dropped, as the state_dict has "
+            "lost their low bits. torch.distributed.checkpoint does that where master_bits is now "
+            "lower or None; resilient_optim.load reads its folders whole."
         )
     saved.describe = lambda entry, options: described[id(entry)]
     return True
@@ -131,6 +140,10 @@ def _declared(
         if slot is None or slot.storage == PLAIN or not isinstance(value, TensorRef):
             rest[key] = value
             continue
+        if slot.role is Role.REMAINDER:  # DCP casts it to the width of the live one
+            if DTYPES[value.dtype][1] < DTYPES[slot.storage.dtype][1]:
+                continue
+            value = cast(value, slot.storage.dtype)
         if not part:  # someone may have cast it
             slot = replace(slot, storage=Storage("dense", value.dtype))
         state.slots.setdefault(slot_name, SlotState(slot)).parts[part] = value
@@ -155,7 +168,7 @@ def _missing(
         slot = slots[record["slots"][key]]
         if key in record.get("births", {}):
             found[key] = SlotState(slot, {"": _from_runs(slot, *record["births"][key])})
-        elif record.get("owned"):
+        elif record.get("owned") and slot.role is not Role.REMAINDER:
             if not lazily:  # a live optimizer on another rank may never read it
                 refuse()
             layout = container_type(slot.storage).layout(slot.storage, slot.shape)

@@ -86,7 +86,7 @@ def migrate(
         if any(edit.outdates(*at) for at in held_in(extra.load()))
     ]
     if not dry_run:
-        fitted = planner.edits.fitted
+        fitted = planner.edits.fitted | planner.masters.fitted
         for name, weight in edited.weights.items():
             bare = replace(weight, fingerprint=fingerprint_of(weight), parts={}, live=None)
             # A model that was edited from the trained one is the truth about its own weights.

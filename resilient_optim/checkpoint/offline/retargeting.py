@@ -20,11 +20,12 @@ from ...live.adapters.own import adopted, facts_of, family_of
 from ...live.optimizer import LiveOptimizer
 from ...migration.conversion import convert_param, why_not
 from ...migration.groups import DECOUPLED, PROGRESS, with_one_spelling
+from ...migration.masters.values import apart, remainder_in, without_remainder
 from ...migration.merge.checks import settings
 from ...migration.remap import in_other_coordinates
 from ...schema.errors import InvalidArgumentError, MismatchError, NamingError
 from ...schema.plain import simplify
-from ...schema.slots import ResolvedSlot
+from ...schema.slots import MASTER_BITS, ResolvedSlot
 from ...schema.snapshot import Extra, Group, OptimizerState, ParamState, Snapshot
 from ...tensors.portable import from_portable
 from ...tensors.refs import torch_dtype
@@ -174,7 +175,7 @@ class _Conversion:
         if "beta1" in saved and "beta2" in saved:
             saved["betas"] = saved["beta1"], saved["beta2"]
         carried = {*self.arguments, "seed", "use_muon"} if self.same_rule else {"weight_decay"}
-        carried |= {"max_grad_norm"} | ({"decouple"} & self.arguments.keys())
+        carried |= {"max_grad_norm", MASTER_BITS} | ({"decouple"} & self.arguments.keys())
         group = {k: v for k, v in saved.items() if k in carried and k != "lr"} | self.options
         if base := saved.get("initial_lr", saved.get("lr")):
             group["lr"] = float(base) * self.factor
@@ -204,12 +205,20 @@ class _Conversion:
             param, group = live.members[name]
             weight = self.snapshot.weights.get(name)
             declared = _declared(live.optimizer, param, group, state) if state.slots else {}
+            (declared, wanted), held = apart(declared), remainder_in(state)
+            state = without_remainder(state)
             if self.same_family and not _is_carried(state, declared):
                 state = replace(state, slots={})
                 remarks["all state reset, as the new options keep it in another basis"] += 1
-            params[name], said = convert_param(
+            state, said = convert_param(
                 state, saved, self.target, declared, weight.values if weight else None
             )
+            if held and group.get(MASTER_BITS) and state.slots:
+                held = held.resized((wanted or held).held.slot.storage)
+                state = replace(state, slots=state.slots | {held.name: held.held})
+            elif held:
+                said.append("master weight dropped")
+            params[name] = state
             remarks.update(said)
         groups = [
             Group(old.params, self._scheduled(new.options, old.options))

@@ -30,6 +30,7 @@ def _path(flag: str, help: str) -> Any:
     metavar="EXTRA",
     help="Write the average of the weights that this extra holds. May be repeated.",
 )
+@click.option("--master", is_flag=True, help="Write fp32, with the run's master weights.")
 @_path("--config", "A config.json or adapter_config.json, or its folder, if none was saved.")
 @_path("--base", "The model that the adapter was trained on, if it has moved.")
 @_path("--tokenizer", "The tokenizer's folder, if it is not beside the checkpoint.")

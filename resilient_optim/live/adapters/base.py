@@ -12,7 +12,7 @@ from torch import Tensor
 from ...migration.groups import OptionKinds
 from ...migration.optimizer_plan import Arrival
 from ...schema.facts import Facts
-from ...schema.slots import ResolvedSlot, Shape
+from ...schema.slots import ResolvedSlot, Role, Shape
 from ...schema.snapshot import OptimizerState, ParamState, SlotState
 from ...tensors.portable import to_portable
 
@@ -93,6 +93,11 @@ class Adapter(ABC):
     def owner_of(self, param: Tensor) -> int | None:
         """The one rank that keeps a parameter's state, scalars aside; None if all do."""
         return None
+
+    def keeper_of(self, param: Tensor, slot: ResolvedSlot) -> int | None:
+        """The same for one slot. Each replica that steps a weight keeps its remainder."""
+        everywhere = not slot.shape or (slot.role is Role.REMAINDER and not self.is_partial)
+        return None if everywhere else self.owner_of(param)
 
     def follows_rows(self, param: Tensor, slot: ResolvedSlot) -> bool:
         """Whether a tensor slot of a DTensor is sharded as its rows are."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -49,6 +50,13 @@ class Route:
         return len(self.source_maps) == 1 and not (
             self.source_maps[0].transposed or any(m is not None for m in self.source_maps[0].maps)
         )
+
+    def pieces(self, refs: Sequence[TensorRef]) -> list[tuple[TensorRef, list[IndexMap]]]:
+        """For `gather`: a tensor of each source's shape, with that source's maps."""
+        return [
+            (transposed(ref) if source_map.transposed else ref, source_map.maps)
+            for ref, source_map in zip(refs, self.source_maps, strict=True)
+        ]
 
     def added(self, axis: int) -> Tensor | None:
         """Which indices along an axis are new; None if none is."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import reduce
 
@@ -14,10 +14,11 @@ from torch import Tensor
 from ...containers import container_type
 from ...containers.coding import decoded, encoded
 from ...schema.errors import InvalidArgumentError
-from ...schema.slots import FP32, PLAIN, ResolvedSlot, Role
+from ...schema.slots import FP32, PLAIN, REMAINDERS, ResolvedSlot, Role
 from ...schema.snapshot import OptimizerState, ParamState, SlotState, Snapshot, TensorRef, Weight
 from ...schema.text import plural
 from ...tensors.refs import ComputedRef, torch_dtype
+from ..masters.values import remainders_of, split, with_master_weights
 from ..matching.fingerprint import forms
 from ..moments import bias_factor, floats, mapped, scaled, with_clamped_momentum
 from ..precision import in_format
@@ -39,6 +40,8 @@ def average(
     highest step, then the highest weight, then the first.
     """
     shares = _shares(weights, len(snapshots))
+    inputs = [snapshot for snapshot, share in zip(snapshots, shares, strict=True) if share]
+    snapshots = list(map(with_master_weights, snapshots))
     refuse(mixed_optimizers(snapshots), "Convert them to one optimizer first.")
     refuse(
         [problem for other in snapshots[1:] for problem in _differences(snapshots[0], other)],
@@ -67,11 +70,33 @@ def average(
         name: _weight(name, [s.weights[name] for s in snapshots], shares, remarks)
         for name in (primary.weights if len(holders) == len(ranked) else ())
     }
+    _split_masters(inputs, optimizers.values(), model, remarks)
     notes = [f"In {plural(count, 'tensor')}, {remark}." for remark, count in remarks.items()]
     if 0 < len(holders) < len(ranked):
         notes.append("Not every input has the model's weights, so the result has none.")
     notes += _notes_on_primary(snapshots)
     return replace(primary, optimizers=optimizers, weights=model, metadata={}, notes=notes)
+
+
+def _split_masters(
+    inputs: Sequence[Snapshot],
+    optimizers: Collection[OptimizerState],
+    model: dict[str, Weight],
+    remarks: Counter[str],
+) -> None:
+    """Give each mean of masters the inputs' dtype again, and the widest of their remainders."""
+    found = [each for snapshot in inputs for each in remainders_of(snapshot).items()]
+    for name, like in dict(sorted(found, key=lambda each: each[1].bits)).items():
+        if name not in model or not model[name].parts:
+            remarks[
+                "the master weights cannot be averaged without the weights, and are dropped"
+            ] += 1
+        elif all(s.weights[name].dtype == REMAINDERS[like.name] for s in inputs):
+            weight, remainder = split(model[name].parts[""], like)
+            model[name] = replace(model[name], dtype=weight.dtype, parts={"": weight})
+            for params in (held.params for held in optimizers if name in held.params):
+                slots = params[name].slots | {like.name: remainder.held}
+                params[name] = replace(params[name], slots=slots)
 
 
 def _shares(weights: Sequence[float] | None, count: int) -> list[float]:

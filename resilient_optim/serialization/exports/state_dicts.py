@@ -10,6 +10,7 @@ import torch
 from ...algos.base import CommonOptions
 from ...containers.coding import cast, decoded, recoded
 from ...migration.groups import DECOUPLED, LAST_NORM, PROGRESS, with_one_spelling
+from ...migration.masters.values import remainders_of, with_master_weights
 from ...migration.remap import without_births
 from ...schema.errors import UnsupportedFormatError
 from ...schema.facts import Facts
@@ -37,6 +38,15 @@ _ADAM_OPTIONS = {
 def as_stock(snapshot: Snapshot, dtype: str | None = None) -> Snapshot:
     """Dense state with one step count and torch's option names. `notes` say what was changed."""
     notes = list(snapshot.notes)
+    if mastered := remainders_of(snapshot):
+        snapshot = with_master_weights(snapshot)
+        for state in snapshot.optimizers.values():
+            for name in mastered.keys() & state.params.keys():
+                state.params[name].dtype = "float32"
+        notes.append(
+            "torch's optimizers keep no master weights. An export that holds the model has them as "
+            "its weights, in fp32; any other leaves their low bits behind."
+        )
     optimizers = {
         key: _optimizer(state, dtype, notes) for key, state in snapshot.optimizers.items()
     }

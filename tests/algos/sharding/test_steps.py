@@ -59,6 +59,8 @@ def check_every_optimizer(folder):
         compare(name, mesh, **NARROW)
     compare("AdamW", mesh, state_format="bf16", amsgrad=True)
     compare("MADGRAD", mesh, momentum=0.0, **NARROW)
+    for name in ("Adam8bit", "MicroAdam", "SM3"):
+        compare(name, mesh, master_bits=24, **NARROW)
     compare("Trion", mesh, use_makhoul=True)
     compare("Muon", mesh, ns_dtype="bf16", nesterov=False)
     compare("DCTAdamW", mesh, use_ef=False)

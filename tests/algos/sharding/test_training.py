@@ -16,7 +16,7 @@ import resilient_optim as ro
 from tests.algos.sharding.launch import run_checks
 from tests.algos.sharding.twins import assert_same_on_all_ranks, case, line, tensors_of, whole
 from tests.algos.zoo import ZOO, build
-from tests.support import assert_same
+from tests.support import assert_same, state_of
 
 PARTIAL = "holds only this rank's"
 
@@ -141,6 +141,27 @@ def check_trions_momentum_is_never_lost_silently(folder):
         resumed.load_state_dict(saved)
         assert_same(resumed.full_state_dict()["state"], full["state"])
         assert list(map(set, resumed.state.values())) == list(map(set, optimizer.state.values()))
+
+
+def check_every_replica_keeps_the_masters_of_shared_matrices(folder):
+    def start(name, wrap):
+        model = wrap(Net().bfloat16())
+        return model, build(name, model, backend="torch", master_bits=24)
+
+    for name in ("Muon", "Trion"):
+        run, resumed = (start(name, DistributedDataParallel) for _ in range(2))
+        train(*run, 2)
+        ro.save(folder / name, run[1], run[0])
+        saved = {key: dict(slots) for key, slots in ro.read_state(folder / name).items()}
+        for model, optimizer in (resumed, start(name, lambda net: fully_shard(net, mesh=line()))):
+            ro.load(folder / name, optimizer, model)
+            assert_same(state_of(optimizer, model), saved)
+        for each in (run, resumed):
+            train(*each, 1)
+        tensors = {k: t for k, t in tensors_of(*resumed).items() if "/momentum" not in k}
+        assert tensors["module.up.weight/bfloat16_remainder"].any()
+        assert_same_on_all_ranks(tensors)
+        assert_same(tensors_of(*resumed), tensors_of(*run))
 
 
 def check_fsdp1_is_refused(folder):

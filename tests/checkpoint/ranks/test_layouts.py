@@ -196,6 +196,35 @@ def check_any_layout_loads_into_any_other(folder):
     assert [w.fingerprint for w in alone.values()] == [w.fingerprint for w in fresh.values()]
 
 
+def check_masters_go_between_layouts_and_precisions(folder):
+    def narrow(bits):
+        return lambda model: ro.AdamW(model.bfloat16(), master_bits=bits, backend="torch")
+
+    def partitioned(model):
+        options = {"master_bits": 32, "backend": "torch"}
+        return ZeroRedundancyOptimizer(model.bfloat16().parameters(), ro.AdamW, **options)
+
+    def masters(state):
+        return {name: slots["master"] for name, slots in state.items()}
+
+    run = Placed("rows").train(1)
+    exact = run.all()["weights"]
+    ro.save(folder / "0", *run.both)
+    for number, (layout, make) in enumerate([("placed", narrow(32)), (None, partitioned)]):
+        run = Placed(layout, make, seed=1)
+        ro.load(folder / str(number), *run.both, low_memory=True)
+        ro.save(folder / str(number + 1), *run.both)
+        assert_same(masters(ro.read_state(folder / str(number + 1))), exact)
+    run = Placed("last_axis", seed=1)
+    ro.load(folder / "2", *run.both)
+    assert_same(run.all()["weights"], exact)
+    run = Placed("placed", narrow(32), seed=1)
+    ro.load(folder / "2", *run.both)
+    run.optimizer.param_groups[0]["master_bits"] = 24
+    ro.rebind(*run.both)
+    torch.testing.assert_close(masters(run.all()["state"]), exact, rtol=2**-15, atol=0)
+
+
 def check_8_bit_blocks_that_are_cut_are_encoded_again(folder):
     run = Placed("placed", eight_bit).train(1, 2)
     with encoding_again():

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from ....containers.coding import cast
+from ....migration.masters.values import remainders_of, with_master_weights
 from ....migration.schedule_free import with_averaged_weights
 from ....schema.errors import InvalidArgumentError, UnsupportedFormatError, warn
 from ....schema.snapshot import Snapshot
@@ -23,7 +25,7 @@ from . import adapter_files, peft_config, writing
 from .averages import averages_in
 from .companions import folder_of, settings_in
 from .context import Context, Given
-from .parts import ModelPart, divide, trained_in
+from .parts import ModelPart, divide, is_quantised, trained_in
 from .skeletons import library_of
 from .whole_model import whole_model
 
@@ -47,6 +49,7 @@ def export(
     base: Location | None = None,
     tokenizer: Location | None = None,
     max_shard_size: int | str = "5GB",
+    master: bool = False,
 ) -> dict[str, Any]:
     """Write a checkpoint's model, or its adapter, as a folder that gives the model's output.
 
@@ -63,6 +66,7 @@ def export(
         base: the model that the adapter was trained on, if it is no longer where it was.
         tokenizer: its folder, if it lies neither beside the checkpoint nor with the base.
         max_shard_size: a larger model is written in shards, with an index.
+        master: write fp32, with the master weights of a run that had `master_bits`.
     """
     if format not in (None, *FORMATS):
         raise InvalidArgumentError(f"format must be one of {FORMATS}, not {format!r}.")
@@ -83,6 +87,11 @@ def export(
         storage_options,
     )
     snapshot = replace(snapshot, notes=[], warnings=[])
+    snapshot = _in_fp32(snapshot) if master else snapshot
+    if remainders_of(snapshot) and not from_extra:
+        snapshot.notes.append(
+            "These are the 16-bit weights that the model ran with. --master writes their masters."
+        )
     settings = given.config and settings_in([given.config], CONFIG)
     parts = divide(
         snapshot, prefix, adapter, custom=bool(settings and not library_of(settings.values))
@@ -116,6 +125,19 @@ def _opened(source: Location, options: StorageOptions) -> Snapshot:
     return Snapshot(
         {}, weights=in_order(info), source=place.url, adapter_configs=info.adapter_configs
     )
+
+
+def _in_fp32(snapshot: Snapshot) -> Snapshot:
+    """The masters, and the other weights widened: a loader gives a model one dtype."""
+    if not (remainders_of(snapshot) or snapshot.metadata.get("masters")):
+        snapshot.warnings.append(f"{snapshot.source} holds no master weights, only the model's.")
+    snapshot = with_master_weights(snapshot)
+    widened = {
+        name: replace(weight, dtype="float32", parts={"": cast(weight.parts[""], "float32")})
+        for name, weight in snapshot.weights.items()
+        if weight.dtype.endswith("float16") and weight.parts and not is_quantised(weight)
+    }
+    return replace(snapshot, weights=snapshot.weights | widened)
 
 
 def _beside(snapshot: Snapshot, source: Location, options: StorageOptions) -> list[ForeignFolder]:

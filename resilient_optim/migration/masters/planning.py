@@ -1,0 +1,140 @@
+"""Plan the master weights, once the rest of the state and the model's weights are planned.
+
+A remainder means something only beside its weight. Where that keeps its values, the remainder moves
+as any slot does. Where the load casts or scales it, the whole master is split anew.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from ...containers.coding import cast
+from ...schema.slots import KEY, REMAINDERS, ResolvedSlot
+from ...schema.snapshot import ParamState, SlotState, Snapshot, TensorRef, Weight
+from ...tensors.refs import is_whole
+from ..gather import gather, times
+from ..losses import listed
+from ..matching.routes import Route
+from ..remap import initial_state
+from ..report import Report
+from ..report_builder import ReportBuilder, amended
+from .values import Remainder, apart, as_master, remainder_to, remainders_of, split
+
+_WIDE = ("float32", "float64")
+
+
+class Member(NamedTuple):
+    """A parameter in an optimizer's plan."""
+
+    label: str
+    """Its key among the report's entries."""
+    state: ParamState
+    declared: Mapping[str, ResolvedSlot]
+
+
+class MasterPlanner:
+    def __init__(self, saved: Snapshot, builder: ReportBuilder, report: Report) -> None:
+        self.builder, self.matching, self.report = builder, builder.matching, report
+        self.remainders = remainders_of(saved)
+        self.members: dict[str, Member] = {}
+        self.fitted: set[str] = set()
+        """The weights whose planned values complete a master, or hold one."""
+
+    def run(self, loaded: dict[str, Weight], changed: Collection[str]) -> None:
+        """Change `loaded` and the members' slots. `changed` weights continue no saved master."""
+        lost = []
+        for name, route in self.builder.routes.items():
+            member = self.members.get(name)
+            had = [source for source in route.link.sources if source in self.remainders]
+            wanted = apart(member.declared)[1] if member else None
+            if name in changed or not route.source_maps or not (had or wanted):
+                continue
+            is_wide = self.matching.live[name].dtype in _WIDE
+            found, remark = self._plan(name, route, wanted, loaded)
+            if found and not wanted and not (is_wide and member and KEY in member.declared):
+                found = None  # ours add a remainder to a wide weight when they next step
+            if had and not found and not (is_wide and name in loaded):
+                remark = "master weight dropped"
+                lost.append(name)
+                self.builder.losses.add(had, None)
+            if member and found:
+                self._keep(name, member, found)
+            if member and remark:
+                entry = amended(self.report.entries[member.label], remark)
+                action = "converted" if entry.action == "kept" else entry.action
+                self.report.entries[member.label] = replace(entry, action=action)
+        if lost:
+            self.report.warnings.append(
+                f"The master weights of {listed(lost)} are dropped, and only their 16 bits remain. "
+                "To keep them, pass master_bits=24 or 32, or load the weights into an fp32 model."
+            )
+
+    def _plan(
+        self, name: str, route: Route, wanted: Remainder | None, loaded: dict[str, Weight]
+    ) -> tuple[Remainder | None, str]:
+        """The parameter's remainder, and what the report says of it."""
+        live = self.matching.live[name]
+        sources = [self.matching.saved[each.source] for each in route.source_maps]
+        held = [self.remainders.get(each.source) for each in route.source_maps]
+        dtypes = {each.dtype for each in sources} | {REMAINDERS[r.name] for r in held if r}
+        if any(each.quantised or set(each.parts) - {""} for each in (live, *sources)):
+            return None, ""
+        if name in loaded and (dtypes != {live.dtype} or route.factor != 1):
+            refs = [as_master(*pair).parts[""] for pair in zip(sources, held, strict=True)]
+            master, found = _routed(refs, route, live), None
+            weight = cast(master, live.dtype)
+            if wanted:
+                weight, found = split(master, wanted)
+            loaded[name] = replace(loaded[name], parts={"": weight})
+            if route.likeness is None or route.likeness.kind == "same":
+                self.fitted.add(name)
+            return found, "master from the saved weight" if found else "master is now the weight"
+        if first := next(filter(None, held), None):
+            storage = (wanted if wanted and wanted.name == first.name else first).held.slot.storage
+            moved = [r.resized(storage) if r and r.name == first.name else None for r in held]
+            resized = storage != first.held.slot.storage
+            return _moved(moved, route, live), f"remainder to {storage.label}" if resized else ""
+        refs = [ref for each in sources if (ref := each.values) and is_whole(ref)]
+        if wanted and live.values and len(refs) == len(sources) and dtypes.issubset(_WIDE):
+            found = remainder_to(_routed(refs, route, live), live.values, wanted)
+            return found, "master from the saved weight, where the model holds its rounding"
+        return None, ""
+
+    def _keep(self, name: str, member: Member, found: Remainder) -> None:
+        slots, wanted = member.state.slots, apart(member.declared)[1]
+        if not slots:  # it has not stepped yet, or its state is reset, but its master goes on
+            weight = self.matching.live[name].values
+            others = apart(member.declared)[0].items()
+            slots |= {key: initial_state(slot, weight) for key, slot in others if key != KEY}
+        same = wanted and wanted.name == found.name
+        slots[found.name] = (
+            replace(found.held, slot=wanted.held.slot) if wanted and same else found.held
+        )
+
+
+def _routed(refs: list[TensorRef], route: Route, live: Weight) -> TensorRef:
+    """The saved masters at their new indices. New entries have the model's own values."""
+    dtype = "float64" if live.dtype == "float64" else "float32"
+    refs = [ref if route.factor == 1 else times(ref, route.factor, dtype) for ref in refs]
+    if route.is_identity:
+        return cast(refs[0], dtype)
+    fill = live.values if live.values and not route.zeroed else 0.0
+    return gather(live.shape, dtype, route.pieces(refs), fill)
+
+
+def _moved(held: list[Remainder | None], route: Route, live: Weight) -> Remainder:
+    """The saved remainders at their new indices. New entries have none."""
+    first = next(filter(None, held))
+    if route.is_identity:
+        return first
+    slot = replace(first.held.slot, shape=live.shape)
+    pieces = [
+        piece
+        for piece, each in zip(route.pieces([(r or first).values for r in held]), held, strict=True)
+        if each
+    ]
+    return Remainder(
+        first.name, SlotState(slot, {"": gather(live.shape, slot.storage.dtype, pieces, 0)})
+    )
