@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 PREFIX = "base_model.model."
@@ -40,6 +41,9 @@ _COPY = re.compile(r"(.*)\.modules_to_save\.([^.]+)(\..+)")
 _WRAPPING = re.compile(r"(?<![^.])(?:base_model\.model|base_layer|token_adapter)\.")
 _ORIGINAL = ".original_module."
 
+remembered = lru_cache(maxsize=1 << 17)
+"""For a function of a name, which a save or a load asks about at many stages."""
+
 
 class TensorName(NamedTuple):
     """`{module}.{word}.{adapter}{leaf}`"""
@@ -54,6 +58,7 @@ class TensorName(NamedTuple):
         return ROLES.get(self.word, "copy")
 
 
+@remembered
 def parse(name: str) -> TensorName | None:
     """The parts of the name of an adapter's tensor. None for any other name."""
     if "_" not in name:
@@ -94,6 +99,7 @@ def toolkit_key(name: str) -> str:
     return name.replace("$$", ".")
 
 
+@remembered
 def plain_name(name: str) -> str:
     """The name in the model without adapters. A trained copy and its original have the same."""
     return unwrapped(file_key(name)).replace(_ORIGINAL, ".")

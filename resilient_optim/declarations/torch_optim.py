@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from ..schema.slots import FP32, PLAIN, STEP, Fill, Role, Shape, Slot
@@ -12,6 +13,7 @@ from .registry import Options, SlotsOf, declare
 _COUNTER = Slot(Role.COUNTER, axes=())
 PLAIN_COUNTER = replace(_COUNTER, storage=PLAIN)
 _SCALAR = Slot(Role.OTHER, axes=())
+_slot = lru_cache(maxsize=256)(Slot)  # each parameter of a group declares the same
 
 
 def mean(power: int, decay: Any, *, corrected: bool = False, **more: Any) -> Slot:
@@ -19,7 +21,7 @@ def mean(power: int, decay: Any, *, corrected: bool = False, **more: Any) -> Slo
     # would not be corrected for, and it would move several times too far. The largest second
     # moment gives smaller steps than a fresh run's, unless the new gradients are larger still.
     fill = Fill.LARGEST if power == 2 else Fill.INIT
-    return Slot(Role.AVERAGE, power, float(decay), corrected, fill=fill, **more)
+    return _slot(Role.AVERAGE, power, float(decay), corrected, fill=fill, **more)
 
 
 def adam(shape: Shape, group: Options) -> dict[str, Slot]:

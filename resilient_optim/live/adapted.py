@@ -64,9 +64,10 @@ def _described(
     module = model.modules[each.module]
 
     def told(*attributes: str) -> Any:
-        values = (vars(module).get(attribute) for attribute in attributes)
-        values = (v.get(each.name) if isinstance(v, dict) else v for v in values)
-        return next((value for value in values if value is not None), None)
+        for held in map(vars(module).get, attributes):
+            if (value := held.get(each.name) if isinstance(held, dict) else held) is not None:
+                return value
+        return None
 
     if each.name and hasattr(type(module), "active_adapters"):
         each = replace(

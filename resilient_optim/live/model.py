@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from ..tensors.regions import is_distributed
 Model = nn.Module | Mapping[str, nn.Module]
 
 _REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+_STATE_HOOKS = attrgetter("get_extra_state", "_save_to_state_dict")
 _TUNED = "_resilient_optim_tuned"
 
 
@@ -218,9 +220,7 @@ def _own_state(module: nn.Module) -> dict[str, Any]:
 
 
 def _module_state(module: nn.Module) -> dict[str, Any]:
-    kind = type(module)
-    hooks = ("get_extra_state", "_save_to_state_dict")
-    if all(getattr(kind, hook) is getattr(nn.Module, hook) for hook in hooks):
+    if _STATE_HOOKS(type(module)) == _STATE_HOOKS(nn.Module):
         return {}
     tensors = module._parameters | module._buffers
     covered = {n for n, t in tensors.items() if t is not None and "" not in inner_tensors(t)}

@@ -84,9 +84,12 @@ def with_clamped_momentum(state: ParamState) -> ParamState:
     the gradient always was zero, and would be divided by eps alone. So it is clamped to an update
     of `LARGEST_UPDATE`. Any other state is returned as it is.
     """
+    compressed = ("factored", "lowrank")
+    if not any(held.slot.storage.kind in compressed for held in state.slots.values()):
+        return state
     firsts, seconds = moment_slots(state, 1), moment_slots(state, 2)
     slots = [held.slot for held in (firsts | seconds).values()]
-    lossy = any(slot.storage.kind in ("factored", "lowrank") and not slot.pinned for slot in slots)
+    lossy = any(slot.storage.kind in compressed and not slot.pinned for slot in slots)
     if not lossy or not all(slot.bias_corrected for slot in slots):
         return state
     second, step = moment(state, 2), step_of(state)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-from functools import lru_cache
 
-from ..adapters.names import file_key, plain_name, unwrapped
+from ..adapters.names import file_key, plain_name, remembered, unwrapped
 from ..schema.text import split_indices
 
 WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
@@ -17,9 +16,12 @@ def strip_wrappers(name: str) -> str:
 
     DDP's `module.` stays, as a model may have a `module` of its own; matching allows for it.
     """
+    if "._" not in f".{name}":
+        return name
     return ".".join(word for word in name.split(".") if word not in WRAPPERS)
 
 
+@remembered
 def without_wrappers(name: str) -> str:
     """Also remove DDP's prefix, and what PEFT puts around the base model's own parameters."""
     return _REPLICATED.sub("", unwrapped(strip_wrappers(name)))
@@ -39,7 +41,7 @@ def module_of(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-@lru_cache(maxsize=1 << 17)
+@remembered
 def role_of(name: str) -> tuple[str, ...]:
     """A name without wrappers and indices, which the tensors of one kind share across layers."""
     return split_indices(without_adapter_name(name))[0]

@@ -26,6 +26,8 @@ _HINTED = 8
 
 
 def amended(entry: Entry, *remarks: str) -> Entry:
+    if not remarks:
+        return entry
     return replace(entry, detail="; ".join(filter(None, dict.fromkeys((entry.detail, *remarks)))))
 
 

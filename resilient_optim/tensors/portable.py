@@ -25,6 +25,7 @@ from .regions import is_distributed, local_of
 MAX_DEPTH = 32
 STATE_OF = "state of"
 """The kind of a `Tagged` that holds the state of an object, to be put into a live one."""
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _ON_HOST = ("ndarray", "generator")
 
 
@@ -65,7 +66,7 @@ def to_portable(
     With `scalars`, one-element tensors become `Scalar`s. With `objects`, those that `objects.py`
     can build again are taken too. `where` names the value in an error.
     """
-    if value is None or type(value) in (bool, int, float, complex, str, bytes):
+    if type(value) in _ATOMS:
         return value
     if depth > MAX_DEPTH:
         raise UnstorableValueError(
@@ -163,6 +164,8 @@ def from_portable(value: Any, device: torch.device | None = None) -> Any:
 
 
 def _mapped(value: Any, *changes: Callable[[Any], Any]) -> Any:
+    if type(value) in _ATOMS:
+        return value
     for kind, change in zip((TensorRef, Tagged, Scalar), changes, strict=True):
         if isinstance(value, kind):
             return change(value)

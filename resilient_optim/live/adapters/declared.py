@@ -114,7 +114,7 @@ class DeclaredAdapter(Adapter):
             else:
                 was = held.slot.storage if held else None
                 storage = self.form.storage(holder, slot, was, saved.dtype)
-                slots[name] = replace(slot, storage=storage)
+                slots[name] = slot if storage == slot.storage else replace(slot, storage=storage)
         if self.facts.counter and STEP in saved.slots:
             slots.setdefault(STEP, saved.slots[STEP].slot)
         return slots

@@ -45,14 +45,15 @@ def _other_starts(saved: Snapshot, live: Snapshot) -> Iterator[str]:
 
 def sample_of(weight: Weight) -> Array:
     """Empty if the values are unknown."""
-    return np.nan_to_num(np.frombuffer(recorded(weight), "<f4")).astype(np.float64)
+    values = np.frombuffer(recorded(weight), "<f4")
+    return (values if np.isfinite(values).all() else np.nan_to_num(values)).astype(np.float64)
 
 
 def is_near(live: Weight, saved: Weight) -> bool | None:
     """Whether the values differ by no more than quantisation could explain. None if unknown."""
-    ours, theirs = sample_of(live), sample_of(saved)
-    if not len(ours) or len(ours) != len(theirs):
+    if not 0 < len(recorded(live)) == len(recorded(saved)):
         return None
+    ours, theirs = sample_of(live), sample_of(saved)
     close = likenesses(ours[None], theirs[None], resolution("bfloat16"))[0].is_close
     return close or has_values_of(live, saved)
 

@@ -100,6 +100,8 @@ class SliceMatcher:
             else:
                 self._after[name] = matrix
         self._examined: dict[str, int] = {}
+        self._equal: set[str] = set()
+        """The live tensors that have their source's checksums."""
         self._hints: dict[tuple[int, int], list[_Hint]] = defaultdict(list)
         """By the lengths of the axis before and after, in the model's order."""
 
@@ -114,9 +116,11 @@ class SliceMatcher:
 
     def _hints_for(self, name: str, old: Shape) -> list[list[_Hint]]:
         """For each axis the nearest distinct maps of the same lengths, earlier tensors' first."""
-        found = []
+        found: list[list[_Hint]] = []
         for lengths in zip(old, self.matching.live[name].shape, strict=False):
-            hints = self._hints.get(lengths, [])
+            if not (hints := self._hints.get(lengths)):
+                found.append([])
+                continue
             at = bisect_left(hints, self._positions[name], key=lambda hint: hint.position)
             near: list[_Hint] = []
             after = [hint for hint in hints[at : at + 3] if hint.name != name]
@@ -136,8 +140,8 @@ class SliceMatcher:
         pair = _comparable(saved, live)
         if route.is_identity:
             route.likeness = self.matching.likeness.get((name, source_map.source))
-            if not self._may_have_moved(route, saved, live, any(hints)):
-                route.sampled = True
+            if not self._may_have_moved(name, route, saved, any(hints)):
+                route.sampled = name not in self._equal
                 return
         guesses = self._guesses(name, old, usual, hints)
         maps, shown = guesses[0], False
@@ -181,9 +185,9 @@ class SliceMatcher:
             return False
         return not _is_a_random_stream(maps, old, new)
 
-    def _may_have_moved(self, route: Route, saved: Weight, live: Weight, hinted: bool) -> bool:
+    def _may_have_moved(self, name: str, route: Route, saved: Weight, hinted: bool) -> bool:
         """Whether to read a tensor of unchanged shape. A sample can miss a few moved rows."""
-        matching, likeness = self.matching, route.likeness
+        matching, likeness, live = self.matching, route.likeness, self.matching.live[name]
         if likeness is None or not is_distinctive(live):
             return hinted
         if route.link.source in matching.suspects:
@@ -207,8 +211,11 @@ class SliceMatcher:
             return False
         if not (self._small or hinted or route.link.source in matching.trained):
             return False
-        pair = _comparable(saved, live)
-        return not pair[0].is_known_equal(pair[1]) if pair else hinted
+        if not (pair := _comparable(saved, live)):
+            return hinted
+        if pair[0].is_known_equal(pair[1]):
+            self._equal.add(name)
+        return name not in self._equal
 
     def _guesses(self, name: str, old: Shape, usual: Maps, hints: list[list[_Hint]]) -> list[Maps]:
         """The first is what holds unless the values speak against it."""

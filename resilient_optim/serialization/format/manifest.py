@@ -36,7 +36,7 @@ def seal(document: dict[str, Any]) -> bytes:
     """Encode a manifest, with its format version and a checksum of itself."""
     head = {"format": FORMAT, "format_version": FORMAT_VERSION, "checksum": _BLANK.decode()}
     whole = head | {key: value for key, value in document.items() if key not in head}
-    data = json.dumps(whole, separators=(",", ":"), allow_nan=False).encode()
+    data = json.dumps(whole, separators=(",", ":"), allow_nan=False, check_circular=False).encode()
     if excess := _excess(data):
         raise UnstorableValueError(
             f"The manifest {excess}, and could not be read back. Save the model in parts."

@@ -153,11 +153,13 @@ class StoredTensor(RawTensor):
     def is_known_equal(self, other: TensorRef) -> bool:
         if not other.borrowed or (other.shape, other.dtype) != (self.shape, self.dtype):
             return False
-        values, size = other.read().reshape(-1), DTYPES[self.dtype][1]
-        return all(  # a block at a time, since it may have to leave a device
-            checksum(bytes_of(values[b.start // size : (b.start + b.size) // size])) == b.checksum
-            for b in self.blocks_over(0, self.nbytes)
+        values, size = other.read(), DTYPES[self.dtype][1]
+        blocks = self.blocks_over(0, self.nbytes)
+        # A block at a time, since it may have to leave a device.
+        runs = (
+            values.reshape(-1).split([b.size // size for b in blocks]) if blocks[1:] else [values]
         )
+        return all(checksum(bytes_of(r)) == b.checksum for r, b in zip(runs, blocks, strict=False))
 
     def blocks(self) -> Iterator[memoryview]:
         return self.reader.fetch_each(self.blocks_over(0, self.nbytes))

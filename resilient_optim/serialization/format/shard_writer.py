@@ -139,7 +139,7 @@ class ShardWriter:
                 "shape": ref.shape,
                 "data_offsets": (starts[key], end),
             }
-        text = json.dumps(entries, separators=(",", ":")).encode()
+        text = json.dumps(entries, separators=(",", ":"), check_circular=False).encode()
         text += b" " * (-len(text) % 8)
         self.header = len(text).to_bytes(8, "little") + text
         self.offsets = {key: len(self.header) + start for key, start in starts.items()}
