@@ -21,7 +21,8 @@ from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from ..kernels.ops import Value
-from ..kernels.update import Operand, Update, matrix_shape, widened
+from ..kernels.replay.alike import Each
+from ..kernels.update import Operand, Outer, Update, matrix_shape, widened
 from ..schema.errors import InvalidArgumentError
 from ..schema.slots import FP32, Fill, Shape, Slot
 from .adam import ADAM_LIMITS, adam_operands, adam_rule, adam_slots
@@ -37,9 +38,9 @@ from .helpers.adam_mini_blocks import (
     geometry_of,
     is_decayed,
 )
-from .helpers.grad_statistics import by_column, by_row, outers, square
+from .helpers.grad_statistics import square
 from .limits import COUNT, Limits, check_limits
-from .sharding import WHOLE, gradient
+from .sharding import WHOLE
 
 _log = logging.getLogger(__name__)
 
@@ -57,6 +58,12 @@ def adam_mini_rule(
 ) -> tuple[Value, Value]:
     m = beta1 * m + (1 - beta1) * grad
     return weight * (1 - lr * weight_decay) - (lr * correction1) * m * scale, m
+
+
+def _elementwise_rule(
+    weight: Value, grad: Value, m: Value, v: Value, **operands: Any
+) -> tuple[Value, ...]:
+    return adam_rule(weight, grad, m, v, **operands)
 
 
 class _Substrings:
@@ -193,38 +200,40 @@ class AdamMini(CohortOptimizer):
         # An edited parameter has a bias correction of its own.
         return id(state) if state.has_births else slot and (slot.axes, slot.shape)
 
-    def update_cohort(self, cohort: Cohort) -> list[Update]:
-        group, grads = cohort.group, list(map(gradient, cohort.params))
-        shared = adam_operands(group, cohort.first)
-        scales = _scales(grads, cohort) if "vmean" in cohort.first.slots else None
-        if scales:
-            shared = {key: shared[key] for key in ("correction1", "lr", "beta1", "weight_decay")}
-        updates = []
-        for index, (state, param) in enumerate(cohort.members()):
-            operands = dict(shared)
-            if operands["weight_decay"] and not is_decayed(self.name_of(param) or "", group):
-                operands["weight_decay"] = 0.0
-            if scales:
-                operands["scale"] = scales[index]
-                updates.append(self.elementwise(adam_mini_rule, state, param, operands))
-            else:
-                moments = {"exp_avg": state["m"], "exp_avg_sq": state["v"]}
-                weight, rest = self.weight(param), (state.seed, state.offset, state.clip)
-                updates.append(Update(adam_rule, weight, grads[index], moments, operands, *rest))
-        return updates
+    def update_cohort(self, cohort: Cohort) -> Sequence[Update]:
+        group, state = cohort.group, cohort.first
+        shared = adam_operands(group, state)
+        operands: dict[str, Operand | Each] = {name: _of_one(o) for name, o in shared.items()}
+        if decay := float(group["weight_decay"]):
+            names = map(self.name_of, cohort.params)
+            operands["weight_decay"] = Each([decay * is_decayed(n or "", group) for n in names])
+        if "vmean" not in state.slots:
+            return self.elementwise_cohort(_elementwise_rule, cohort, operands)
+        operands = {key: operands[key] for key in ("correction1", "lr", "beta1", "weight_decay")}
+        operands["scale"] = _scales(cohort.gradients(), cohort)
+        return self.elementwise_cohort(adam_mini_rule, cohort, operands)
 
 
-def _sums(grads: list[Tensor], state: State, number: int, backend: str) -> Tensor:
+def _of_one(operand: Operand) -> Operand:
+    """A bias correction by row and column, stacked for the one member of its cohort."""
+    if isinstance(operand, Outer):
+        return Outer(operand.rows[None], operand.columns[None], operand.combine)
+    return operand
+
+
+def _sums(grads: list[Tensor], cohort: Cohort, number: int) -> Tensor:
     """Each block's sum of squares. Blocks of one row stay on their rank; others are all-reduced."""
+    state = cohort.first
     axes, shard = state.slots["vmean"].axes, state.shard
     if axes == "opaque" and shard is WHOLE:
-        return by_row(
-            square, [grad.reshape(number, -1) for grad in grads], backend, clip=state.clip
-        )
+        return cohort.reduce(square, [grad.reshape(number, -1) for grad in grads], rows="sum")[0]
     if axes == "opaque":  # a block may lie across two ranks
         squares = square(widened(state.clipped(torch.stack(grads))))
         return shard.sum_segments(squares.flatten(1), state.size, number)
-    sums = (by_column if axes == (None, 1) else by_row)(square, grads, backend, clip=state.clip)
+    if axes == (None, 1):
+        _, sums = cohort.reduce(square, grads, columns="sum")
+    else:
+        sums, _ = cohort.reduce(square, grads, rows="sum")
     if axes == (0, None):
         return (
             sums if number == state.shape[0] else shard.sum_segments(sums, state.shape[0], number)
@@ -232,13 +241,13 @@ def _sums(grads: list[Tensor], state: State, number: int, backend: str) -> Tenso
     return shard.sum(sums.unflatten(1, (number, sums.shape[1] // number)).sum(2))
 
 
-def _scales(grads: list[Tensor], cohort: Cohort) -> Sequence[Operand]:
+def _scales(grads: list[Tensor], cohort: Cohort) -> Outer | Each:
     """Update the blocks' second moments, and return the inverses of Adam's denominator."""
     group, state = cohort.group, cohort.first
     slot, shard = state.slots["vmean"], state.shard
     beta2, number = float(group["betas"][1]), max(slot.shape, default=1)
     axis = {(0, None): 0, (None, 1): 1}.get(slot.axes)  # type: ignore[arg-type]
-    means = _sums(grads, state, number, group["backend"]).mul_(number / state.size)
+    means = _sums(grads, cohort, number).mul_(number / state.size)
     vmean = cohort.average("vmean", means, beta2).view_as(means)
 
     correction: Tensor | float = 1 / (1 - beta2**state.step)
@@ -254,13 +263,13 @@ def _scales(grads: list[Tensor], cohort: Cohort) -> Sequence[Operand]:
         return scale[:, :, None].expand(-1, -1, length // number).contiguous().flatten(1)
 
     if slot.axes == "opaque":
-        return [shard.cut(whole.view(state.shape)) for whole in spread(state.size)]
+        return Each([shard.cut(whole.view(state.shape)) for whole in spread(state.size)])
     rows, columns = matrix_shape(grads[0].shape)
     if axis == 1:
-        return outers(scale.new_ones(len(grads), rows), spread(columns))
+        return Outer(scale.new_ones(rows).expand(len(grads), -1), spread(columns), "mul")
     per_row = spread(state.shape[0] if axis == 0 else rows)
     per_row = shard.cut(per_row.T).T if axis == 0 and not shard.cuts(slot) else per_row
-    return outers(per_row, scale.new_ones(len(grads), columns))
+    return Outer(per_row.contiguous(), scale.new_ones(columns).expand(len(grads), -1), "mul")
 
 
 def _as_pairs(overrides: Any) -> Any:

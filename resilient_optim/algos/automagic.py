@@ -19,7 +19,6 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ..containers import BITS
-from ..kernels import dispatch
 from ..kernels.ops import Value, maximum, minimum, where
 from ..kernels.update import Outer, Update, widened
 from ..schema.errors import InvalidArgumentError, ResilientOptimWarning
@@ -28,10 +27,9 @@ from ..tensors.refs import row_chunks
 from .base import CommonOptions, Group, Params
 from .cohorts import Cohort, CohortOptimizer
 from .core.state import State
-from .helpers.grad_statistics import by_row, by_row_and_column, finite, outers, square
+from .helpers.grad_statistics import finite, square
 from .helpers.swapping import ENABLED, FACTOR, SWAPPING_LIMITS, SwappingOptimizer, respelled
 from .limits import FRACTION, NOT_NEGATIVE, POSITIVE, Limits, check_limits
-from .sharding import gradient
 
 
 def automagic_rule(
@@ -151,22 +149,18 @@ class Automagic(SwappingOptimizer, CohortOptimizer):
     def takes_copies(self, state: State) -> bool:
         return len(state.shape) != 2
 
-    def update_cohort(self, cohort: Cohort) -> list[Update]:
+    def update_cohort(self, cohort: Cohort) -> Sequence[Update]:
         group, state, axes = cohort.group, cohort.first, len(cohort.first.shape)
         operands = {name: float(group[name]) for name in ("lr_bump", "min_lr", "max_lr")}
         # A step at lr=0 is how torch.distributed.checkpoint allocates state: it must not decay.
         idle = not group["lr"] and (group["min_lr"] > 0 or state.step == 1)
         operands["weight_decay"] = 0.0 if idle else float(group["weight_decay"])
         scaling = _matrix_scales if axes == 2 else _tensor_scales
-        scales = scaling(list(map(gradient, cohort.params)), cohort)
-        updates = [
-            self.elementwise(automagic_rule, *member, {**operands, "scale": scale})
-            for member, scale in zip(cohort.members(), scales, strict=True)
-        ]
+        scale = scaling(cohort.gradients(), cohort)
+        updates = self.elementwise_cohort(automagic_rule, cohort, {**operands, "scale": scale})
         if axes <= 2:
             return updates
-        # These scales are as large as the weights, so apply them now and free them.
-        dispatch.run([update for update in updates if update.grad.numel()], group["backend"])
+        cohort.run(updates)  # these scales are as large as the weights
         return []
 
     def get_learning_rates(self) -> list[float]:
@@ -221,30 +215,28 @@ def _average(cohort: Cohort, name: str, mean_squares: Tensor) -> Tensor:
     return cohort.average(name, mean_squares.add_(eps), float(cohort.group["beta2"]))
 
 
-def _clipping(grads: list[Tensor], scales: Sequence[Outer | Tensor], cohort: Cohort) -> Tensor:
+def _clipping(grads: list[Tensor], scale: Outer | Tensor, cohort: Cohort) -> Tensor:
     """What to divide each update by, so that its RMS is at most `clip_threshold`."""
     group, state = cohort.group, cohort.first
-    operands = [{"scale": scale} for scale in scales]
-    sums = by_row(_direction_squared, grads, group["backend"], operands, clip=state.clip)
+    sums, _ = cohort.reduce(_direction_squared, grads, {"scale": scale}, rows="sum")
     totals = state.shard.sum(sums.sum(1))
     return totals.div_(state.size * float(group["clip_threshold"]) ** 2).clamp_(min=1).sqrt_()
 
 
-def _matrix_scales(grads: list[Tensor], cohort: Cohort) -> Sequence[Outer | Tensor]:
+def _matrix_scales(grads: list[Tensor], cohort: Cohort) -> Outer | Tensor:
     """Update the second moments, and return the factors that turn gradients into updates."""
-    backend, clip = cohort.group["backend"], cohort.first.clip
-    rows, columns = by_row_and_column("sum", square, grads, backend, clip=clip)
+    rows, columns = cohort.reduce(square, grads, rows="sum", columns="sum")
     (height, width), shard = cohort.first.shape, cohort.first.shard
     tiny = torch.finfo(rows.dtype).tiny
     rows = _average(cohort, "exp_avg_sq_row", rows.div_(width))
     columns = _average(cohort, "exp_avg_sq_col", shard.sum(columns).div_(height))
     rows.div_(shard.mean(rows).clamp_(min=tiny)[:, None])
-    scales = outers(rows.clamp_(min=tiny).rsqrt_(), columns.clamp_(min=tiny).rsqrt_())
+    scales = Outer(rows.clamp_(min=tiny).rsqrt_(), columns.clamp_(min=tiny).rsqrt_(), "mul")
     rows.div_(_clipping(grads, scales, cohort)[:, None])
     return scales
 
 
-def _tensor_scales(grads: list[Tensor], cohort: Cohort) -> Sequence[Outer | Tensor]:
+def _tensor_scales(grads: list[Tensor], cohort: Cohort) -> Outer | Tensor:
     """The same for vectors, and for batches of matrices such as a convolution's kernels."""
     squares = widened(cohort.first.clipped(torch.stack(grads))).contiguous()
     squares.nan_to_num_(0.0, 0.0, 0.0).square_()
@@ -256,6 +248,4 @@ def _tensor_scales(grads: list[Tensor], cohort: Cohort) -> Sequence[Outer | Tens
         columns = _average(cohort, "exp_avg_sq_col", squares.mean(-2)).clamp_(min=tiny)
         rows = rows.div_(rows.mean(-1, keepdim=True)).clamp_(min=tiny).rsqrt_()
         stack = torch.mul(rows.unsqueeze(-1), columns.rsqrt_().unsqueeze(-2), out=squares)
-    scales = stack.unbind()
-    stack.div_(_clipping(grads, scales, cohort).view(-1, *[1] * grads[0].ndim))
-    return scales
+    return stack.div_(_clipping(grads, stack, cohort).view(-1, *[1] * grads[0].ndim))

@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypedDict
 
 import torch
 from torch import Tensor, nn
 
 from ..kernels import dispatch
-from ..kernels.update import Operand, Rule, Update, arguments
+from ..kernels.replay.alike import Alike, Each, Stacked, operands_of
+from ..kernels.replay.recording import UpdateReplay
+from ..kernels.update import Operand, Outer, Rule, Update, arguments
 from ..schema.errors import InvalidArgumentError
 from ..schema.slots import MASTER_BITS, REMAINDER_DTYPES, STATE_FORMATS
 from .core.clipping import MAX_NORM, clips
+from .core.cohort import GRAD, Cohort
 from .core.in_backward import (
     IN_BACKWARD,
     NO_DDP,
 )
-from .core.launch_cache import LaunchCache, Member
+from .core.launch_cache import LaunchCache, are_cacheable, cacheable, same
+from .core.launch_cache import Stepping as Stepping
 from .core.param_names import Group as Group
 from .core.param_names import Params as Params
 from .core.param_names import match_naming, unpacked
@@ -26,8 +30,6 @@ from .core.state import State
 from .core.stepping import NO_CAPTURE, SteppingOptimizer
 from .limits import BOOLEAN, Limits, check_limits
 from .sharding import gradient
-
-Stepping = tuple[Group, State, Tensor]
 
 _COMMON_LIMITS: Limits = {
     "state_format": STATE_FORMATS,
@@ -53,10 +55,6 @@ torch.distributed.checkpoint refuses a checkpoint that lacks any key of the live
 """
 _SCHEDULED = ("betas", "momentum", "weight_decay", MAX_NORM)
 """Options that schedulers change at every step. Slots may depend only on whether they are zero."""
-_SKIPPED_BY_CACHE = (
-    *("update", "elementwise", "weight", "state_of"),
-    *("check_gradient", "loop_params", "step_hook", "optimizer_step"),
-)
 
 
 class CommonOptions(TypedDict, total=False):
@@ -174,61 +172,114 @@ class ResilientOptimizer(SteppingOptimizer):
         values = {name: known[name] for name in arguments(self._rule()) if name in known}
         return {k: v if v is None or isinstance(v, bool) else float(v) for k, v in values.items()}
 
+    @cacheable
     def update(self, group: Group, state: State, param: Tensor) -> Update | None:
         """Update one parameter at once, or return `elementwise(...)` to be run in a batch."""
         return self.elementwise(self._rule(), state, param, self.operands(group, state))
 
     def optimizer_step(self) -> None:
         """Update every parameter that has a gradient. Runs without gradient tracking."""
-        if self._launch_cache and not self._launch_cache.run(self.operands):
-            self._launch_cache = None
-        updates: dict[str, list[Update]] = {}
-        members: dict[str, list[Member]] = {}
-        stepping = _advanced(self._loop_others() if self._launch_cache else self.loop_params())
-        for group, param, update in self._updates(stepping):
-            if update.grad.numel():  # an empty shard has only taken part in the collectives
-                updates.setdefault(group["backend"], []).append(update)
-                members.setdefault(group["backend"], []).append((group, param))
-        jobs = [
-            (job, [members[backend][position] for position in job.members])
-            for backend in updates
-            for job in dispatch.run(updates[backend], backend)
-        ]
-        if jobs and not (self._launch_cache or self._alone) and self._steps_by_rule_alone():
-            self._launch_cache = LaunchCache(self, jobs, self.operands)
+        now: dict[str, list[Update]] = {}
+        again: dict[str, list[Alike[Update]]] = {}
+        for group, updates in self._updates(list(self.loop_params())):
+            if isinstance(updates, Alike):
+                again.setdefault(group["backend"], []).append(updates)
+            else:
+                now.setdefault(group["backend"], []).extend(updates)
+        for backend, works in again.items():
+            replay = self._launch_cache.replays[backend] if self._launch_cache else UpdateReplay()
+            replay.run(works, backend)
+        for backend, updates in now.items():
+            dispatch.run(updates, backend)
 
-    def _updates(self, stepping: Iterable[Stepping]) -> Iterator[tuple[Group, Tensor, Update]]:
+    def _updates(self, stepping: list[Stepping]) -> Iterator[tuple[Group, Sequence[Update]]]:
+        if not are_cacheable(self.update):
+            for group, state, param in _advanced(stepping):
+                yield group, [update] if (update := self.update(group, state, param)) else []
+            return
+        cache, cohorts = self._launch_cache, self._cohorts(_advanced(stepping))
+        keeps = are_cacheable(self.elementwise, self.weight)
+        if cache and keeps and same(stepping, cache.stepping):
+            cohorts = iter(cache.advance(self._kinships, self._cohorts))
+        for cohort in cohorts:
+            yield cohort.group, self._update_together(cohort)
+
+    def _cohorts(self, stepping: Iterable[Stepping]) -> Iterator[Cohort]:
+        cohorts: dict[Hashable, Cohort] = {}
         for group, state, param in stepping:
-            if update := self.update(group, state, param):
-                yield group, param, update
+            key = cohort_key(group, state, param), state.has_births
+            cohort = cohorts.get(key) or cohorts.setdefault(key, Cohort(group, [], []))
+            cohort.states.append(state)
+            cohort.params.append(param)
+        yield from cohorts.values()
 
-    def _loop_others(self) -> Iterator[Stepping]:
-        assert self._launch_cache
-        others = (member for member in self._launch_cache.others if member[1].grad is not None)
-        return ((group, self.state_of(param, group), param) for group, param in others)
+    def _kinships(self, states: list[State]) -> list[Hashable]:
+        """Whatever else `_cohorts` goes by, and that may change from step to step."""
+        return []
 
-    def _steps_by_rule_alone(self) -> bool:
-        """Whether no method is overridden that the launch cache would skip."""
-        return all(
-            getattr(getattr(self, name), "__func__", None) is getattr(ResilientOptimizer, name)
-            for name in _SKIPPED_BY_CACHE
-        )
+    def _update_together(self, cohort: Cohort) -> Sequence[Update]:
+        if cohort.kept and (operands := self._shared_operands(cohort)) is not None:
+            return self.elementwise_cohort(self._rule(), cohort, operands)
+        updates = (self.update(cohort.group, *member) for member in cohort.members())
+        return [update for update in updates if update]
+
+    def _shared_operands(self, cohort: Cohort) -> Stacked | None:
+        """The operands of all the members, unless they have to be worked out for each."""
+        if cohort.first.has_births or GRAD(cohort.params[0]).is_sparse:
+            return None
+        try:
+            operands = self.operands(cohort.group, _SharedState(cohort))  # type: ignore[arg-type]
+        except Exception:  # they need more of a state; a real fault is raised again for the first
+            return None
+        return None if any(isinstance(o, (Tensor, Outer)) for o in operands.values()) else operands
 
     # What a subclass may use
 
     def loop_params(self, check_grad: bool = True) -> Iterator[Stepping]:
         """Yield (group, state, parameter), skipping those without a gradient unless told not to."""
+        if self._alone or not check_grad or not are_cacheable(self.state_of):
+            yield from self._visit(check_grad)
+            return
+        if self._launch_cache and self._launch_cache.is_valid(self):
+            self._launch_cache.clip(self._clipping.factor)
+        else:
+            self._launch_cache = None  # first, since it may hold state that is being replaced
+            self._launch_cache = LaunchCache(self, list(self._visit(check_grad)))
+        yield from self._launch_cache.stepping
+
+    def _visit(self, check_grad: bool) -> Iterator[Stepping]:
         for group, param in self._alone or self._members():
             if not check_grad or param.grad is not None:
                 yield group, self.state_of(param, group), param
 
+    @cacheable
     def elementwise(
         self, rule: Rule, state: State, param: Tensor, operands: Mapping[str, Operand]
     ) -> Update:
         """Bind a rule to a parameter, its gradient, and the slots that the rule names."""
+        return self._bound(rule, state, param, gradient(param), operands)
+
+    def _bound(
+        self, rule: Rule, state: State, param: Tensor, grad: Tensor, operands: Mapping[str, Operand]
+    ) -> Update:
         slots = {n: state[n] for n in arguments(rule) if n in state.slots and n not in operands}
-        weight, grad = self.weight(param), gradient(param)
+        weight = self.weight(param)
         return Update(rule, weight, grad, slots, operands, state.seed, state.offset, state.clip)
+
+    def elementwise_cohort(self, rule: Rule, cohort: Cohort, operands: Stacked) -> Sequence[Update]:
+        """`elementwise` for every member. Tensors among the operands have a first axis over them.
+
+        Return it as it is, and the last step's launches are used again.
+        """
+        if not cohort.kept:
+            members = enumerate(cohort.members())
+            return [self.elementwise(rule, *each, operands_of(operands, i)) for i, each in members]
+
+        def make(member: int, grad: Tensor, own: dict[str, Operand]) -> Update:
+            return self._bound(rule, cohort.states[member], cohort.params[member], grad, own)
+
+        key, grads = (rule, cohort.identity), cohort.gradients()
+        return Alike(key, make, grads, dict(operands), cohort.first.clip, cohort.counters)
 
     # Before a step
 
@@ -248,13 +299,18 @@ class ResilientOptimizer(SteppingOptimizer):
     def _prepare(self) -> None:
         """Validate options and gradients and allocate state, so errors come before any update."""
         self._check_options()
-        if self._launch_cache and not (self.optim_steps and self._launch_cache.is_valid(self)):
-            self._launch_cache = None
-        for group, param in self._launch_cache.others if self._launch_cache else self._members():
+        cache = self._launch_cache
+        if cache and cache.checked and self.optim_steps and cache.is_valid(self):
+            self._check_known_gradients(cache.params, cache.groups)
+            return
+        self._launch_cache = cache = None
+        for group, param in self._members():
             if param.grad is not None:
                 self.check_gradient(param, group)
-        for _ in self._loop_others() if self._launch_cache else self.loop_params():
+        for _ in self.loop_params():
             pass
+        if self._launch_cache:
+            self._launch_cache.checked = True
 
     def _rule(self) -> Rule:
         if type(self).rule is None:
@@ -288,6 +344,27 @@ class ResilientOptimizer(SteppingOptimizer):
         super()._reset_caches()
         self._model = None
         self._options: dict[int, tuple[str, str]] = {}
+
+
+class _SharedState:
+    """Stands for the states of a cohort, so that `operands` is called once for all of them."""
+
+    def __init__(self, cohort: Cohort) -> None:
+        self._cohort, self.step = cohort, cohort.first.step
+        self.bias_correction = cohort.first.bias_correction
+
+    def __getattr__(self, name: str) -> Any:
+        raise LookupError(name)  # not an AttributeError, which `getattr` would hide
+
+    def tensor(self, name: str) -> Each:
+        return Each(self._cohort.tensors(name))
+
+
+def cohort_key(group: Group, state: State, param: Tensor) -> Hashable:
+    """Nothing in it depends on a rank's own rows, so all ranks call the same collectives."""
+    grad = GRAD(param)
+    form = state.device, param.dtype, grad.dtype, grad.layout, state.distributed
+    return id(group), state.step, form
 
 
 def _layout(options: Group) -> str:

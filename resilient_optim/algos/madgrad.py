@@ -21,6 +21,7 @@ from ..kernels.update import Operand, Update, widened
 from ..schema.errors import UnsupportedGradientError
 from ..schema.slots import FP32, Fill, Role, Shape, Slot
 from .base import CommonOptions, Group, Params, ResilientOptimizer
+from .core.launch_cache import cacheable
 from .core.state import State
 from .helpers.sparse import TouchedRows, has_rows
 from .limits import FRACTION, NOT_NEGATIVE, POSITIVE, Limits
@@ -90,7 +91,7 @@ class MADGRAD(ResilientOptimizer):
 
     def check_gradient(self, param: Tensor, group: Group) -> None:
         super().check_gradient(param, group)
-        if param.grad is not None and param.grad.is_sparse and group["momentum"]:
+        if group["momentum"] and (grad := param.grad) is not None and grad.is_sparse:
             raise UnsupportedGradientError(
                 f"MADGRAD: the gradient of {self.label(param)} is sparse, which needs momentum=0. "
                 "Give it a group of its own. No weight was changed."
@@ -107,7 +108,9 @@ class MADGRAD(ResilientOptimizer):
             "eps": eps,
         }
 
+    @cacheable
     def update(self, group: Group, state: State, param: Tensor) -> Update | None:
+        """The rule alone, but for a sparse gradient, which the cached launch leaves to this."""
         operands = self.operands(group, state)
         update = self.elementwise(madgrad_rule, state, param, operands)
         grad, backend = update.grad, group["backend"]

@@ -19,15 +19,18 @@ from typing_extensions import Unpack
 from ..containers import Nibbles, SparseWindow, four_bit, sparse_window
 from ..kernels.compression import MAX_SELECTION_BLOCK, MicroAdamState
 from ..kernels.micro_adam import QUANTISATION_ERROR, micro_adam_step
+from ..kernels.ops import Value
 from ..schema.errors import InvalidArgumentError
 from ..schema.slots import Fill, Role, Shape, Slot
 from .adam import ADAM_LIMITS
 from .base import CommonOptions, Group, Params
 from .cohorts import Cohort, CohortOptimizer
 from .core.state import State
-from .helpers.weight_update import descend
 from .limits import COUNT, Limits
-from .sharding import gradient
+
+
+def _descend(weight: Value, grad: Value, *, change: Value, shrink: float) -> tuple[Value]:
+    return (shrink * weight - change,)
 
 
 class MicroAdam(CohortOptimizer):
@@ -102,8 +105,9 @@ class MicroAdam(CohortOptimizer):
         group, shard = cohort.group, cohort.first.shard
         beta1, beta2 = map(float, group["betas"])
         # The blocks ignore the rows, so every rank keeps them all, and needs the whole gradient.
+        grads = [cohort.first.clipped(shard.gather(grad)) for grad in cohort.gradients()]
         changes = micro_adam_step(
-            [state.clipped(shard.gather(gradient(param))) for state, param in cohort.members()],
+            grads,
             [
                 MicroAdamState(
                     cast(SparseWindow, s["window"]).packed, cast(Nibbles, s["error"]).packed
@@ -117,7 +121,6 @@ class MicroAdam(CohortOptimizer):
             alpha=float(group["alpha"]),
             backend=group["backend"],
         )
-        members = zip(
-            map(self.weight, cohort.params), map(shard.cut, changes), cohort.states, strict=True
-        )
-        descend(members, 1.0, group)
+        shrink = 1 - float(group["lr"]) * float(group["weight_decay"])
+        own = shard.cut(changes.transpose(0, 1)).transpose(0, 1) if changes.ndim > 1 else changes
+        cohort.run(self.elementwise_cohort(_descend, cohort, {"change": own, "shrink": shrink}))

@@ -9,6 +9,7 @@ Anil et al., 2019, arXiv:1901.11150, SM3-II, with the `beta` of GPT-NeoX's versi
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 import torch
@@ -17,15 +18,16 @@ from typing_extensions import Unpack
 
 from ..kernels import dispatch
 from ..kernels.ops import Value, maximum, sqrt, where
+from ..kernels.reduction import Reduction
 from ..kernels.update import Operand, Outer, Update, as_columns, widened
 from ..schema.slots import FP32, Role, Shape, Slot
 from .base import CommonOptions, Group, Params
 from .cohorts import Cohort, CohortOptimizer
 from .core.state import State
-from .helpers.grad_statistics import Operands, by_row_and_column, outers, square
+from .helpers.grad_statistics import square
 from .helpers.sparse import TouchedRows, has_rows
 from .limits import FRACTION, NOT_NEGATIVE, Limits
-from .sharding import WHOLE, Shard, gradient
+from .sharding import gradient
 
 
 def _estimate(grad: Value, *, cover: Value, keep: float, gain: float) -> Value:
@@ -103,13 +105,13 @@ class SM3(CohortOptimizer):
         scalars = {name: float(group[name]) for name in ("lr", "momentum", "eps")}
         return {**scalars, "keep": beta or 1.0, "gain": 1 - beta}
 
-    def update_cohort(self, cohort: Cohort) -> list[Update]:
+    def update_cohort(self, cohort: Cohort) -> Sequence[Update]:
         group, first = cohort.group, cohort.first
-        grads, operands = list(map(gradient, cohort.params)), self.operands(group, first)
+        grads, operands = cohort.gradients(), self.operands(group, first)
         if grads[0].is_sparse:
             operands["momentum_buffer"] = None
         if len(first.shape) < 2:
-            updates = [self.elementwise(sm3_rule, *member, operands) for member in cohort.members()]
+            updates = self.elementwise_cohort(sm3_rule, cohort, operands)
             if grads[0].is_sparse:
                 return [u._replace(grad=widened(u.grad).to_dense()) for u in updates]
             return updates
@@ -122,13 +124,12 @@ class SM3(CohortOptimizer):
             return []
         # The rule runs later, and sees these copies of the accumulators as they were.
         before = [cohort.stacked(name).flatten(1) for name in names]
-        columns = as_columns(before[1:], "min")
-        each = [operands | {"cover": cover} for cover in outers(before[0], columns, "min")]
-        peaks = _peaks(grads, each, group["backend"], first.shard, first.clip)
+        operands["cover"] = Outer(before[0], as_columns(before[1:], "min"), "min")
+        rows, columns = cohort.reduce(_estimate, grads, _terms(operands), rows="max", columns="max")
+        peaks = _by_axis(rows, first.shard.max(columns), grads[0].shape)
         for name, old, peak in zip(names, before, peaks, strict=True):
-            cohort.store(name, torch.maximum(old, peak))
-        members = zip(cohort.members(), each, strict=True)
-        return [self.elementwise(sm3_rule, *member, own) for member, own in members]
+            cohort.store(name, torch.maximum(old, peak, out=peak))
+        return self.elementwise_cohort(sm3_rule, cohort, operands)
 
     def _update_rows(
         self,
@@ -152,23 +153,23 @@ class SM3(CohortOptimizer):
             dense = widened(grad).to_dense()
             dispatch.run([Update(sm3_rule, weight, dense, {}, whole, state.seed)], backend)
         # The other axes' accumulators are updated too, so that a dense gradient may follow.
-        peaks = _peaks([touched.grad], [operands | {"cover": Outer(rows, ones, "mul")}], backend)
+        terms = _terms(operands | {"cover": Outer(rows, ones, "mul")})
+        reduction = Reduction(_estimate, touched.grad, terms, "max", "max")
+        by_row, by_column = dispatch.reduce_alike([reduction], backend)
+        assert by_row is not None and by_column is not None
+        peaks = _by_axis(by_row, by_column, touched.grad.shape)
         for accumulator, peak in zip([rows, *others], peaks, strict=True):
             torch.maximum(accumulator, peak[0], out=accumulator)
         first[touched.rows] = rows
 
 
-def _peaks(
-    grads: list[Tensor],
-    operands: Operands,
-    backend: str,
-    shard: Shard = WHOLE,
-    clip: Tensor | None = None,
-) -> list[Tensor]:
-    """For each axis, the largest new estimate at each index, as [gradients, indices]."""
-    terms = [{name: own[name] for name in ("cover", "keep", "gain")} for own in operands]
-    rows, columns = by_row_and_column("max", _estimate, grads, backend, terms, clip=clip)
-    grid = shard.max(columns).unflatten(1, grads[0].shape[1:])
+def _terms(operands: dict[str, Operand]) -> dict[str, Operand]:
+    return {name: operands[name] for name in ("cover", "keep", "gain")}
+
+
+def _by_axis(rows: Tensor, columns: Tensor, shape: Shape) -> list[Tensor]:
+    """From maxima by row and by column, those for each axis, as [gradients, indices]."""
+    grid = columns.unflatten(1, shape[1:])
     if grid.ndim == 2:
         return [rows, grid]
     return [rows, *(grid.movedim(axis, 1).flatten(2).amax(2) for axis in range(1, grid.ndim))]

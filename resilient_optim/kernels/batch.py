@@ -16,7 +16,6 @@ from .reduction import Reduction, Statistics
 from .update import Operand, Outer, Update, matrix_shape
 
 GRAD_CODECS = {getattr(torch, name): name for name in DENSE_CODECS}
-_NO_GRAD = torch.empty(0, device="meta")
 _DENSE = frozenset(DENSE_CODECS)
 
 
@@ -147,8 +146,10 @@ class Batch:
         return jobs
 
 
-def reduce(backend: Backend, reductions: Sequence[Reduction], checked: bool) -> Statistics | None:
-    """Reduce tile by tile, then over the tiles. Returns None if no kernel covers this."""
+def reduce(
+    backend: Backend, reductions: Sequence[Reduction], checked: bool
+) -> tuple[Job, list[Tensor]] | None:
+    """Reduce tile by tile, for `combined` to finish. Returns None if no kernel covers this."""
     first = reductions[0]
     grad, hows = first.grad, (first.rows, first.columns)
     if not _is_plain(grad):
@@ -168,33 +169,35 @@ def reduce(backend: Backend, reductions: Sequence[Reduction], checked: bool) -> 
     if checked and not backend.trusts(signature, scalars, grad.device):
         return None
     geometry = matrix_shape(grad.shape)
-    bands, stripes = _tiles(backend, geometry)
-    partials = [
-        grad.new_empty(
-            (len(reductions), *size) if how else (len(reductions), 0), dtype=torch.float32
-        )
-        for how, size in zip(hows, ((stripes, geometry[0]), (bands, geometry[1])), strict=True)
-    ]
     job = Job(backend, signature, grad.device)
+    partials = new_partials(job, len(reductions), geometry)
     for reduction, (_, scalars, inputs), *outputs in zip(
         reductions, described, *partials, strict=True
     ):
         tensors = [tensor.contiguous() for tensor in (reduction.grad, *inputs)]
         job.add(geometry, tensors + _clip(reduction) + outputs, scalars)
+    job.members += range(len(reductions))
     job.run()
+    return job, partials
+
+
+def new_partials(job: Job, count: int, geometry: tuple[int, int]) -> list[Tensor]:
+    """Room for the tiles' results by row and by column, of `count` matrices."""
+    bands, stripes = _tiles(job.backend, geometry)
+    sizes = (stripes, geometry[0]), (bands, geometry[1])
+    return [
+        torch.empty((count, *size) if how else (count, 0), dtype=torch.float32, device=job.device)
+        for how, size in zip(job.signature.reduces or (), sizes, strict=True)
+    ]
+
+
+def combined(job: Job, partials: list[Tensor]) -> Statistics:
+    combine = job.backend.combine
     rows, columns = (
-        None if how is None else part[:, 0] if part.shape[1] == 1 else backend.combine(part, how)
-        for how, part in zip(hows, partials, strict=True)
+        None if how is None else part[:, 0] if part.shape[1] == 1 else combine(part, how)
+        for how, part in zip(job.signature.reduces or (), partials, strict=True)
     )
     return rows, columns
-
-
-def scalars_of(operands: Mapping[str, Operand], kinds: Kinds) -> list[float] | None:
-    """A row of scalars, provided that the operands hold no tensor and are of these kinds."""
-    if any(isinstance(operand, (Tensor, Outer)) for operand in operands.values()):
-        return None
-    found, scalars, _ = _operands(operands, _NO_GRAD)
-    return scalars if found == kinds else None
 
 
 def _is_plain(grad: Tensor) -> bool:

@@ -79,6 +79,8 @@ def run(updates: Iterable[Update], backend: str = "auto") -> list[Job]:
     """
     waiting = Batch(checked=backend == "auto")
     for position, update in enumerate(updates):
+        if not update.grad.numel():  # an empty shard has only taken part in the collectives
+            continue
         fused = choose(backend, update.grad.device)
         if fused is None or not waiting.add(fused, update, position):
             torch_backend.run(update)
@@ -91,8 +93,8 @@ def reduce_alike(reductions: Sequence[Reduction], backend: str = "auto") -> Stat
     Fused ones depend neither on the number of threads nor on the other tensors.
     """
     fused = choose(backend, reductions[0].grad.device)
-    if fused and (result := batch.reduce(fused, reductions, checked=backend == "auto")):
-        return result
+    if fused and (done := batch.reduce(fused, reductions, checked=backend == "auto")):
+        return batch.combined(*done)
     sides = zip(*map(torch_backend.reduce, reductions), strict=True)
     rows, columns = (None if side[0] is None else torch.stack(side) for side in sides)
     return rows, columns

@@ -25,8 +25,8 @@ def micro_adam_step(
     eps: float,
     alpha: float,
     backend: str = "auto",
-) -> tuple[Tensor, ...]:
-    """Advance the windows and the errors in place, and return what to subtract from the weights."""
+) -> Tensor:
+    """Advance the windows and the errors in place, and return the weights' decrements, stacked."""
     stack = grads[0].new_empty(len(grads), *grads[0].shape, dtype=torch.float32)
     torch._foreach_copy_(stack.unbind(), grads)
     work, rows = stack.view(len(grads), -1), len(states[0].window.values)
@@ -39,7 +39,7 @@ def micro_adam_step(
     else:
         for row, state in zip(work, states, strict=True):
             _run(row, state, scalars)
-    return stack.unbind()
+    return stack
 
 
 def _fused(

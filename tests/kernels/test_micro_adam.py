@@ -36,7 +36,7 @@ def run(target, grads, block=1000, error_block=64, density=0.05, alpha=0.0, dama
             change = micro_adam_step(
                 list(grad), states, step=step, backend=target.backend, **options
             )
-            changes.append(torch.stack(change))
+            changes.append(change)
             if damage is not None:
                 states[0].window.indices[:, 0] = damage
     return torch.stack(changes).cpu(), [part.cpu() for state in states for part in state.parts]

@@ -42,6 +42,7 @@ from ...tensors.refs import dtype_name, torch_dtype
 from ...tensors.regions import is_distributed, local_of
 from ..sharding import WHOLE, Shard, TileShard, held_as, shard_of
 from ..state_dicts.exchange import export_state_dict, import_state_dict
+from .launch_cache import cacheable
 from .param_names import Group, locations
 from .state import State, held_slots, in_declared_form, place
 
@@ -63,6 +64,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         """Override this instead of `slots` where the shape alone does not decide."""
         return self.slots(shape, group)
 
+    @cacheable
     def weight(self, param: Tensor) -> Encoded:
         """The parameter, or its master, to `decode` in fp32 and `store` with rounding."""
         if type(param) is not nn.Parameter and is_quanto(param):

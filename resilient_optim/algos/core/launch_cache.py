@@ -1,148 +1,125 @@
-"""Reuse the last step's kernel launches, with new gradients and scalars.
+"""What one step finds out about the parameters and the next may reuse, in `LaunchCache`.
 
-Building a launch's table costs far more than a small tensor's arithmetic, and on a GPU more than a
-large one's. So the tables are kept for as long as every tensor in them keeps its address. The
-checks use `map`, so that no Python code runs for each parameter.
+That is which of them have gradients, their states, their cohorts, and those cohorts' replays. It
+has no option, number or address: an optimizer's own code gives these anew at each step, for a
+cohort at a time. The checks use `map`, so that no Python code runs for each parameter.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import chain
-from operator import attrgetter, is_
-from typing import Any, NamedTuple
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_, is_not
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ...kernels.batch import Job, scalars_of
-from ...kernels.noise import step_seed
-from ...kernels.program import HEADER
-from ...kernels.update import Operand
+from ...kernels.replay.forms import Forms
+from ...kernels.replay.recording import UpdateReplay
 from ...schema.slots import KEY, STEP
+from .cohort import GRAD, Cohort
 from .param_names import Group
+from .state import State
 
-Operands = Callable[[Group, Any], Mapping[str, Operand]]
 Member = tuple[Group, Tensor]
+Stepping = tuple[Group, State, Tensor]
+Method = TypeVar("Method", bound=Callable[..., Any])
 
-_GRAD = attrgetter("grad")
-_FORM = attrgetter("dtype", "shape")
-_GRAD_FORM = attrgetter("layout", "dtype", "shape", "device")
-
-
-class _StepOnlyState(NamedTuple):
-    """Replaces a `State`, so that operands that read only `step` are computed once per group."""
-
-    step: int
-
-    def bias_correction(self, decay: float, power: float = 1.0) -> float:
-        return (1 - decay**self.step) ** -power
+_LOCAL = attrgetter("_local_tensor")
+_CACHEABLE: set[Callable[..., Any]] = set()
 
 
-def _same(now: Iterable[Any], then: list[Any]) -> bool:
-    now = list(now)
+def cacheable(method: Method) -> Method:
+    """Declare of a method that takes one parameter that steps need not call it for each.
+
+    The declaration is the function's own, so whatever replaces it is called as usual.
+    """
+    _CACHEABLE.add(method)
+    return method
+
+
+def are_cacheable(*methods: Any) -> bool:
+    return all(getattr(method, "__func__", None) in _CACHEABLE for method in methods)
+
+
+def same(now: list[Any], then: list[Any]) -> bool:
     return len(now) == len(then) and all(map(is_, now, then))
 
 
-class _Launch:
-    """One cached job. Its tensors with one group and one step count share their scalars."""
-
-    def __init__(self, job: Job, members: list[Member], state: Mapping[Tensor, Any]) -> None:
-        self.job = job
-        self.params = [param for _, param in members]
-        self.flats = [state[param] for param in self.params]
-        self.held = list(chain.from_iterable(map(dict.values, self.flats)))
-        self.pinned = self.params + [value for value in self.held if isinstance(value, Tensor)]
-        self.addresses = list(map(Tensor.data_ptr, self.pinned))
-        self.forms = list(map(_FORM, self.params))
-        self.grad_forms = list(map(_GRAD_FORM, map(_GRAD, self.params)))
-        self.counters = [flat[STEP].numpy() for flat in self.flats]
-        self.keys = [flat[KEY].numpy() for flat in self.flats]
-        self.steps = list(map(np.ndarray.item, self.counters))
-
-        labels = [(id(group), step) for (group, _), step in zip(members, self.steps, strict=True)]
-        examples = {label: row for row, label in enumerate(labels)}
-        numbers = {label: number for number, label in enumerate(examples)}
-        self.cohorts = [(members[row][0], row) for row in examples.values()]
-        self.cohort_of = np.array([numbers[label] for label in labels])
-        self.table = np.frombuffer(job.table, np.int64).reshape(len(members), -1)
-
-    def is_in_place(self) -> bool:
-        grads = list(map(_GRAD, self.params))
-        return (
-            _same(chain.from_iterable(map(dict.values, self.flats)), self.held)
-            and list(map(Tensor.data_ptr, self.pinned)) == self.addresses
-            and list(map(np.ndarray.item, self.counters)) == self.steps
-            and list(map(_FORM, self.params)) == self.forms
-            and set(map(type, grads)) == {Tensor}
-            and list(map(_GRAD_FORM, grads)) == self.grad_forms
-            and all(map(Tensor.is_contiguous, self.params + grads))
-        )
-
-    def scalars(self, operands: Operands) -> list[list[float]] | None:
-        """The next step's scalars by group and step count; None if the kernel needs more."""
-        try:
-            given = [
-                operands(group, _StepOnlyState(self.steps[row] + 1)) for group, row in self.cohorts
-            ]
-        except AttributeError:  # they depend on more of a parameter's state than its step
-            return None
-        numbers = [scalars_of(values, self.job.signature.operands) for values in given]
-        return None if None in numbers else numbers  # type: ignore[return-value]
-
-    def run(self, scalars: list[list[float]]) -> None:
-        steps = np.array(self.steps, np.int64) + 1
-        keys = np.array(list(map(np.ndarray.item, self.keys)), np.int64)
-        self.table[:, HEADER.index("seed")] = step_seed(keys.view(np.uint64), steps.view(np.uint64))
-        self.table[:, len(HEADER)] = list(map(Tensor.data_ptr, map(_GRAD, self.params)))
-        if scalars[0]:
-            np.frombuffer(self.job.scalars)[:] = np.array(scalars)[self.cohort_of].ravel()
-        self.job.run()
-        self.steps = steps.tolist()
-        list(map(np.ndarray.fill, self.counters, self.steps))
-
-
 class LaunchCache:
-    """The launches of a step that can be repeated. `others` has the parameters they leave out."""
+    """The parameters that have gradients, for as long as `is_valid`."""
 
-    def __init__(
-        self,
-        optimizer: torch.optim.Optimizer,
-        jobs: Sequence[tuple[Job, list[Member]]],
-        operands: Operands,
-    ) -> None:
-        launches = (
-            _Launch(job, members, optimizer.state)
-            for job, members in jobs
-            if all(kind in ("scalar", True, False, None) for _, kind in job.signature.operands)
-            and all(
-                type(p) in (nn.Parameter, Tensor) and type(p.grad) is Tensor for _, p in members
-            )
-        )
-        self._launches = [launch for launch in launches if launch.scalars(operands) is not None]
-        self._outline = self._outline_of(optimizer)
-        covered = {id(param) for launch in self._launches for param in launch.params}
-        groups = optimizer.param_groups
-        self.others = [(g, p) for g in groups for p in g["params"] if id(p) not in covered]
+    def __init__(self, optimizer: torch.optim.Optimizer, stepping: list[Stepping]) -> None:
+        self.stepping = stepping
+        self.groups = [group for group, _, _ in stepping]
+        self.states = [state for _, state, _ in stepping]
+        self.params = [param for _, _, param in stepping]
+        self.checked = False
+        """Whether gradients of these forms have passed `check_gradient`."""
+        self.replays: dict[str, UpdateReplay] = defaultdict(UpdateReplay)
+        """By backend."""
 
-    @staticmethod
-    def _outline_of(optimizer: torch.optim.Optimizer) -> list[Any]:
-        outline: list[Any] = [*optimizer.state, *optimizer.state.values()]
+        stepped = set(map(id, self.params))
+        everyone = (param for group in optimizer.param_groups for param in group["params"])
+        self._idle = [param for param in everyone if id(param) not in stepped]
+        self._flats = [state.flat for state in self.states]
+        self._sharded = [param for _, state, param in stepping if state.distributed]
+        self._objects = self._objects_of(optimizer)
+        self._forms = Forms(self.params + list(map(GRAD, self.params)))
+        self._counters = [flat[name] for name in (STEP, KEY) for flat in self._flats]
+        self._addresses = list(map(Tensor.data_ptr, self._counters))
+        self._step_views = [flat[STEP].numpy() for flat in self._flats]
+
+        self._alike: dict[Hashable, tuple[Group, Tensor, list[State]]] = {}
+        for group, state, param in stepping:
+            key = id(group), state.device, state.dtype
+            self._alike.setdefault(key, (group, param, []))[2].append(state)
+        self._cohorts: list[Cohort] = []
+        self._steps: list[int] = []
+        self._kin: list[Hashable] = []
+
+    def _objects_of(self, optimizer: torch.optim.Optimizer) -> list[Any]:
+        objects: list[Any] = [*optimizer.state, *optimizer.state.values()]
         for group in optimizer.param_groups:
-            outline += group, *group["params"]
-        return outline
+            objects += group, *group["params"]
+        objects += chain.from_iterable(map(dict.values, self._flats))
+        objects += map(_LOCAL, self._sharded)
+        return objects
 
     def is_valid(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Whether nothing has changed but the values in tensors and the hyperparameters."""
-        in_place = map(_Launch.is_in_place, self._launches)
-        return _same(self._outline_of(optimizer), self._outline) and all(in_place)
+        """Whether nothing has changed but the options, and tensors' values and addresses."""
+        return (
+            same(self._objects_of(optimizer), self._objects)
+            and self._forms.match(self.params + list(map(GRAD, self.params)))
+            and not any(map(is_not, map(GRAD, self._idle), repeat(None)))
+            and list(map(Tensor.data_ptr, self._counters)) == self._addresses
+        )
 
-    def run(self, operands: Operands) -> bool:
-        """Step the cached parameters. Returns False, having changed nothing, if it cannot."""
-        scalars = [launch.scalars(operands) for launch in self._launches]
-        if None in scalars:
-            return False
-        for launch, numbers in zip(self._launches, scalars, strict=True):
-            launch.run(numbers or [])
-        return True
+    def clip(self, factor: Callable[[Group, Tensor], Tensor | None]) -> None:
+        for group, param, states in self._alike.values():
+            own = factor(group, param)
+            for state in states:
+                state.clip = own
+
+    def advance(
+        self,
+        kinships: Callable[[list[State]], list[Hashable]],
+        cohorts: Callable[[Iterable[Stepping]], Iterable[Cohort]],
+    ) -> list[Cohort]:
+        """Count a step for each parameter, and return the `cohorts` of those that are not empty."""
+        steps = list(map(np.ndarray.item, self._step_views))
+        regroup, self._steps = steps != self._steps, [step + 1 for step in steps]
+        list(map(np.ndarray.fill, self._step_views, self._steps))
+        if self._sharded:  # kernels write to local tensors, which autograd cannot see
+            torch.autograd.graph.increment_version(self._sharded)
+        kin = kinships(self.states)
+        if regroup or kin != self._kin:
+            sizes = (state.size for state in self.states)
+            self._cohorts, self._kin = list(cohorts(compress(self.stepping, sizes))), kin
+        else:
+            for cohort in self._cohorts:
+                cohort.kept = True
+        return self._cohorts

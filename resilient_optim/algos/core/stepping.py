@@ -20,7 +20,7 @@ from .accumulation import Accumulation
 from .clipping import Clipping, Factors, clips, sums_of_squares
 from .declared import DeclaredOptimizer
 from .in_backward import IN_BACKWARD, NO_SCALER, SECOND_GRADIENT, BackwardSteps, refuse_replicas
-from .launch_cache import LaunchCache, Member
+from .launch_cache import LaunchCache, Member, cacheable
 from .param_names import Group
 from .state import State
 
@@ -37,6 +37,7 @@ class SteppingOptimizer(DeclaredOptimizer):
     applies_clipping: ClassVar[bool] = True
     steps_separately: ClassVar[bool] = True
     _launch_cache: LaunchCache | None
+    _forms_are_known = False
     _alone: list[Member]
     """The one parameter that is stepping in backward, if any."""
 
@@ -65,6 +66,7 @@ class SteppingOptimizer(DeclaredOptimizer):
         """The number of calls of `step` in this run, across resumes."""
         return max(group.get("optim_steps", 0) for group in self.param_groups)
 
+    @cacheable
     def state_of(self, param: Tensor, group: Group) -> State:
         state = super().state_of(param, group)
         state.clip = self._clipping.factor(group, param)
@@ -231,7 +233,17 @@ class SteppingOptimizer(DeclaredOptimizer):
                 f"{NO_CAPTURE}. No weight was changed."
             )
 
+    def _check_known_gradients(self, params: list[Tensor], groups: list[Group]) -> None:
+        """Gradients of forms that have passed before are left to a subclass's own checks."""
+        self._forms_are_known = True
+        try:
+            list(map(self.check_gradient, params, groups))
+        finally:
+            self._forms_are_known = False
+
     def check_gradient(self, param: Tensor, group: Group) -> None:
+        if self._forms_are_known:
+            return
         grad = param.grad
         assert grad is not None
         if grad.layout != torch.strided and not (self.sparse_gradients and grad.is_sparse):

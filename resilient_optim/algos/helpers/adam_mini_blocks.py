@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
+from functools import cache
 from typing import Any, Literal, NamedTuple
 
 from torch import nn
@@ -53,7 +54,12 @@ class Blocks(NamedTuple):
 
 
 def is_decayed(name: str, group: Group) -> bool:
-    return not _UNDECAYED[group["partition"]].search(name)
+    return _is_decayed(name, group["partition"])
+
+
+@cache
+def _is_decayed(name: str, partition: str) -> bool:
+    return not _UNDECAYED[partition].search(name)
 
 
 def choose_blocks(name: str, shape: Shape, group: Group) -> Blocks:

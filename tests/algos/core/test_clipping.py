@@ -10,7 +10,6 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 import resilient_optim as ro
 from examples.custom_optimizer import RMSprop
-from resilient_optim.algos.core.launch_cache import LaunchCache
 from tests.algos.zoo import ZOO, Tiny, build, fit, holder, weights
 from tests.support import assert_same, state_of
 
@@ -83,13 +82,11 @@ def test_sparse_gradients_with_repeated_rows(name):
 
 def test_the_cached_launch_follows_the_norm_and_the_option():
     ours, theirs = twins("AdamW", backend="numba")
-    with mock.patch.object(LaunchCache, "run", autospec=True, side_effect=LaunchCache.run) as run:
-        compare(ours, theirs)
+    compare(ours, theirs)
+    with mock.patch.object(ours[1], "_bound", side_effect=AssertionError):
         for limit in (0.1, math.inf):
             ours[1].param_groups[0]["max_grad_norm"] = limit
             compare(ours, theirs, [1.0])
-    assert run.call_count == 2 * 4
-    assert not ours[1]._launch_cache.others
     ours[1].param_groups[0]["max_grad_norm"] = 0.1
     compare(ours, theirs, [1.0])
     ours[1].param_groups[0]["max_grad_norm"] = None

@@ -1,15 +1,17 @@
 """Reusing a step's tables must never show, whatever is done to the optimizer between steps."""
 
-from types import SimpleNamespace
+import weakref
+from unittest import mock
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import resilient_optim as ro
-from resilient_optim.algos.core import launch_cache
-from tests.kernels.targets import CPU, assert_identical, model_on, steps
+from examples.custom_optimizer import RMSprop
+from resilient_optim.kernels import batch
+from resilient_optim.kernels.replay import forms
+from tests.kernels.targets import CPU, OPTIMIZERS, assert_identical, model_on, steps
 
 pytest.importorskip("numba")
 
@@ -22,14 +24,37 @@ def set_option(**options):
     return lambda optimizer: optimizer.param_groups[0].update(options)
 
 
+def slots_of_first(optimizer):
+    return {key: t for key, t in optimizer.state[first(optimizer)].items() if t.ndim}
+
+
 def replace_state(optimizer):
-    state = optimizer.state[first(optimizer)]
-    state["exp_avg::codes"] = torch.zeros_like(state["exp_avg::codes"])
+    copies = {key: tensor.clone() for key, tensor in slots_of_first(optimizer).items()}
+    optimizer.state[first(optimizer)].update(copies)
 
 
-def move_state(optimizer):
-    codes = optimizer.state[first(optimizer)]["exp_avg::codes"]
-    codes.data = codes.data.clone()
+def change_state(change):
+    def edit(optimizer):
+        for tensor in slots_of_first(optimizer).values():
+            tensor.data = change(tensor.data)
+
+    return edit
+
+
+def with_other_strides(tensor):
+    return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+
+
+def move_counter(optimizer):
+    optimizer.state[first(optimizer)]["step"].data = torch.tensor(7)
+
+
+def share_gradient(optimizer):
+    def hook(*_):
+        params[2].grad = params[0].grad
+
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    optimizer.register_step_pre_hook(hook)
 
 
 def change_weight(change):
@@ -51,13 +76,18 @@ def change_grad(change):
 
 
 EDITS = {
-    "lr": set_option(lr=0.5),
-    "betas": set_option(betas=(0.5, 0.6)),
+    "rates": set_option(lr=2e-4, lr_bump=3e-5, weight_decay=0.3),
+    "betas": set_option(betas=(0.5, 0.6), beta=0.5, beta2=0.5, alpha=0.5),
+    "no momentum": set_option(momentum=0.0),
+    "clipping": set_option(max_grad_norm=0.1),
     "variant": set_option(maximize=True),
     "format": set_option(state_format="fp32"),
     "backend": set_option(backend="torch"),
     "state replaced": replace_state,
-    "state moved": move_state,
+    "state moved": change_state(torch.clone),
+    "state strided": change_state(with_other_strides),
+    "counter moved": move_counter,
+    "gradient shared": share_gradient,
     "state cleared": lambda o: o.state.clear(),
     "one state deleted": lambda o: o.state.pop(first(o)),
     "step reset": lambda o: o.state[first(o)]["step"].zero_(),
@@ -77,54 +107,114 @@ def exchange(one, other):
     one["params"], other["params"] = other["params"], one["params"]
 
 
-class Uncached(ro.Adam8bit):
-    def update(self, group, state, param):
-        return super().update(group, state, param)
+KINDS = {
+    **{name: OPTIMIZERS[name] for name in ("Adam8bit", "MADGRAD", "SM3", "Automagic", "AdamMini")},
+    "MicroAdam": OPTIMIZERS["MicroAdam"],
+    "Lion": OPTIMIZERS["Lion"],
+    "RMSprop": RMSprop,
+}
 
 
-def run(kind, edit):
+def three_layers():
     torch.manual_seed(0)
-    model = model_on(CPU)
-    params = list(model.parameters())
-    optimizer = kind([{"params": params[:2]}, {"params": params[2:], "lr": 0.1}], weight_decay=0.1)
+    return nn.ModuleList(nn.ModuleDict({"mlp": nn.Linear(260, 12)}) for _ in range(3))
+
+
+def without_cache(optimizer):
+    optimizer.register_step_pre_hook(lambda *_: setattr(optimizer, "_launch_cache", None))
+
+
+def outcome(name, edit, cached):
+    named = list((model := three_layers()).named_parameters())
+    optimizer = KINDS[name]([{"params": named[:4]}, {"params": named[4:], "lr": 1e-4}])
+    if not cached:
+        without_cache(optimizer)
     steps(model, optimizer, range(3))
-    assert (optimizer._launch_cache is None) == (kind is Uncached)
     edit(optimizer)
     steps(model, optimizer, range(3, 6))
-    return params, [optimizer.state[param] for param in params]
+    return [(param, optimizer.state[param]) for param in model.parameters()]
 
 
-@pytest.mark.parametrize("edit", EDITS)
-def test_an_edit_between_steps_is_noticed(edit):
-    assert_identical(run(ro.Adam8bit, EDITS[edit]), run(Uncached, EDITS[edit]))
+@pytest.mark.filterwarnings("ignore:Automagic tunes its own rates")
+@pytest.mark.parametrize("name", KINDS)
+def test_an_edit_between_steps_is_noticed(name):
+    for label, edit in EDITS.items():
+        if (name, label) != ("AdamMini", "groups exchanged"):  # its blocks go by the names
+            actual, expected = (outcome(name, edit, cached) for cached in (True, False))
+            torch.testing.assert_close(actual, expected, rtol=0, atol=0, msg=label)
 
 
-def test_steady_steps_describe_no_update_again(monkeypatch):
-    model = model_on(CPU)
-    optimizer = steps(model, ro.Adam8bit(model), range(1))
-    monkeypatch.delattr(ro.algos.base, "Update")
-    steps(model, optimizer, range(2))
-    assert {state["step"].item() for state in optimizer.state.values()} == {3}
+def test_so_it_is_without_torchs_guards(monkeypatch):
+    monkeypatch.setattr(forms, "_GUARDS", None)
+    test_an_edit_between_steps_is_noticed("SM3")
 
 
-def test_a_scheduler_of_betas_keeps_the_tables_and_changes_no_bit(monkeypatch):
-    def outcome(kind):
-        torch.manual_seed(0)
-        optimizer = kind(model := model_on(CPU))
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.01, total_steps=9)
-        for number in range(6):
-            steps(model, optimizer, [number])
-            schedule.step()
-            if kind is ro.Adam8bit:
-                monkeypatch.delattr(ro.algos.base, "Update", raising=False)
-        return list(model.parameters()), model, optimizer
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.filterwarnings("ignore:Automagic tunes its own rates")
+def test_steady_steps_build_no_table_under_a_scheduler_and_clipping(name):
+    def trained(cached):
+        optimizer = KINDS[name](model := three_layers(), max_grad_norm=1.0)
+        cycles = {"cycle_momentum": "betas" in optimizer.defaults, "total_steps": 9}
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-3, **cycles)
+        if not cached:
+            without_cache(optimizer)
+        for number in range(5):
+            with mock.patch.object(batch.Job, "add", autospec=True, side_effect=original) as add:
+                steps(model, optimizer, [number])
+            if name != "Automagic":
+                schedule.step()
+        assert add.called != cached
+        return list(model.parameters())
 
-    expected = outcome(Uncached)[0]
-    weights, model, optimizer = outcome(ro.Adam8bit)
-    assert_identical(weights, expected)
+    original = batch.Job.add
+    assert_identical(trained(cached=True), trained(cached=False))
+
+
+def test_a_bad_option_is_refused_in_a_steady_step():
+    optimizer = steps(model := model_on(CPU), ro.Adam8bit(model), range(3))
     optimizer.param_groups[0]["betas"] = (1.5, 0.9)
     with pytest.raises(ro.InvalidArgumentError, match="betas"):
         steps(model, optimizer, range(1))
+
+
+@pytest.mark.parametrize("name", ["Lion", "SM3"])
+@pytest.mark.parametrize("hook", ["update", "elementwise", "weight", "state_of", "check_gradient"])
+def test_a_replaced_method_is_called_for_each_parameter_at_each_step(name, hook):
+    optimizer = steps(model := three_layers(), KINDS[name](model), range(3))
+    with mock.patch.object(optimizer, hook, wraps=getattr(optimizer, hook)) as method:
+        for number in range(3):
+            method.reset_mock()
+            steps(model, optimizer, [number])
+            seen = {id(argument) for call in method.call_args_list for argument in call.args}
+            assert seen >= set(map(id, model.parameters()))
+
+
+def test_a_step_of_ones_own_may_choose_parameters_and_swap_tensors():
+    class Alternating(ro.AdamW):
+        def loop_params(self, check_grad=True):
+            return list(super().loop_params(check_grad))[self.optim_steps % 4 == 0 :]
+
+        def optimizer_step(self):
+            param = first(self)
+            param.data, param.grad = param.data.clone(), with_other_strides(-param.grad)
+            super().optimizer_step()
+
+    def trained(cached):
+        optimizer = Alternating(model := three_layers())
+        if not cached:
+            without_cache(optimizer)
+        steps(model, optimizer, range(8))
+        assert optimizer.state[first(optimizer)]["step"] == 6
+        return list(model.parameters())
+
+    assert_identical(trained(cached=True), trained(cached=False))
+
+
+def test_the_cache_keeps_no_gradient_alive():
+    optimizer = steps(model := three_layers(), ro.Automagic(model), range(3))
+    grads = [weakref.ref(param.grad) for param in model.parameters()]
+    optimizer.zero_grad()
+    assert [grad() for grad in grads] == [None] * 6
 
 
 def test_a_momentum_that_leaves_zero_gets_its_slot():
@@ -141,7 +231,7 @@ def test_operands_that_depend_on_the_parameter_are_not_shared():
 
     params = nn.ParameterList([torch.zeros(1), torch.zeros(2)])
     optimizer = ByLength(params, lr=1.0)
-    for lr in 0.0, 1.0:
+    for lr in 0.0, 0.0, 1.0:
         optimizer.param_groups[0]["lr"] = lr
         for param in params:
             param.grad = torch.ones_like(param)
@@ -157,20 +247,3 @@ def test_a_bad_gradient_still_stops_the_whole_step():
     with pytest.raises(ro.UnsupportedGradientError):
         optimizer.step()
     assert_identical(list(model.parameters()), before)
-
-
-def test_a_cached_step_does_not_depend_on_numpys_default_integer(monkeypatch):
-    """Before NumPy 2 it has 32 bits on Windows."""
-
-    def narrow(values, dtype=None, _array=np.array):
-        made = _array(values, dtype)
-        return made.astype(np.int32) if dtype is None and made.dtype == np.int64 else made
-
-    weights = []
-    for patched in False, True:
-        if patched:
-            monkeypatch.setattr(launch_cache, "np", SimpleNamespace(**vars(np) | {"array": narrow}))
-        torch.manual_seed(0)
-        steps(model := model_on(CPU).bfloat16(), ro.Adam8bit(model), range(3))
-        weights.append(model.state_dict())
-    assert_identical(*weights)

@@ -1,0 +1,147 @@
+"""`Cohort`: parameters that step together, so that no Python code runs for each of them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
+from operator import attrgetter
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...containers import Dense
+from ...kernels import dispatch
+from ...kernels.ops import Value
+from ...kernels.reduction import How, Reduction
+from ...kernels.replay.alike import Alike, Stacked
+from ...kernels.replay.recording import ReductionReplay, UpdateReplay
+from ...kernels.update import Operand, Update, matrix_shape, widened
+from ...schema.slots import KEY, STEP
+from ..sharding import gradient
+from .param_names import Group
+from .state import State
+
+GRAD = attrgetter("grad")
+
+
+def _copy(old: Value, new: Value) -> tuple[Value]:
+    return (new,)
+
+
+class _Members(NamedTuple):
+    group: Group
+    states: list[State]
+    params: list[Tensor]
+
+
+class Cohort(_Members):
+    """Parameters of one group, device, step count, sharding and kind of gradient.
+
+    Those of a `CohortOptimizer` also have one shape.
+    """
+
+    kept = False
+    """Whether it has lasted from an earlier step, so that its launches are worth recording."""
+
+    @property
+    def first(self) -> State:
+        """The first state. All members have its `shape`, `size`, `step`, `shard` and `clip`."""
+        return self.states[0]
+
+    def members(self) -> Iterator[tuple[State, Tensor]]:
+        return zip(self.states, self.params, strict=True)
+
+    def gradients(self) -> list[Tensor]:
+        """This rank's part of each, not yet clipped."""
+        param = self.params[0]
+        as_held = not self.first.distributed and GRAD(param).dtype == param.dtype
+        return list(map(GRAD if as_held else gradient, self.params))
+
+    def tensors(self, name: str) -> list[Tensor]:
+        if name not in self._tensors:
+            self._tensors[name] = [state.tensor(name) for state in self.states]
+        return list(self._tensors[name])
+
+    def stacked(self, name: str) -> Tensor:
+        """A copy of a dense slot, with a first axis over the members."""
+        return torch.stack(self.tensors(name))
+
+    def store(self, name: str, stacked: Tensor) -> None:
+        tensors = self.tensors(name)
+        stacked = stacked.reshape(len(tensors), *tensors[0].shape)
+        if not (self.kept and stacked.dtype == tensors[0].dtype == torch.float32):
+            torch._foreach_copy_(tensors, stacked.unbind())
+            return
+
+        def make(member: int, values: Tensor, _: dict[str, Operand]) -> Update:
+            return Update(_copy, Dense.of(tensors[member]), values, {}, {}, 0)
+
+        self.run(Alike(name, make, stacked.contiguous(), {}))
+
+    def average(self, name: str, stacked: Tensor, decay: float) -> Tensor:
+        """Move a slot's running averages towards these values, and return a copy of the result."""
+        # Each of these rounds once. The last bit of a `lerp` could depend on the neighbours.
+        result = self.stacked(name).mul_(decay)
+        self.store(name, result.add_(stacked.reshape(result.shape) * (1 - decay)))
+        return result
+
+    def reduce(
+        self,
+        expression: Callable[..., Value],
+        grads: list[Tensor],
+        operands: Stacked | None = None,
+        *,
+        rows: How = None,
+        columns: How = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The sums or maxima of `expression(clipped gradient, **operands)` by row and by column.
+
+        Both have a first axis over the members. One that is not asked for is empty.
+        """
+        clip, backend, key = self.first.clip, self.group["backend"], (expression, rows, columns)
+
+        def make(_: int, grad: Tensor, own: dict[str, Operand]) -> Reduction:
+            return Reduction(expression, grad, own, rows, columns, clip)
+
+        work = Alike(key, make, grads, operands or {}, clip)
+        if not grads[0].numel():  # empty shards: zero changes no sum, and no maximum of squares
+            zeros = widened(grads[0]).new_zeros
+            height, width = matrix_shape(grads[0].shape)
+            return zeros(len(grads), height), zeros(len(grads), width)
+        if self.kept:
+            sides = self._reductions[rows, columns].run(work, backend)
+        else:
+            sides = dispatch.reduce_alike(list(work), backend)
+        first, second = (torch.empty(0, device="meta") if s is None else s for s in sides)
+        return first, second
+
+    def run(self, updates: Sequence[Update]) -> None:
+        """Apply updates now, so that their operands may be freed."""
+        if isinstance(updates, Alike):
+            self._updates[updates.key].run([updates], self.group["backend"])
+        else:
+            dispatch.run(updates, self.group["backend"])
+
+    @cached_property
+    def identity(self) -> object:
+        """Equal to that of no other cohort, and not a reference to this one."""
+        return object()
+
+    @cached_property
+    def counters(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        return [(state.flat[KEY].numpy(), state.flat[STEP].numpy()) for state in self.states]
+
+    @cached_property
+    def _tensors(self) -> dict[str, list[Tensor]]:
+        return {}
+
+    @cached_property
+    def _reductions(self) -> dict[Hashable, ReductionReplay]:
+        return defaultdict(ReductionReplay)
+
+    @cached_property
+    def _updates(self) -> dict[Hashable, UpdateReplay]:
+        return defaultdict(UpdateReplay)

@@ -1,0 +1,1 @@
+"""Launches that are recorded once, and run again at each step."""
