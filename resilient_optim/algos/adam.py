@@ -21,7 +21,7 @@ from typing_extensions import Unpack
 from ..kernels.ops import Value, maximum, sqrt
 from ..kernels.update import Operand
 from ..schema.errors import InvalidArgumentError, warn
-from ..schema.slots import Fill, ResolvedSlot, Role, Shape, Slot
+from ..schema.slots import FORMATS, Fill, ResolvedSlot, Role, Shape, Slot
 from .base import CommonOptions, Group, Params, ResilientOptimizer
 from .core.state import State
 from .limits import BETAS, BOOLEAN, NOT_NEGATIVE, Limits, check_limits
@@ -207,7 +207,7 @@ class AdamW8bit(_Adam):
         self, param: Tensor, group: Group, shape: Shape | None = None
     ) -> dict[str, ResolvedSlot]:
         size = math.prod(param.shape if shape is None else shape)
-        if group["state_format"] == "8bit" and size < group["min_8bit_size"]:
+        if FORMATS[group["state_format"]].storage.is_coded and size < group["min_8bit_size"]:
             group = group | {"state_format": "fp32"}
         return super().declare(param, group, shape)
 

@@ -23,7 +23,6 @@ from ..kernels.ops import Value, maximum, minimum, where
 from ..kernels.update import Outer, Update, widened
 from ..schema.errors import InvalidArgumentError, ResilientOptimWarning
 from ..schema.slots import FP32, Fill, Role, Shape, Slot
-from ..tensors.refs import row_chunks
 from .base import CommonOptions, Group, Params
 from .cohorts import Cohort, CohortOptimizer
 from .core.state import State
@@ -202,8 +201,7 @@ class Automagic(SwappingOptimizer, CohortOptimizer):
 
 
 def _mean_rate(state: State) -> float:
-    rates = state["lr_mask"]
-    chunks = ((rows and rates.rows(rows)) or rates for rows in row_chunks(rates.shape))
+    chunks = (chunk for _, chunk in state["lr_mask"].chunks())
     total = sum(float(c.decode().sum()) for c in chunks if 0 not in c.shape)  # MPS has no float64
     mean = torch.tensor(total / state.size, dtype=torch.float64, device="cpu")
     return float(state.shard.sum(mean))

@@ -14,7 +14,7 @@ from ..kernels.replay.alike import Alike, Each, Stacked, operands_of
 from ..kernels.replay.recording import UpdateReplay
 from ..kernels.update import Operand, Outer, Rule, Update, arguments
 from ..schema.errors import InvalidArgumentError
-from ..schema.slots import MASTER_BITS, REMAINDER_DTYPES, STATE_FORMATS
+from ..schema.slots import MASTER_BITS, NARROW, REMAINDER_DTYPES, STATE_FORMATS
 from .core.clipping import MAX_NORM, clips
 from .core.cohort import GRAD, Cohort
 from .core.in_backward import (
@@ -38,6 +38,7 @@ _COMMON_LIMITS: Limits = {
     "migrate": BOOLEAN,
     "stochastic_accumulation": BOOLEAN,
     IN_BACKWARD: BOOLEAN,
+    NARROW: (None, *BOOLEAN),
     MASTER_BITS: (None, *REMAINDER_DTYPES),
 }
 _REFUSED = {
@@ -48,7 +49,7 @@ _REFUSED = {
 
 They are not among the `defaults`: torch.compile turns `capturable` on in any group that has it.
 """
-_OPTIONAL = (MAX_NORM, IN_BACKWARD, MASTER_BITS)
+_OPTIONAL = (MAX_NORM, IN_BACKWARD, MASTER_BITS, NARROW)
 """Options that a group has only once they are set.
 
 torch.distributed.checkpoint refuses a checkpoint that lacks any key of the live groups.
@@ -80,7 +81,7 @@ class ResilientOptimizer(SteppingOptimizer):
     Args:
         params: a module, `named_parameters()`, `parameters()`, or groups of any of them.
         defaults: the hyperparameters.
-        state_format: `"fp32"`, `"bf16"` or `"8bit"`, for the slots that it suits.
+        state_format: `"fp32"`, `"bf16"`, `"8bit"` or `"4bit"`, for the slots that it suits.
         backend: `"auto"` (fused kernels on the CPU and CUDA), `"torch"`, `"numba"` or `"triton"`.
         seed: for stochastic rounding, which leaves torch's generators alone.
         migrate: whether `load_state_dict` adapts state to an edited model or refuses it.

@@ -119,6 +119,8 @@ class MADGRAD(ResilientOptimizer):
         if group["weight_decay"] or not has_rows(grad, update.weight):  # every row changes
             dispatch.run([update._replace(grad=widened(grad).to_dense())], backend)
         else:
-            touched = TouchedRows(state.clipped(grad))
+            touched = TouchedRows(
+                state.clipped(grad), max(s.height for s in update.states.values())
+            )
             touched.apply(madgrad_rule, update.weight, update.states, operands, state.seed, backend)
         return None

@@ -138,8 +138,8 @@ class TileShard(Shard):
         return follows and slot.role is not Role.BIRTH and container_type(slot.storage).rowwise
 
     def can_cut(self, slot: ResolvedSlot) -> bool:
-        kinds = (Dense.kind, Auto8bit.kind, Tiled8bit.kind)
-        elementwise = slot.is_elementwise(self.param.shape) and slot.storage.kind in kinds
+        suits = issubclass(container_type(slot.storage), Dense | Auto8bit | Tiled8bit)
+        elementwise = suits and slot.is_elementwise(self.param.shape)
         return elementwise or not self.cuts(slot)
 
     def local_slot(self, slot: ResolvedSlot) -> ResolvedSlot:
@@ -161,6 +161,8 @@ class TileShard(Shard):
             self._local_shape(whole.shape),
             not any(map(is_distributed, whole.parts.values())),
         )
+        if plain and whole.height > 1:
+            return Dense.of(self.cut(whole.decode()).clone())
         if plain and shape[1:] != whole.shape[1:]:
             return encode(untiled(whole.storage), grids.cut(whole.decode(), self.tile))
         parts = {
@@ -168,17 +170,18 @@ class TileShard(Shard):
             for name, part in whole.parts.items()
         }
         if isinstance(whole, Tiled8bit):
-            return whole.shard(whole.storage, **parts)
+            return whole.shard(whole.storage, shape, parts)
         return type(whole)(whole.storage, shape, parts)
 
     def distribute(self, slot: ResolvedSlot, local: Container) -> dict[str, Tensor]:
         """The parts of a slot as DTensors, which share their memory with this rank's container."""
-        layout, parts = container_type(slot.storage).layout(slot.storage, slot.shape), local.parts
-        if slot.storage.kind == Tiled8bit.kind:
-            scales = parts["scales"]
-            parts = parts | {"scales": scales.new_zeros(self._local_shape(layout["scales"][0]))}
-            local.parts = Tiled8bit.shard(slot.storage, **parts).parts
-            local.parts["scales"].copy_(scales)
+        kind, parts = container_type(slot.storage), local.parts
+        layout = kind.layout(slot.storage, slot.shape)
+        if issubclass(kind, Tiled8bit):
+            sizes = {name: self._local_shape(layout[name][0]) for name in kind.stacked}
+            parts = parts | {name: parts[name].new_zeros(size) for name, size in sizes.items()}
+            views = kind.shard(slot.storage, local.shape, parts).parts
+            local.parts = views | {name: views[name].copy_(local.parts[name]) for name in sizes}
         return {
             name: distributed_like(self.param, part, layout[name][0], by_rows=True)
             for name, part in parts.items()
@@ -234,9 +237,14 @@ class RowShard(TileShard):
 
 def held_as(slot: ResolvedSlot, param: Any) -> ResolvedSlot:
     """The slot in the container that the parameter's shards can hold."""
-    if slot.storage.kind != Auto8bit.kind or not is_distributed(param) or slot.shape != param.shape:
+    if not (slot.storage.is_coded and is_distributed(param) and slot.shape == param.shape):
         return slot
-    spans = checked_grid(param).spans[1:]
+    grid = checked_grid(param)
+    if grid.mesh_axes:
+        slot = replace(slot, storage=slot.storage.in_chunks(slot.shape, grid.chunk))
+    if not slot.storage.is_coded or slot.storage.height > 1:
+        return slot
+    spans = grid.spans[1:]
     width, inner = grids.length(spans[0][0]), math.prod(param.shape[2:])
     even = tuple((range(i * width, (i + 1) * width),) for i in range(len(spans[0])))
     aligned = spans[0] == even and (len(even) == 1 or width * inner % BLOCK == 0)

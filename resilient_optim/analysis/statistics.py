@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..containers.coding import decoded
-from ..kernels.codecs import POSITIVE_NAN, SIGNED_LEVELS
+from ..containers.coding import decoded, open_container
+from ..kernels.codecs import CODES
 from ..migration.moments import floats
 from ..migration.remap import step_of
 from ..schema.slots import PLAIN, STEP, Role
@@ -151,9 +151,25 @@ class _SlotTally(Tally):
         if slot.role is Role.RATE and slot.bounds:
             self.at_bounds[0] += int((values <= slot.bounds[0] * _NEAR_BOUND).sum())
             self.at_bounds[1] += int((values >= slot.bounds[1] / _NEAR_BOUND).sum())
-        elif slot.storage.kind == "auto8bit":
-            codes = self.held.parts["codes"].read(rows).flatten(1)
-            self.saturated += _saturated(codes, slot.storage.option("code") == "signed")
+        elif slot.storage.is_coded:
+            self._count_saturated(range(slot.shape[0]) if rows is None else rows)
+
+    def _count_saturated(self, rows: range) -> None:
+        """Codes at either end of their range. A line of one magnitude loses nothing."""
+        storage, shape = self.held.slot.storage, self.held.slot.shape
+        held = open_container(self.held, storage.bands(rows))
+        code, columns = CODES[held.codec], math.prod(shape[1:])
+        levels = code.unpacked(held.parts["codes"].flatten(1), storage.height * columns)
+        if not levels.numel():
+            return
+        top = (1 << 8 // code.per_byte) - 2
+        if signed := storage.option("code") == "signed":
+            levels = levels & (top := top // 2)
+        low = levels <= 2 - code.per_byte if signed else levels == 1  # of 8 levels, zero alone
+        ends = low | (levels == top)
+        ends &= (levels.amin(1) != levels.amax(1))[:, None]
+        first = rows.start % storage.height * columns
+        self.saturated += int(ends.flatten()[first : first + len(rows) * columns].sum())
 
     def to_json(self) -> dict[str, Any]:
         slot = self.held.slot
@@ -163,17 +179,7 @@ class _SlotTally(Tally):
                 "at_lower_bound": self.at_bounds[0],
                 "at_upper_bound": self.at_bounds[1],
             }
-        return result | ({"saturated": self.saturated} if slot.storage.kind == "auto8bit" else {})
-
-
-def _saturated(codes: Tensor, signed: bool) -> int:
-    """Codes at either end of their range. A row of one magnitude loses nothing, and is left out."""
-    if not codes.numel():
-        return 0
-    levels = codes & SIGNED_LEVELS if signed else codes
-    low = levels <= 1 if signed else levels == 1
-    ends = low | (levels == (SIGNED_LEVELS if signed else POSITIVE_NAN - 1))
-    return int(ends[levels.amin(1) != levels.amax(1)].sum())
+        return result | ({"saturated": self.saturated} if slot.storage.is_coded else {})
 
 
 def _chunks(shape: tuple[int, ...], advance: Advance) -> Iterator[range | None]:

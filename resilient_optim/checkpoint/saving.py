@@ -53,7 +53,7 @@ def save(
         step: comes back as `report.step`. By default, the optimizer's own count.
         extras: by name, objects with `state_dict` and `load_state_dict`, generators, or plain data.
         weights: False leaves the model's values out, and a set of names keeps only those.
-        state_format: `"fp32"`, `"bf16"` or `"8bit"`, to store the state in another precision than
+        state_format: as for an optimizer, to store the state in another precision than
             the optimizer has. A narrower one gives up bit-exact resuming.
         overwrite: replace a checkpoint that is there. It stays whole until the new one is.
         storage_options: passed to fsspec.

@@ -56,7 +56,8 @@ state_option = click.option(
     "--state",
     metavar="FORMAT",
     shell_complete=completing(*STATE_FORMATS, "factored", "lowrank:"),
-    help="fp32, bf16, 8bit, or the lossy factored (second moments) and lowrank:R (first moments).",
+    help=f"{', '.join(STATE_FORMATS)}, or the lossy factored (second moments) and lowrank:R "
+    "(first moments).",
 )
 
 

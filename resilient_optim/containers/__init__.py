@@ -1,6 +1,6 @@
 """Encodings of a slot, as typed views over the plain tensors in `optimizer.state`."""
 
-from .auto8bit import Auto8bit
+from .auto8bit import Auto4bit, Auto8bit
 from .base import Container, container_type
 from .bits import BITS, Bits
 from .blockwise import Blockwise
@@ -15,6 +15,7 @@ __all__ = [
     "BITS",
     "FACTORED",
     "FACTORED_MAXIMA",
+    "Auto4bit",
     "Auto8bit",
     "Bits",
     "Blockwise",

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from types import EllipsisType
 from typing import ClassVar, TypeVar
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 from ..schema.errors import UnsupportedFormatError
 from ..schema.slots import Shape, Storage
 from ..schema.snapshot import TensorRef
-from ..tensors.refs import torch_dtype
+from ..tensors.refs import row_chunks, torch_dtype
 
 Layout = dict[str, tuple[Shape, str]]
 """The shape and dtype of each part."""
@@ -26,7 +27,7 @@ class Container(ABC):
 
     kind: ClassVar[str]
     rowwise: ClassVar[bool] = False
-    """Every part's first axis is the values' first axis, and rows are encoded independently."""
+    """A row of each part holds `storage.height` rows of the values, and depends on no other."""
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
@@ -89,11 +90,28 @@ class Container(ABC):
         }
         return cls(storage, shape, parts)
 
+    @property
+    def height(self) -> int:
+        """The rows that are encoded together."""
+        return self.storage.height
+
     def rows(self: C, rows: range) -> C | None:
+        """A view of some rows, unless they are encoded together with others."""
         if not self.rowwise or not self.shape:
             return None
-        parts = {name: part[rows.start : rows.stop] for name, part in self.parts.items()}
+        held = self.storage.bands(rows)
+        if self.height > 1 and self.storage.rows_of(held, self.shape[0]) != rows:
+            return None
+        parts = {name: part[held.start : held.stop] for name, part in self.parts.items()}
         return type(self)(self.storage, (len(rows), *self.shape[1:]), parts)
+
+    def chunks(self: C) -> Iterator[tuple[slice | EllipsisType, C]]:
+        """Views that are small enough to decode, each with its index in the values."""
+        for rows in row_chunks(self.shape, multiple=self.height):
+            if rows is None or (view := self.rows(rows)) is None:
+                yield ..., self
+                return
+            yield slice(rows.start, rows.stop), view
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.storage.label}, shape={tuple(self.shape)})"

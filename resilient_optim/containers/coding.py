@@ -24,12 +24,8 @@ _ENCODED_ELEMENTS = 4 << 20
 def encode(storage: Storage, values: Tensor) -> Container:
     """Put values into a new container, rounding to nearest."""
     container = container_type(storage).zeros(storage, tuple(values.shape), values.device)
-    for rows in row_chunks(container.shape):
-        view = None if rows is None else container.rows(rows)
-        if rows is None or view is None:
-            container.store(values)
-            break
-        view.store(values[rows.start : rows.stop])
+    for index, view in container.chunks():
+        view.store(values[index])
     return container
 
 
@@ -41,7 +37,7 @@ def initial(slot: ResolvedSlot, device: torch.device | str, weight: Tensor | Non
     if not slot.init:
         return kind.zeros(slot.storage, slot.shape, device)
     values = torch.full((), slot.init, device=device).expand(slot.shape)
-    if not kind.rowwise or len(slot.shape) < 2:
+    if not kind.rowwise or len(slot.shape) < 2 or slot.storage.height > 1:
         return encode(slot.storage, values)
     row = encode(slot.storage, values[:1]).parts  # all rows get the same codes
     parts = {name: p.expand(len(values), *p.shape[1:]).contiguous() for name, p in row.items()}
@@ -66,13 +62,23 @@ def check_layout(state: SlotState, where: str) -> None:
         raise CorruptCheckpointError(f"{where} holds {found}, but is declared as {expected}.")
 
 
-def open_container(state: SlotState, rows: range | None = None) -> Container:
-    """Read a slot's parts. `rows` needs a rowwise container."""
-    slot = state.slot
+def open_container(state: SlotState, bands: range | None = None) -> Container:
+    """Read a slot's parts, or some rows of the parts of a rowwise container."""
+    slot, shape = state.slot, state.slot.shape
     kind = container_type(slot.storage)
-    shape = slot.shape if rows is None else (len(rows), *slot.shape[1:])
-    parts = {name: state.parts[name].read(rows) for name in kind.layout(slot.storage, slot.shape)}
+    parts = {name: state.parts[name].read(bands) for name in kind.layout(slot.storage, shape)}
+    if bands is not None:
+        shape = (len(slot.storage.rows_of(bands, shape[0])), *shape[1:])
     return kind(slot.storage, shape, parts)
+
+
+def _decoded_rows(state: SlotState, rows: range | None) -> Tensor:
+    if rows is None:
+        return open_container(state).decode()
+    storage = state.slot.storage
+    return open_container(state, storage.bands(rows)).decode()[rows.start % storage.height :][
+        : len(rows)
+    ]
 
 
 def decoded(state: SlotState) -> TensorRef:
@@ -84,10 +90,7 @@ def decoded(state: SlotState) -> TensorRef:
     if slot.storage.kind == "dense":
         return state.parts[""]
     if container_type(slot.storage).rowwise:
-        by_rows = ComputedRef(
-            slot.shape, "float32", lambda rows: open_container(state, rows).decode()
-        )
-        return streamed(by_rows)
+        return streamed(ComputedRef(slot.shape, "float32", partial(_decoded_rows, state)))
     if lazy := container_type(slot.storage).decode_lazily(slot.storage, slot.shape, state.parts):
         return streamed(lazy)
     kept: list[Callable[[slice], Tensor]] = []  # the decoder, until the last rows are read
@@ -158,8 +161,8 @@ class _Encoding:
         if not (self._kind.rowwise and shape and shape[0]):
             whole = self._piece(name, None)
             return whole if rows is None else whole[rows.start : rows.stop]
-        rows = range(shape[0]) if rows is None else rows
-        step = max(1, _ENCODED_ELEMENTS // max(1, math.prod(shape[1:])))
+        rows = self._slot.storage.bands(range(shape[0])) if rows is None else rows
+        step = max(1, _ENCODED_ELEMENTS // max(1, self._slot.storage.height * math.prod(shape[1:])))
         piece = self._piece(name, rows[:step])
         if len(piece) >= len(rows):
             return piece[: len(rows)]
@@ -173,12 +176,14 @@ class _Encoding:
             piece = self._piece(name, rows[done : done + step])
 
     def _piece(self, name: str, rows: range | None) -> Tensor:
-        """The part from the first of `rows` on. A cached piece may have another length."""
+        """The part from the first of its `rows` on. A cached piece may have another length."""
         start = 0 if rows is None else rows.start
         if (kept := self._spare[name].pop(start, None)) is not None:
             return kept()
-        whole = rows is None or len(rows) == self._slot.shape[0]
-        parts = encode(self._slot.storage, self._values.read(None if whole else rows)).parts
+        storage, shape = self._slot.storage, self._slot.shape
+        some = None if rows is None else storage.rows_of(rows, shape[0])
+        whole = some is None or len(some) == shape[0]
+        parts = encode(storage, self._values.read(None if whole else some)).parts
         result = parts.pop(name)
         for other, tensor in parts.items() if name == self._first and rows != range(0) else ():
             self._spare[other][start] = _set_aside(tensor)

@@ -23,6 +23,7 @@ class QuantoWeight:
 
     codec = "quanto"
     rounds = True
+    height = 1
 
     def __init__(self, codes: Tensor, scales: Tensor) -> None:
         self.parts = {"codes": codes, "scales": scales}

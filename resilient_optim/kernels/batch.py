@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from ..schema.slots import BLOCK
+from .codecs import CODES
 from .compression import MicroAdamScalars, MicroAdamState
 from .program import CODECS, DENSE_CODECS, Kinds, Signature
 from .reduction import Reduction, Statistics
-from .update import Operand, Outer, Update, matrix_shape
+from .update import Encoded, Operand, Outer, Update, matrix_shape
 
 GRAD_CODECS = {getattr(torch, name): name for name in DENSE_CODECS}
-_DENSE = frozenset(DENSE_CODECS)
 
 
 class Backend(Protocol):
@@ -64,6 +64,7 @@ class Job:
         scalars: Sequence[float] = (),
         seed: int = 0,
         offset: int = 0,
+        band: int = 0,
     ) -> None:
         rows, columns = geometry
         begin = self.units
@@ -71,8 +72,9 @@ class Job:
             bands, stripes = _tiles(self.backend, geometry)
             self.units += bands * stripes
         else:
-            self.units -= rows * (-columns // BLOCK) // self.backend.BLOCKS_PER_UNIT
-        self.table.extend((begin, self.units, rows, columns, seed, offset))
+            blocks = -(-rows * columns // band) if band else rows * -(-columns // BLOCK)
+            self.units -= -blocks // self.backend.BLOCKS_PER_UNIT
+        self.table.extend((begin, self.units, rows, columns, seed, offset, band))
         self.table.extend(map(Tensor.data_ptr, tensors))
         self.scalars.extend(scalars)
         self.alive += tensors
@@ -108,13 +110,14 @@ class Batch:
         if any(i.shape != shape for i in stored) or any(p.device != device for p in written):
             return False
         kinds, scalars, inputs = _operands(update.operands, grad)
-        flat = not inputs and _DENSE.issuperset(codecs)  # short rows would waste the vectors
-        geometry = (1, grad.numel()) if flat else matrix_shape(shape)
+        if (blocks := _blocks(update, stored)) is None:
+            return False
+        geometry, band = blocks
         states = tuple(zip(update.states, codecs, strict=False))
         clip = _clip(update)
         signature = Signature(
             update.rule, codecs[-1], GRAD_CODECS[grad.dtype], states, kinds, clips=bool(clip)
-        )
+        )._replace(banded=band > 0)
         key = signature, device
         job = self.jobs.get(key)
         if job is None:
@@ -124,14 +127,14 @@ class Batch:
 
         tensors = [grad, *written, *inputs, *clip]
         if all(map(Tensor.is_contiguous, tensors)):
-            job.add(geometry, tensors, scalars, update.seed, update.offset)
+            job.add(geometry, tensors, scalars, update.seed, update.offset, band)
             job.written += written
             job.members.append(position)
             return True
         # Non-contiguous tensors are updated now, through copies that are then freed.
         copies = [tensor.contiguous() for tensor in tensors]
         job = Job(backend, signature, device)
-        job.add(geometry, copies, scalars, update.seed, update.offset)
+        job.add(geometry, copies, scalars, update.seed, update.offset, band)
         job.written += copies[1 : 1 + len(written)]
         job.run()
         for tensor, copy in zip(written, job.written, strict=True):
@@ -144,6 +147,25 @@ class Batch:
         for job in jobs:
             job.run()
         return jobs
+
+
+def _blocks(update: Update, stored: list[Encoded]) -> tuple[tuple[int, int], int] | None:
+    """The matrix that a kernel walks, and the elements in a band if it has to know of bands."""
+    shape, size = update.grad.shape, update.grad.numel()
+    heights = {item.height for item in stored if item.codec in CODES}
+    by_rows = any(isinstance(operand, Outer) for operand in update.operands.values()) or any(
+        item.codec == "bits" for item in stored
+    )
+    if not (heights or by_rows):  # short rows would waste the vectors
+        return (1, size), 0
+    if heights <= {1} or (len(shape) == 1 and heights == {BLOCK}):
+        return matrix_shape(shape), 0
+    if len(heights) > 1 or (by_rows and len(shape) == 1):
+        return None
+    band = heights.pop() * size // shape[0]
+    if by_rows or size % band:
+        return (shape[0], size // shape[0]), band
+    return (size // band, band), 0
 
 
 def reduce(

@@ -1,12 +1,14 @@
-"""Stochastic rounding and the 8-bit codes, in torch. `docs/format.md` specifies the codes.
+"""Stochastic rounding and the 8-bit and 4-bit codes, in torch. `docs/format.md` specifies them.
 
-The codes count down from the block's largest value in the float32 bit pattern. That pattern is a
+Most codes count down from the block's largest value in the float32 bit pattern. That pattern is a
 piecewise linear logarithm, so the levels are log-spaced with no table and no transcendental.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,7 +16,7 @@ from torch.nn.functional import pad
 
 from ..schema.slots import BLOCK
 from .noise import NEAREST
-from .update import matrix_shape
+from .ops import Value, where
 
 MAGNITUDE = 0x7FFFFFFF
 INFINITY = 0x7F800000
@@ -23,8 +25,13 @@ SHIFT = 20
 """Levels are at most 2**20 bit patterns apart: eight to an octave."""
 SIGNED_LEVELS = 127
 SIGNED_NAN = 128
-POSITIVE_STEPS = 253
-POSITIVE_NAN = 255
+SIGNED4_LEVELS = 7
+SIGNED4_NAN = 8
+LEAST_TOP = 7 << 23
+"""2**-120. The scale of signed 4-bit codes is no smaller, so that its reciprocal is finite."""
+ONE = 0x3F800000
+SPIKE = 2.0**60
+"""A larger gradient counts as zero where its square would be encoded: no code holds infinity."""
 _FUSED_FROM = 1 << 18
 """CPU tensors above this size use a fused kernel. The torch path's own chunks stay below it."""
 
@@ -53,83 +60,170 @@ def round_to(values: Tensor, dtype: torch.dtype, noise: Tensor | None = None) ->
     return torch.where(values.isfinite(), size.copysign(values), values).to(dtype)
 
 
-def _blocks(tensor: Tensor) -> Tensor:
-    rows, columns = matrix_shape(tensor.shape)
-    matrix = tensor.reshape(rows, columns)
-    if 0 < columns <= BLOCK:
-        return matrix.unsqueeze(1)
-    if columns % BLOCK:
-        matrix = pad(matrix, (0, -columns % BLOCK))
-    return matrix.reshape(rows, -(-columns // BLOCK), BLOCK)
+def without_spikes(grad: Value, codecs: Iterable[str]) -> Value:
+    """The gradient for a rule with states of these codecs. NaN and infinity still give NaN."""
+    if not any(codec.startswith("positive") for codec in codecs):
+        return grad
+    return where(abs(grad) > SPIKE, grad * 0.0, grad)
 
 
-def _unblock(blocks: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return blocks.flatten(1)[:, : matrix_shape(shape)[1]].reshape(shape)
+class Levels(NamedTuple):
+    """Of a positive code: 0 is zero, then come `steps + 1` levels, and the last code is NaN."""
+
+    steps: int
+    longest_stride: int
+
+    @property
+    def nan(self) -> int:
+        return self.steps + 2
 
 
-def _fused(action: str, codec: str, tensor: Tensor, *rest: Tensor) -> Any:
-    if not tensor.is_cpu or tensor.numel() <= _FUSED_FROM:
-        return None
-    from . import transcoding  # here, since the kernels that it loads import this module
-
-    return getattr(transcoding, action)(codec, tensor, *rest)
+POSITIVE = Levels(253, 1 << SHIFT)
+POSITIVE4 = Levels(13, 1 << 23)
 
 
-def encode_signed(values: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+def _encode_signed(values: Tensor, noise: Tensor | int) -> tuple[Tensor, Tensor]:
     """A sign and 127 levels over 16 octaves; anything smaller becomes zero."""
-    if noise is None and (parts := _fused("encode", "signed", values)):
-        return parts
-    bits = _blocks(values.float()).view(torch.int32)
+    bits, size, finite, top = _magnitudes(values)
+    below = (top - size + (noise << (SHIFT - 16))) >> SHIFT
+    deepest = ((top - 1) >> SHIFT).clamp(max=SIGNED_LEVELS - 1)
+    codes = ((SIGNED_LEVELS - below) | ((bits >> 24) & 128)) * ((below <= deepest) & (size != 0))
+    return torch.where(finite, codes, SIGNED_NAN), top
+
+
+def _magnitudes(values: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    bits = values.view(torch.int32)
     size = bits & MAGNITUDE
     finite = size < INFINITY
     size = size * finite
-    top = size.amax(-1, keepdim=True)
-    dither = NEAREST if noise is None else _blocks(noise)
-    below = (top - size + (dither << (SHIFT - 16))) >> SHIFT
-    deepest = ((top - 1) >> SHIFT).clamp(max=SIGNED_LEVELS - 1)
-    codes = ((SIGNED_LEVELS - below) | ((bits >> 24) & 128)) * ((below <= deepest) & (size != 0))
-    codes = torch.where(finite, codes, SIGNED_NAN).to(torch.uint8)
-    return _unblock(codes, values.shape), top.squeeze(-1).view(torch.float32)
+    return bits, size, finite, size.amax(-1, keepdim=True)
 
 
-def decode_signed(codes: Tensor, scales: Tensor) -> Tensor:
-    if (values := _fused("decode", "signed", codes, scales)) is not None:
-        return values
-    blocks = _blocks(codes).int()
-    level = blocks & SIGNED_LEVELS
-    bits = scales.view(torch.int32).unsqueeze(-1) - ((SIGNED_LEVELS - level) << SHIFT)
-    special = (blocks >> 7) * NAN
-    bits = torch.where(level == 0, special, bits | ((blocks & 128) << 24))
-    return _unblock(bits, codes.shape).view(torch.float32)
+def _decode_signed(codes: Tensor, top: Tensor) -> Tensor:
+    level = codes & SIGNED_LEVELS
+    bits = top - ((SIGNED_LEVELS - level) << SHIFT)
+    return torch.where(level == 0, (codes >> 7) * NAN, bits | ((codes & 128) << 24))
 
 
-def encode_positive(values: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Zero, and 254 levels from the block's smallest nonzero value to its largest.
+def _encode_signed4(values: Tensor, noise: Tensor | int) -> tuple[Tensor, Tensor]:
+    """A sign and the levels of the float E2M1, in sixths of the largest: 0.5, 1, 1.5, 2, 3, 4, 6.
 
-    Fitting the levels to the block keeps the noise of a slow average low. They span at most 32
-    octaves; smaller values rise to the lowest level, so that none becomes zero.
+    The bit pattern of `max(x + 1, 2 * x)` rises by 2**22 from each level x to the next.
     """
-    if noise is None and (parts := _fused("encode", "positive", values)):
-        return parts
-    bits = _blocks(values.float() + 0.0).view(torch.int32)  # adding zero clears the sign of -0
+    bits, size, finite, top = _magnitudes(values)
+    top = top.clamp(min=LEAST_TOP)
+    sixths = size.view(torch.float32) * (top.view(torch.float32).reciprocal() * 6)
+    place = torch.maximum(sixths + 1, sixths + sixths).view(torch.int32) - ONE
+    level = ((place + (noise << 6)) >> 22).clamp(max=SIGNED4_LEVELS)
+    return torch.where(finite, (level | ((bits >> 28) & 8)) * (level != 0), SIGNED4_NAN), top
+
+
+def _decode_signed4(codes: Tensor, top: Tensor) -> Tensor:
+    place = (((codes & SIGNED4_LEVELS) << 22) + ONE).view(torch.float32)
+    size = torch.minimum(place - 1, place * 0.5) * (1 / 6) * top.view(torch.float32)
+    return torch.where(codes == SIGNED4_NAN, NAN, size.view(torch.int32) | ((codes & 8) << 28))
+
+
+def _encode_positive(levels: Levels, values: Tensor, noise: Tensor | int) -> tuple[Tensor, Tensor]:
+    """Zero, and levels from the block's smallest nonzero value to its largest.
+
+    Fitting the levels to the block keeps the noise of a slow average low. Their span is limited;
+    smaller values rise to the lowest level, so that none becomes zero.
+    """
+    bits = (values + 0.0).view(torch.int32)  # adding zero clears the sign of -0
     valid = (bits >= 0) & (bits < INFINITY)
     bits = bits * valid
     top = bits.amax(-1, keepdim=True)
     least = torch.where(bits == 0, top, bits).amin(-1, keepdim=True)
-    stride = ((top - least) // POSITIVE_STEPS).clamp(max=1 << SHIFT)
+    stride = ((top - least) // levels.steps).clamp(max=levels.longest_stride)
     inverse = torch.where(stride == 0, 0.0, stride.float().reciprocal())
-    dither = ((NEAREST if noise is None else _blocks(noise)) + 0.5) * 2.0**-16 + 1
-    depth = ((top - bits).float() * inverse + dither).clamp(max=POSITIVE_STEPS + 1).int()
-    codes = torch.where(valid, (POSITIVE_NAN - depth) * (bits != 0), POSITIVE_NAN)
-    scales = torch.cat([top, top - stride * POSITIVE_STEPS], -1).view(torch.float32)
-    return _unblock(codes.to(torch.uint8), values.shape), scales
+    dither = (noise + 0.5) * 2.0**-16 + 1
+    depth = ((top - bits).float() * inverse + dither).clamp(max=levels.steps + 1).int()
+    codes = torch.where(valid, (levels.nan - depth) * (bits != 0), levels.nan)
+    return codes, torch.cat([top, top - stride * levels.steps], -1)
 
 
-def decode_positive(codes: Tensor, scales: Tensor) -> Tensor:
-    if (values := _fused("decode", "positive", codes, scales)) is not None:
-        return values
-    blocks = _blocks(codes).int()
-    top, bottom = scales.view(torch.int32).split(1, -1)
-    bits = (bottom + (blocks - 1) * ((top - bottom) // POSITIVE_STEPS)) * (blocks != 0)
-    bits = torch.where(blocks == POSITIVE_NAN, NAN, bits)
-    return _unblock(bits, codes.shape).view(torch.float32)
+def _decode_positive(levels: Levels, codes: Tensor, scales: Tensor) -> Tensor:
+    top, bottom = scales.split(1, -1)
+    bits = (bottom + (codes - 1) * ((top - bottom) // levels.steps)) * (codes != 0)
+    return torch.where(codes == levels.nan, NAN, bits)
+
+
+class Code(NamedTuple):
+    """A way to encode a matrix, in blocks of `BLOCK` elements of each of its lines."""
+
+    name: str
+    per_byte: int
+    scales_per_block: int
+    encode_blocks: Callable[[Tensor, Tensor | int], tuple[Tensor, Tensor]]
+    decode_blocks: Callable[[Tensor, Tensor], Tensor]
+    """These two take and give codes, scales and decoded values as int32."""
+
+    def bytes(self, length: int) -> int:
+        return -(-length // self.per_byte)
+
+    def scales(self, lines: int, length: int) -> tuple[int, ...]:
+        """The shape of the scales."""
+        each = self.scales_per_block
+        return (lines, -(-length // BLOCK), *([each] if each > 1 else []))
+
+    def encode(self, lines: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+        if noise is None and (parts := _fused("encode", self, lines)):
+            return parts
+        dither = NEAREST if noise is None else _blocks(noise)
+        blocks, scales = self.encode_blocks(_blocks(lines.float()), dither)
+        codes = self.packed(blocks.flatten(1)[:, : lines.shape[1]].to(torch.uint8))
+        return codes, scales.view(torch.float32).view(self.scales(*lines.shape))
+
+    def packed(self, codes: Tensor) -> Tensor:
+        if self.per_byte == 1:
+            return codes.contiguous()
+        codes = pad(codes, (0, codes.shape[1] % 2))
+        return codes[:, ::2] | (codes[:, 1::2] << 4)
+
+    def unpacked(self, codes: Tensor, length: int) -> Tensor:
+        """A byte for each code."""
+        if self.per_byte == 1:
+            return codes
+        return torch.stack([codes & 15, codes >> 4], -1).flatten(1)[:, :length]
+
+    def decode(self, codes: Tensor, scales: Tensor, length: int) -> Tensor:
+        if (values := _fused("decode", self, codes, scales, length)) is not None:
+            return values
+        by_block = scales.view(torch.int32).reshape(*scales.shape[:2], self.scales_per_block)
+        bits = self.decode_blocks(_blocks(self.unpacked(codes, length)).int(), by_block)
+        return bits.flatten(1)[:, :length].view(torch.float32)
+
+
+def _blocks(lines: Tensor) -> Tensor:
+    rows, columns = lines.shape
+    if 0 < columns <= BLOCK:
+        return lines.unsqueeze(1)
+    if columns % BLOCK:
+        lines = pad(lines, (0, -columns % BLOCK))
+    return lines.reshape(rows, -(-columns // BLOCK), BLOCK)
+
+
+def _fused(action: str, code: Code, tensor: Tensor, *rest: Any) -> Any:
+    if not tensor.is_cpu or tensor.numel() <= _FUSED_FROM:
+        return None
+    from . import transcoding  # here, since the kernels that it loads import this module
+
+    return getattr(transcoding, action)(code, tensor, *rest)
+
+
+def _positive(name: str, per_byte: int, levels: Levels) -> Code:
+    return Code(
+        name, per_byte, 2, partial(_encode_positive, levels), partial(_decode_positive, levels)
+    )
+
+
+CODES = {
+    code.name: code
+    for code in (
+        Code("signed", 1, 1, _encode_signed, _decode_signed),
+        Code("signed4", 2, 1, _encode_signed4, _decode_signed4),
+        _positive("positive", 1, POSITIVE),
+        _positive("positive4", 2, POSITIVE4),
+    )
+}

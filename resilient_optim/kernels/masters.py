@@ -91,6 +91,8 @@ def completed(weight: Tensor, remainder: Tensor, dtype: torch.dtype) -> Tensor:
 class Master:
     """A weight with its remainder, as an `Encoded`."""
 
+    height = 1
+
     def __init__(self, weight: Tensor, remainder: Tensor) -> None:
         self.shape: tuple[int, ...] = weight.shape
         self.parts = {"": weight, "remainder": remainder}

@@ -5,18 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+from .codecs import CODES, without_spikes
 from .expr import Expr, in_order
 from .reduction import How
 from .update import COMBINE, apply_rule
 
 DENSE_CODECS = ("float32", "bfloat16", "float16")
-SCALES = {"signed": 1, "positive": 2}
-"""The 8-bit codecs, which have a second part, and its length for each block."""
-CODECS = frozenset((*DENSE_CODECS, *SCALES, "bits"))
+MASTER_CODECS = tuple(f"{dtype}+{bits}" for dtype in DENSE_CODECS[1:] for bits in (8, 16))
+"""A 16-bit weight, with a remainder of so many bits as a second part."""
+CODECS = frozenset((*DENSE_CODECS, *MASTER_CODECS, *CODES, "bits"))
 
-HEADER = ("begin", "end", "rows", "columns", "seed", "offset")
+HEADER = ("begin", "end", "rows", "columns", "seed", "offset", "band")
 """A kernel finds each tensor in a row of int64: these, then the address of each part of each input,
-then those of a reduction's two outputs. `begin` and `end` number its units of work."""
+then those of a reduction's two outputs. `begin` and `end` number its units of work. `band` is the
+elements in a block, where the program is `banded`."""
 
 Kinds = tuple[tuple[str, str | bool | None], ...]
 """Each operand's name, and "scalar", "tensor", an `Outer`'s way of combining, or a constant."""
@@ -37,6 +39,8 @@ class Signature(NamedTuple):
     """Round to nearest, not stochastically."""
     clips: bool = False
     """Multiply the gradient by a number that is read from the device."""
+    banded: bool = False
+    """A block is several whole rows, and not a part of one."""
 
 
 class Input(NamedTuple):
@@ -57,11 +61,12 @@ class Program(NamedTuple):
     """Their new values, or the one value to reduce."""
     reduces: tuple[How, How] | None
     nearest: bool
+    banded: bool
 
     @property
     def width(self) -> int:
         """The length of a row of the table."""
-        parts = sum(1 + (item.codec in SCALES) for item in self.inputs)
+        parts = sum(1 + (item.codec in (*CODES, *MASTER_CODECS)) for item in self.inputs)
         return len(HEADER) + parts + (2 if self.reduces else 0)
 
     def read(self) -> list[Input]:
@@ -78,7 +83,8 @@ class Program(NamedTuple):
             for node in nodes
         ]
         results = [numbers[id(result)] for result in self.results]
-        return repr((self.inputs, self.scalars, steps, results, self.reduces, self.nearest))
+        variant = self.reduces, self.nearest, self.banded
+        return repr((self.inputs, self.scalars, steps, results, variant))
 
 
 def trace(signature: Signature) -> Program:
@@ -112,6 +118,8 @@ def trace(signature: Signature) -> Program:
     if signature.reduces:
         values = [signature.rule(grad, **operands)]
     else:
+        grad = without_spikes(grad, (codec for _, codec in signature.states))
         values = apply_rule(signature.rule, weight, grad, states, operands)
     results = [v.as_number() if isinstance(v, Expr) else Expr.of("+", v, 0.0) for v in values]
-    return Program(inputs, scalars, written, results, signature.reduces, signature.nearest)
+    variant = signature.reduces, signature.nearest, signature.banded
+    return Program(inputs, scalars, written, results, *variant)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from .codecs import without_spikes
 from .noise import noise
 from .reduction import Reduction
 from .update import COMBINE, Operand, Outer, Update, apply_rule, clipped, matrix_shape, widened
@@ -28,6 +29,7 @@ def _run_whole(update: Update) -> None:
     states = {name: state.decode().to(weight.dtype) for name, state in update.states.items()}
     operands = {name: _expand(operand, weight) for name, operand in update.operands.items()}
     grad = clipped(update.grad, update.clip).to(weight.dtype)
+    grad = without_spikes(grad, (state.codec for state in update.states.values()))
     results = apply_rule(update.rule, weight, grad, states, operands)
     # A result that is one of the inputs may share memory with a container about to be written.
     inputs = [weight, *states.values()]
@@ -51,11 +53,12 @@ def _chunks(update: Update) -> Iterator[Update]:
     shape = update.weight.shape
     limit = _CPU_CHUNK if update.grad.is_cpu else _ACCELERATOR_CHUNK
     stored = [update.weight, *update.states.values()]
-    if len(shape) < 2 or math.prod(shape) <= limit or any(s.rows(range(1)) is None for s in stored):
+    band = math.lcm(*(s.height for s in stored))
+    if math.prod(shape) <= limit or any(s.rows(range(band)) is None for s in stored):
         yield update
         return
     columns = math.prod(shape[1:])
-    height = max(1, limit // columns)
+    height = max(1, limit // columns // band) * band
     for start in range(0, shape[0], height):
         rows = range(start, min(start + height, shape[0]))
         weight, *states = (view for s in stored if (view := s.rows(rows)) is not None)
@@ -63,12 +66,14 @@ def _chunks(update: Update) -> Iterator[Update]:
             weight=weight,
             grad=update.grad[rows.start : rows.stop],
             states=dict(zip(update.states, states, strict=True)),
-            operands={name: _cut(operand, rows) for name, operand in update.operands.items()},
+            operands={name: _cut(o, rows, len(shape)) for name, o in update.operands.items()},
             offset=update.offset + start * columns,
         )
 
 
-def _cut(operand: Operand, rows: range) -> Operand:
+def _cut(operand: Operand, rows: range, axes: int) -> Operand:
+    if isinstance(operand, Outer) and axes == 1:
+        return operand._replace(columns=operand.columns[rows.start : rows.stop])
     if isinstance(operand, Outer):
         return operand._replace(rows=operand.rows[rows.start : rows.stop])
     return operand[rows.start : rows.stop] if isinstance(operand, Tensor) else operand

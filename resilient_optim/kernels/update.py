@@ -37,6 +37,10 @@ class Encoded(Protocol):
     def rounds(self) -> bool:
         """Whether `store` uses its noise."""
 
+    @property
+    def height(self) -> int:
+        """The rows that share a block."""
+
     def rows(self, rows: range) -> Encoded | None:
         """A view of a range of the first axis, if the encoding allows one."""
 

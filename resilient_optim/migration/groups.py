@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from ..schema.facts import Facts
 from ..schema.plain import simplify
+from ..schema.slots import NARROW, has_bands
 from ..schema.snapshot import Group, Snapshot, Weight
 from ..schema.text import first_few, fold_names, split_indices
 from .matching.links import Link
@@ -23,6 +24,7 @@ LIVE_OPTIONS = frozenset(
         "state_format",
         "min_8bit_size",
         "master_bits",
+        NARROW,
         "migrate",
         "step_in_backward",
         "fused",
@@ -122,6 +124,9 @@ def plan_group(
     plan.updates |= {key: first.options[key] for key in progress if key in first.options}
     if live.options.get("step_in_backward") and LAST_NORM in first.options:
         plan.updates[LAST_NORM] = first.options[LAST_NORM]
+    same_format = first.options.get("state_format") == live.options.get("state_format")
+    if same_format and live.options.get(NARROW) is None and not has_bands(first.options):
+        plan.updates[NARROW] = False
     plan.options |= plan.updates
     reached = [simplify([g.options.get(key) for key in progress]) for _, g in origins.values()]
     if set(progress) - set(PROGRESS) and any(point != reached[0] for point in reached):

@@ -57,6 +57,8 @@ def redeclare(state: ParamState, shape: Shape) -> dict[str, ResolvedSlot]:
     """The saved declarations at a new shape, for state that no live optimizer declares."""
     declared = {}
     old = shape if state.shape is None else state.shape
+    coded = (held.slot.storage for held in state.slots.values() if held.slot.storage.is_coded)
+    state_format = min((storage.label for storage in coded), default="")  # the fewest bits
     for name, held in state.slots.items():
         slot = held.slot
         if slot.role is Role.BIRTH:
@@ -66,9 +68,10 @@ def redeclare(state: ParamState, shape: Shape) -> dict[str, ResolvedSlot]:
                 length if axis is None else _regrouped(length, old[axis], shape[axis])
                 for axis, length in zip(slot.axes, slot.shape, strict=True)
             )
+            bands = not (slot.storage.is_coded and slot.lacks_bands(state_format, old))
             slot = replace(slot, shape=own)
-            if slot.storage.kind == "auto8bit":
-                slot = slot.in_format("8bit", shape)
+            if slot.storage.is_coded:
+                slot = slot.in_format(state_format, shape, bands)
         declared[name] = slot
     return declared
 
@@ -217,7 +220,8 @@ def in_other_coordinates(old: ResolvedSlot, new: ResolvedSlot) -> bool:
 def _note_conversion(old: ResolvedSlot, new: ResolvedSlot, result: Remapped) -> None:
     if old.storage != new.storage and new.role is not Role.COUNTER:
         result.converted = True
-        remark = f"{old.storage.label} to {new.storage.label}"
+        before, after = old.storage.label, new.storage.label
+        remark = f"{before} in other blocks" if before == after else f"{before} to {after}"
         if remark not in result.remarks:
             result.remarks.append(remark)
 
@@ -288,7 +292,8 @@ def _by_rows(
 ) -> SlotState | None:
     """Move whole rows of codes and scales without decoding them, if the route changes only rows."""
     kind = container_type(slot.storage)
-    if not kind.rowwise or slot.storage.kind == "dense" or route.source_maps[0].transposed:
+    alone = kind.rowwise and slot.storage.height == 1
+    if not alone or slot.storage.kind == "dense" or route.source_maps[0].transposed:
         return None
     for held, (_, maps) in pieces:
         if held.slot.storage != slot.storage or any(m is not None for m in maps[1:]):

@@ -6,6 +6,7 @@ Saving, migrating, converting and inspecting are written against these, never ag
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from enum import Enum
 from functools import lru_cache
@@ -15,11 +16,15 @@ from .errors import InvalidArgumentError
 
 Shape = tuple[int, ...]
 
-STATE_FORMATS = ("fp32", "bf16", "8bit")
 BLOCK = 256
-"""Elements that share a scale in 8-bit state. Blocks never cross rows."""
+"""The most elements that share a scale in 8-bit or 4-bit state."""
 MIN_COLUMNS = 32
-"""Shorter rows stay in fp32, since their scales would cancel much of the saving."""
+"""Shorter rows are never a block each, since their scales would cancel much of the saving."""
+MIN_BANDED = 4096
+"""Smaller tensors have no bands, but for matrices of `MIN_NARROW` elements with shorter rows."""
+MIN_NARROW = 512
+NARROW = "quantise_narrow"
+"""A group option. If False, no slot has bands, as in format version 1."""
 
 
 class Role(str, Enum):
@@ -67,6 +72,48 @@ class Storage:
             return str(dict(self.options).get("label", self.kind.removeprefix("auto")))
         return self.dtype.replace("bfloat", "bf").replace("float", "fp")
 
+    @property
+    def is_coded(self) -> bool:
+        """Whether it is our own 8 or 4 bits, in the blocks that a checkpoint has."""
+        return self.kind.startswith("auto")
+
+    @property
+    def height(self) -> int:
+        """The rows that share a block, and so are one row of each part. Several are a *band*."""
+        return int(self.options[-1][1]) if self.options and self.options[-1][0] == "rows" else 1
+
+    def with_height(self, height: int) -> Storage:
+        options = self.options[:1]
+        return replace(self, options=(*options, ("rows", height)) if height > 1 else options)
+
+    def bands(self, rows: range) -> range:
+        """The rows of the parts that hold these rows of the values."""
+        start = rows.start // self.height
+        return range(start, -(-rows.stop // self.height) if rows else start)
+
+    def rows_of(self, bands: range, length: int) -> range:
+        """The reverse of `bands`, for values of `length` rows."""
+        return range(min(bands.start * self.height, length), min(bands.stop * self.height, length))
+
+    def without_bands(self, shape: Shape) -> Storage:
+        """The storage for the same values in which no row depends on another."""
+        if self.height == 1:
+            return self
+        return self.with_height(1) if _has_long_rows(shape) else FP32
+
+    def in_chunks(self, shape: Shape, chunk: int | None) -> Storage:
+        """The storage whose bands lie within chunks of so many rows. None stands for other cuts."""
+        if self.height == 1:
+            return self
+        height = max(n for n in range(1, self.height + 1) if (chunk or 1) % n == 0)
+        if height > 1 and height * math.prod(shape[1:]) >= 8:
+            return self.with_height(height)
+        return self.without_bands(shape)
+
+
+def _has_long_rows(shape: Shape) -> bool:
+    return len(shape) > 1 and math.prod(shape[1:]) >= MIN_COLUMNS
+
 
 FP32 = Storage("dense")
 FP64 = Storage("dense", "float64")
@@ -77,6 +124,38 @@ SIGNED_8BIT = Storage("auto8bit", "uint8", (("code", "signed"),))
 POSITIVE_8BIT = Storage("auto8bit", "uint8", (("code", "positive"),))
 PLAIN = Storage("plain", "")
 """Not a tensor: a number, a list or other plain data, as other people's optimizers keep."""
+
+
+@dataclass(frozen=True)
+class StateFormat:
+    """What a value of `state_format` means. A new one needs only its container and its codecs."""
+
+    storage: Storage
+    averages: str = ""
+    """Another kind of container, for averages. Sums and rates grow by steps too small for it."""
+    widest_band: int = 0
+    """Rows up to this length share blocks, so that their scales stay cheap."""
+
+    def storage_for(self, slot: ResolvedSlot, bands: bool) -> Storage:
+        if not self.storage.is_coded:
+            return self.storage
+        storage = SIGNED_8BIT if slot.power % 2 else POSITIVE_8BIT
+        if self.averages and slot.role is Role.AVERAGE:
+            storage = replace(storage, kind=self.averages)
+        size, columns = math.prod(slot.shape), math.prod(slot.shape[1:])
+        least = MIN_NARROW if 1 < columns < MIN_COLUMNS else MIN_BANDED
+        if bands and columns <= self.widest_band and size >= least:
+            return storage.with_height(BLOCK // columns)
+        return storage if _has_long_rows(slot.shape) else FP32
+
+
+FORMATS = {
+    "fp32": StateFormat(FP32),
+    "bf16": StateFormat(BF16),
+    "8bit": StateFormat(SIGNED_8BIT, widest_band=63),
+    "4bit": StateFormat(SIGNED_8BIT, "auto4bit", widest_band=128),
+}
+STATE_FORMATS = tuple(FORMATS)
 
 
 @dataclass(frozen=True)
@@ -106,14 +185,14 @@ class Slot:
     storage: Storage | None = None
     scale: float = 1.0
 
-    def resolve(self, shape: Shape, state_format: str = "fp32") -> ResolvedSlot:
+    def resolve(self, shape: Shape, state_format: str = "fp32", bands: bool = True) -> ResolvedSlot:
         """Fix the axes, shape and container for a parameter of the given shape."""
         try:
-            return _remembered(self, tuple(shape), state_format)
+            return _remembered(self, tuple(shape), state_format, bands)
         except TypeError:  # a list stands where a tuple should, and has no hash
-            return self._resolve(shape, state_format)
+            return self._resolve(shape, state_format, bands)
 
-    def _resolve(self, shape: Shape, state_format: str) -> ResolvedSlot:
+    def _resolve(self, shape: Shape, state_format: str, bands: bool) -> ResolvedSlot:
         axes = tuple(range(len(shape))) if self.axes == "all" else self.axes
         own = self.shape
         if own is None:
@@ -134,7 +213,7 @@ class Slot:
             pinned=self.storage is not None,
             scale=float(self.scale),
         )
-        return slot.in_format(state_format, shape)
+        return slot.in_format(state_format, shape, bands)
 
 
 # Layers repeat, and training waits while a save describes each of them.
@@ -163,21 +242,21 @@ class ResolvedSlot:
         """Whether the slot has one entry per element of a parameter of this shape."""
         return self.shape == tuple(shape) and self.axes == tuple(range(len(shape)))
 
-    def in_format(self, state_format: str, shape: Shape) -> ResolvedSlot:
+    def in_format(self, state_format: str, shape: Shape, bands: bool = True) -> ResolvedSlot:
         """The same slot in the container that `state_format` gives it.
 
-        Only statistics and rates with an entry per element are worth narrowing. Vectors and
-        narrow matrices stay in fp32 under `"8bit"`. What would be fp32 stays fp64 if it is.
+        Only statistics and rates with an entry per element are worth narrowing, and small vectors
+        stay in fp32. What would be fp32 stays fp64 if it is.
         """
         check_state_format(state_format)
         if self.pinned or self.role not in _NARROWABLE or not self.is_elementwise(shape):
             return self
-        storage = FP64 if self.storage == FP64 else FP32
-        if state_format == "bf16":
-            storage = BF16
-        elif state_format == "8bit" and len(shape) > 1 and math.prod(shape[1:]) >= MIN_COLUMNS:
-            storage = SIGNED_8BIT if self.power % 2 else POSITIVE_8BIT
-        return replace(self, storage=storage)
+        storage = FORMATS[state_format].storage_for(self, bands)
+        return self if (storage, self.storage) == (FP32, FP64) else replace(self, storage=storage)
+
+    def lacks_bands(self, state_format: str, shape: Shape) -> bool:
+        """Whether it has no bands, though `state_format` would give it some."""
+        return self.storage.height == 1 < self.in_format(state_format, shape).storage.height
 
     def widened(self) -> ResolvedSlot:
         """The same slot for fp64 weights. Only fp32 gives way: a narrower container was chosen."""
@@ -190,6 +269,11 @@ STEP = "step"
 KEY = "rounding_key"
 STEP_SLOT = Slot(Role.COUNTER, axes=(), storage=INT64)
 KEY_SLOT = Slot(Role.KEY, axes=(), storage=INT64)
+
+
+def has_bands(options: Mapping[str, Any]) -> bool:
+    """Whether a group with these options gives bands to the slots that they suit."""
+    return options.get(NARROW) is not False
 
 
 def check_state_format(state_format: str) -> None:

@@ -74,12 +74,14 @@ class ComputedRef(TensorRef):
         return self._compute(rows)
 
 
-def row_chunks(shape: Shape, elements: int = CHUNK_ELEMENTS) -> Iterator[range | None]:
+def row_chunks(
+    shape: Shape, elements: int = CHUNK_ELEMENTS, multiple: int = 1
+) -> Iterator[range | None]:
     """Split the first axis into ranges of about `elements`; a small tensor is one chunk, None."""
     if math.prod(shape) <= elements:
         yield None
         return
-    step = max(1, elements // math.prod(shape[1:]))
+    step = max(1, elements // math.prod(shape[1:]) // multiple) * multiple
     for start in range(0, shape[0], step):
         yield range(start, min(start + step, shape[0]))
 

@@ -14,25 +14,26 @@ from torch.distributed.checkpoint.state_dict import (
 )
 
 import resilient_optim as ro
+from resilient_optim.schema.slots import STATE_FORMATS
 from tests.algos.zoo import ZOO, Tiny, build, fit, holder, weights
 from tests.support import assert_same, shake, state_of
 from tools.benchmarks.common import gpt2_shapes
 from tools.benchmarks.optimizers import state_bytes
 
-FORMATS = ["fp32", "bf16", "8bit"]
 OPTIONS = {
     ("bf16", torch.float32): {"max_grad_norm": 0.1},
     ("fp32", torch.bfloat16): {"step_in_backward": True},
     ("bf16", torch.bfloat16): {"master_bits": 24, "max_grad_norm": 0.1, "step_in_backward": True},
     ("8bit", torch.float16): {"master_bits": 32},
     ("8bit", torch.float32): {"max_grad_norm": 0.1, "step_in_backward": True},
+    ("4bit", torch.bfloat16): {"master_bits": 24, "step_in_backward": True},
 }
 """What some cells of the grid of formats and dtypes have turned on."""
 every_optimizer = pytest.mark.parametrize("name", ZOO)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize("state_format", FORMATS)
+@pytest.mark.parametrize("state_format", STATE_FORMATS)
 @every_optimizer
 def test_contract(name, state_format, dtype, tmp_path):
     # Each combination is a kernel to compile, so the fused ones take a diagonal of the grid.
@@ -222,7 +223,7 @@ def test_a_non_finite_gradient_shows_and_stalls_nothing(name, poison):
     ("name", "option", "value"),
     [
         *((name, "lr", -1.0) for name in ZOO),
-        *((name, "state_format", "4bit") for name in ZOO),
+        *((name, "state_format", "2bit") for name in ZOO),
         ("Lion", "master_bits", 16),
         ("AdamMini", "n_kv_heads", 3),
         ("AdamMini", "n_heads", 0),

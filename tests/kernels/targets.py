@@ -52,10 +52,11 @@ def mixed_rule(weight, grad, mean, square, flag, *, rate, scale, lr):
     return weight - where(lr > 0, lr**2 / sqrt(lr), 0.0) * step, mean, square, grad > 0
 
 
-def mixed(dtype="float32"):
-    states = ("mean", "signed"), ("square", "positive"), ("flag", "bits")
+def mixed(dtype="float32", bits=""):
+    """`dtype` may be that of a master weight, and `bits` "4"."""
+    states = ("mean", f"signed{bits}"), ("square", f"positive{bits}"), ("flag", "bits")
     operands = ("rate", "mul"), ("scale", "tensor"), ("lr", "scalar")
-    return Signature(mixed_rule, dtype, dtype, states, operands)
+    return Signature(mixed_rule, dtype, dtype.partition("+")[0], states, operands)
 
 
 def copy_rule(weight, grad):

@@ -5,6 +5,7 @@ import torch
 
 from resilient_optim.kernels import dispatch
 from resilient_optim.kernels.probe import SampleContainer, sample
+from resilient_optim.kernels.program import MASTER_CODECS
 from resilient_optim.kernels.reduction import Reduction
 from resilient_optim.kernels.update import Outer, Update
 from tests.kernels.targets import (
@@ -13,6 +14,7 @@ from tests.kernels.targets import (
     SPECIAL,
     assert_identical,
     cbrt_rule,
+    copy_rule,
     mixed,
     on_every_target,
     parts,
@@ -26,8 +28,8 @@ pytestmark = on_every_target
 SHAPES = [(1, 1), (3, 7), (2, 31), (5, 33), (2, 256), (3, 257), (2, 3, 100), (11, 520), (1, 1027)]
 
 
-def work(dtype, shape, device, values=None):
-    update = sample(mixed(dtype), [0.25], shape, device)
+def work(dtype, shape, device, values=None, bits="", banded=False):
+    update = sample(mixed(dtype, bits)._replace(banded=banded), [0.25], shape, device)
     if values is not None:
         torch.manual_seed(1)
         sprinkle(update.grad, values)
@@ -36,28 +38,61 @@ def work(dtype, shape, device, values=None):
 
 def assert_agree(ours, theirs):
     """To the bit, but for the weights: torch's square root is not always correctly rounded."""
-    assert_identical(parts(ours)[1:], parts(theirs)[1:])
+    first = len(ours.weight.parts)
+    assert_identical(parts(ours)[first:], parts(theirs)[first:])
     actual, expected = ours.weight.decode().cpu(), theirs.weight.decode()
     close = torch.isclose(actual, expected, rtol=1e-6, atol=1e-10, equal_nan=True)
     assert (~close).sum() <= (close.numel() // 1000 if ours.weight.rounds else 0)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-def test_odd_sizes_and_special_gradients_in_one_batch(target, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "bits"),
+    [("float32", ""), ("bfloat16", ""), ("float16", ""), ("bfloat16", "4"), ("float16+8", "4")],
+)
+def test_odd_sizes_and_special_gradients_in_one_batch(target, dtype, bits):
     cases = [(shape, None) for shape in SHAPES]
     cases += [((3, 300), SPECIAL), ((3, 300), NOT_FINITE), ((2, 35), torch.zeros(70))]
-    ours = [work(dtype, shape, target.device, values) for shape, values in cases]
-    theirs = [work(dtype, shape, CPU, values) for shape, values in cases]
+    ours = [work(dtype, shape, target.device, values, bits) for shape, values in cases]
+    theirs = [work(dtype, shape, CPU, values, bits) for shape, values in cases]
     assert len(run_fused(ours, target)) <= 2
     dispatch.run(theirs, "torch")
     for pair in zip(ours, theirs, strict=True):
         assert_agree(*pair)
 
 
+@pytest.mark.parametrize("bits", ["", "4"])
+def test_bands_of_any_width(target, bits):
+    shapes = [(300, 1), (130, 2), (90, 3), (70, 4), (33, 8), (43, 13), (32, 16), (9, 3, 3, 3)]
+    cases = [(shape, None) for shape in [*shapes, (7, 40), (5, 127), (3, 128), (2, 12)]]
+    cases += [((20, 16), SPECIAL), ((21, 13), NOT_FINITE)]
+    ours = [work("float32", shape, target.device, values, bits, True) for shape, values in cases]
+    theirs = [work("float32", shape, CPU, values, bits, True) for shape, values in cases]
+    assert len(run_fused(ours, target)) == 1
+    dispatch.run(theirs, "torch")
+    for pair in zip(ours, theirs, strict=True):
+        assert_agree(*pair)
+
+
+@pytest.mark.parametrize("codec", MASTER_CODECS)
+def test_master_weights_over_the_whole_range(target, codec):
+    sweep = torch.linspace(0, 0x7F7FFFFF, 1501, dtype=torch.float64).int().view(torch.float32)
+    values = torch.cat([sweep, -sweep, SPECIAL, NOT_FINITE]).to(target.device)
+    for rule in copy_rule, keep_rule:
+        ours, theirs = (SampleContainer(codec, values.flip(0)) for _ in range(2))
+        run_fused([Update(rule, ours, values, {}, {}, 7)], target)
+        dispatch.run([Update(rule, theirs, values, {}, {}, 7)], "torch")
+        assert_identical(list(ours.parts.values()), list(theirs.parts.values()))
+
+
+def keep_rule(weight, grad):
+    return weight * 0.75
+
+
 @pytest.mark.parametrize("shift", [64, 1])
-def test_nothing_is_written_outside_a_tensor_at_any_alignment(target, shift):
-    for shape in (3, 7), (2, 260):
-        update, fences = work("float32", shape, target.device), []
+@pytest.mark.parametrize("variant", [("", False), ("4", True)])
+def test_nothing_is_written_outside_a_tensor_at_any_alignment(target, shift, variant):
+    for shape in [(3, 7), (19, 16)] if variant[1] else [(3, 7), (2, 260)]:
+        update, fences = work("float32", shape, target.device, None, *variant), []
         for stored in (update.weight, *update.states.values()):
             for name, part in stored.parts.items():
                 room = part.new_full((shift + part.numel() + 300,), 77)
@@ -65,7 +100,7 @@ def test_nothing_is_written_outside_a_tensor_at_any_alignment(target, shift):
                 fences += room[:shift], room[-300:]
         run_fused([update], target)
         assert all((fence == 77).all() for fence in fences)
-        dispatch.run([expected := work("float32", shape, CPU)], "torch")
+        dispatch.run([expected := work("float32", shape, CPU, None, *variant)], "torch")
         assert_agree(update, expected)
 
 

@@ -1,4 +1,4 @@
-"""Rounding is unbiased and saturates, and the 8-bit codes keep their promises, on every backend."""
+"""Rounding is unbiased and saturates, and the codes keep their promises, on every backend."""
 
 import pytest
 import torch
@@ -19,7 +19,7 @@ from tests.kernels.targets import (
 
 NARROW = [torch.bfloat16, torch.float16, torch.float8_e4m3fn, torch.float8_e5m2]
 EVERY_NOISE = torch.arange(1 << 16, dtype=torch.int32)
-both_codes = pytest.mark.parametrize("code", ["signed", "positive"])
+every_code = pytest.mark.parametrize("code", codecs.CODES)
 
 
 def hard_blocks():
@@ -59,7 +59,7 @@ def test_noise_is_even_and_differs_between_lanes_and_steps():
     assert (torch.corrcoef(draws.double()) - torch.eye(6)).abs().max() < 0.05
 
 
-@both_codes
+@every_code
 def test_encoding_decoded_values_changes_nothing(code):
     first = SampleContainer(code, hard_blocks())
     values = first.decode()
@@ -71,25 +71,27 @@ def test_encoding_decoded_values_changes_nothing(code):
             assert_identical(again.parts, first.parts)
 
 
-def test_a_nonzero_second_moment_never_becomes_zero():
+@pytest.mark.parametrize("code", ["positive", "positive4"])
+def test_a_nonzero_second_moment_never_becomes_zero(code):
     values = hard_blocks().abs()
-    stored = SampleContainer("positive", values)
+    stored = SampleContainer(code, values)
     for dither in 0, 65535:
         stored.store(values, torch.full_like(values, dither).int())
         assert torch.equal(stored.decode() == 0, values == 0)
 
 
-@both_codes
+@every_code
 def test_codes_are_unbiased(code):
     row = torch.rand(32) + 0.1
     stored = SampleContainer(code, row.expand(4096, 32))
     stored.store(row.expand(4096, 32), (EVERY_NOISE[8::16, None]).expand(4096, 32))
     # Levels are evenly spaced in the bit pattern, so one that straddles a power of two is bent.
-    torch.testing.assert_close(stored.decode().mean(0), row, rtol=0.02, atol=0)
+    bend = 0.04 if code == "positive4" else 0.02
+    torch.testing.assert_close(stored.decode().mean(0), row, rtol=bend, atol=0)
     assert (stored.decode().mean(0) / row - 1).abs().median() < 1e-4
 
 
-@both_codes
+@every_code
 def test_a_nan_spoils_only_itself(code):
     values = torch.rand(1, 256) + 0.5
     values[0, :4] = values[0, 4]
@@ -101,7 +103,7 @@ def test_a_nan_spoils_only_itself(code):
 
 
 @on_every_target
-@pytest.mark.parametrize("codec", ["signed", "positive", "bfloat16", "float16"])
+@pytest.mark.parametrize("codec", [*codecs.CODES, "bfloat16", "float16"])
 def test_kernels_store_the_same_bits(target, codec):
     values = hard_blocks()
     ours, theirs = (
@@ -113,12 +115,13 @@ def test_kernels_store_the_same_bits(target, codec):
     assert_identical(ours.parts, theirs.parts)
 
 
-@both_codes
+@every_code
 def test_large_tensors_are_transcoded_by_kernels_to_the_same_bits(code, monkeypatch):
     pytest.importorskip("numba")
     values = hard_blocks()
     small = SampleContainer(code, values)
-    assert_identical(transcoding.encode(code, values), list(small.parts.values()))
-    assert_identical(transcoding.decode(code, *small.parts.values()), expected := small.decode())
+    coding, parts, expected = codecs.CODES[code], list(small.parts.values()), small.decode()
+    assert_identical(transcoding.encode(coding, values), parts)
+    assert_identical(transcoding.decode(coding, *parts, 300), expected)
     monkeypatch.delattr(codecs, "_blocks")  # which only the torch path uses
-    assert_identical(SampleContainer(code, values.repeat(20, 1)).decode(), expected.repeat(20, 1))
+    assert_identical(SampleContainer(code, values.repeat(40, 1)).decode(), expected.repeat(40, 1))

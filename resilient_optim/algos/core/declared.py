@@ -14,6 +14,7 @@ from ...containers.coding import as_slot_state, initial
 from ...containers.quanto import QuantoWeight, is_quanto
 from ...declarations.describing import describe
 from ...declarations.registry import NOTHING
+from ...declarations.upgrading import lacks_bands
 from ...kernels import dispatch
 from ...kernels.masters import Master, completed
 from ...kernels.update import Encoded
@@ -27,6 +28,7 @@ from ...schema.slots import (
     KEY,
     KEY_SLOT,
     MASTER_BITS,
+    NARROW,
     REMAINDERS,
     STEP,
     STEP_SLOT,
@@ -34,9 +36,10 @@ from ...schema.slots import (
     Role,
     Shape,
     Slot,
+    has_bands,
     remainder_slots,
 )
-from ...schema.snapshot import SlotState
+from ...schema.snapshot import ParamState, SlotState
 from ...tensors.portable import state_to_portable
 from ...tensors.refs import dtype_name, torch_dtype
 from ...tensors.regions import is_distributed, local_of
@@ -45,6 +48,9 @@ from ..state_dicts.exchange import export_state_dict, import_state_dict
 from .launch_cache import cacheable
 from .param_names import Group, locations
 from .state import State, held_slots, in_declared_form, place
+
+_KNOWS_BANDS = "_knows_bands"
+"""A pickle without it is from the release of format version 1."""
 
 
 class DeclaredOptimizer(torch.optim.Optimizer):
@@ -84,7 +90,8 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         slots = {STEP: STEP_SLOT, KEY: KEY_SLOT, **self.slots_of(param, shape, group)}
         if not is_quanto(param):
             slots |= remainder_slots(dtype_name(param.dtype), group.get(MASTER_BITS))
-        found = {name: slot.resolve(shape, group["state_format"]) for name, slot in slots.items()}
+        form = shape, group["state_format"], has_bands(group)
+        found = {name: slot.resolve(*form) for name, slot in slots.items()}
         if param.dtype == torch.float64:
             found = {name: slot.widened() for name, slot in found.items()}
         return {name: held_as(slot, param) for name, slot in found.items()}
@@ -297,11 +304,15 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         self._locations = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {PARKING: parking_of(self)}
+        return super().__getstate__() | {PARKING: parking_of(self), _KNOWS_BANDS: True}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._reset_caches()
+        for group in () if _KNOWS_BANDS in state else self.param_groups:
+            described = (self.describe(param, group) for param in group["params"])
+            if lacks_bands(group, (ParamState(shape, "", slots) for shape, slots in described)):
+                group[NARROW] = False
         watch_parking(self)
         self.refresh()
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from itertools import product
 from operator import is_
 from typing import Any
 
@@ -74,7 +75,8 @@ def held_slots(
 
 def _forms(slot: ResolvedSlot, shape: Shape, dense: Any, param: Tensor) -> Iterator[ResolvedSlot]:
     yield slot
-    yield from (held_as(slot.in_format(other, shape), param) for other in STATE_FORMATS)
+    for other, bands in product(STATE_FORMATS, (True, False)):
+        yield held_as(slot.in_format(other, shape, bands), param)
     if isinstance(dense, Tensor):
         yield replace(slot, storage=Storage("dense", dtype_name(dense.dtype)))
 

@@ -6,6 +6,7 @@ import copy
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...kernels import dispatch
@@ -15,13 +16,19 @@ from ...kernels.update import Encoded, Operand, Rule, Update, widened
 class TouchedRows:
     """The indices of the first axis that a gradient stores, and its dense slices there."""
 
-    def __init__(self, grad: Tensor) -> None:
+    def __init__(self, grad: Tensor, height: int = 1) -> None:
+        """With a `height`, the other rows of their bands are included, with a gradient of zero."""
         # Duplicates are added up in at least fp32, and in a copy: the gradient stays as it is.
         grad = widened(grad).coalesce()
         first, *others = grad.indices()
-        self.rows, places = first.unique_consecutive(return_inverse=True)
+        self.bands, places = (first // height).unique_consecutive(return_inverse=True)
+        rows = (self.bands[:, None] * height + torch.arange(height, device=grad.device)).flatten()
+        self.rows = rows if height == 1 else rows[rows < len(grad)]
         self.grad = grad.values().new_zeros(len(self.rows), *grad.shape[1:])
-        self.grad[(places, *others)] = grad.values()
+        self.grad[(places * height + first % height, *others)] = grad.values()
+
+    def _index(self, whole: Encoded) -> Tensor:
+        return self.rows if whole.height == 1 else self.bands
 
     def apply(
         self,
@@ -39,12 +46,12 @@ class TouchedRows:
         pairs = zip([weight, *states.values()], [update.weight, *cut.values()], strict=True)
         for whole, rows in pairs:
             for name, part in whole.parts.items():
-                part[self.rows] = rows.parts[name]
+                part[self._index(whole)] = rows.parts[name]
 
     def _gather(self, whole: Encoded) -> Encoded:
         rows: Any = copy.copy(whole)
         rows.shape = self.grad.shape
-        rows.parts = {name: part[self.rows] for name, part in whole.parts.items()}
+        rows.parts = {name: part[self._index(whole)] for name, part in whole.parts.items()}
         return rows
 
 

@@ -26,6 +26,7 @@ from ...schema.snapshot import SOLE, Snapshot
 from ...tensors.portable import from_portable
 from ...tensors.regions import is_distributed
 from . import identify
+from .bands import join_bands, take_bands_apart
 from .header import header_of
 from .parsed import ParsedOptimizer, parse, well_formed
 from .repair import repaired
@@ -41,7 +42,7 @@ def _add_headers(optimizer: Any, packed: dict[str, Any]) -> None:
     snapshot = training.capture_optimizers()
     state = snapshot.optimizers[SOLE]
     take_fingerprints(snapshot.weights.values())
-    more = {
+    more: dict[str, dict[str, Any]] = {
         name: {"fingerprint": "" if is_distributed(p) else fingerprint_of(snapshot.weights[name])}
         | ({} if optimizer.owner_of(p) is None else {"owned": True})
         for name, (p, _) in training.optimizers[SOLE].members.items()
@@ -53,11 +54,13 @@ def _add_headers(optimizer: Any, packed: dict[str, Any]) -> None:
         for key, held in packed["state"].items()
         if not isinstance(held, dict) or held
     }
+    for name, heights in take_bands_apart(training.optimizers[SOLE], state, packed).items():
+        more[name]["bands"] = heights
     for index, (group, out) in enumerate(zip(state.groups, packed["param_groups"], strict=True)):
         # NumPy scalars and config lists would not pass torch.load(weights_only=True).
         plain = {k: v for k, v in group.options.items() if not isinstance(out[k], Tensor)}
         out.update(from_portable(plain))
-        out[HEADER] = header_of(state, group.params, [] if index else parked, more)
+        out[HEADER] = header_of(state, group, [] if index else parked, more)
 
 
 def import_state_dict(
@@ -105,6 +108,11 @@ def _snapshot(parsed: ParsedOptimizer, training: TrainingState) -> Snapshot:
     snapshot = Snapshot({SOLE: parsed.as_state(hints)}, source=parsed.source, notes=parsed.notes)
     for name, entry in zip(parsed.names, parsed.entries, strict=True):
         snapshot.weights |= {name: entry.weight} if entry.weight else {}
+        if entry.bands and known.get(name, name) in live.members:
+            held = snapshot.optimizers[SOLE].params[name]
+            join_bands(
+                held, entry.bands, live.optimizer.declare(*live.members[known.get(name, name)])
+            )
     snapshot.step = max((g.options.get("optim_steps", 0) for g in parsed.groups), default=0)
     return repaired(snapshot)
 

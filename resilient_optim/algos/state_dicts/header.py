@@ -1,7 +1,8 @@
 """The header of our `state_dict()`: what loading by name needs, as text in each group.
 
 `torch.distributed.checkpoint` loads only the tensors that a fresh optimizer has too, but replaces
-text whole. So the header also repeats the births, and shows when any other state is missing.
+text whole. So the header also repeats the births and the
+option `quantise_narrow`, and shows when any other state is missing.
 """
 
 from __future__ import annotations
@@ -18,13 +19,30 @@ from ...containers import container_type
 from ...containers.coding import cast
 from ...declarations.describing import describe
 from ...declarations.registry import NOTHING
-from ...declarations.upgrading import facts_in_version_1
+from ...declarations.upgrading import facts_in_version_1, lacks_bands
 from ...live.adapters.base import HEADER
 from ...schema.errors import MismatchError
 from ...schema.facts import Facts
 from ...schema.records import Declarations, shape_from_json, slot_from_json
-from ...schema.slots import PLAIN, REMAINDERS, ResolvedSlot, Role, Storage, part_key
-from ...schema.snapshot import DTYPES, OptimizerState, ParamState, SlotState, TensorRef, Weight
+from ...schema.slots import (
+    NARROW,
+    PLAIN,
+    REMAINDERS,
+    ResolvedSlot,
+    Role,
+    Storage,
+    has_bands,
+    part_key,
+)
+from ...schema.snapshot import (
+    DTYPES,
+    Group,
+    OptimizerState,
+    ParamState,
+    SlotState,
+    TensorRef,
+    Weight,
+)
 from ...schema.text import first_few
 from ...tensors.portable import to_portable
 from ...tensors.refs import ComputedRef, MemoryRef
@@ -32,7 +50,7 @@ from .parsed import ParsedOptimizer
 
 
 def header_of(
-    state: OptimizerState, names: list[str], parked: list[str], more: Mapping[str, dict[str, Any]]
+    state: OptimizerState, group: Group, parked: list[str], more: Mapping[str, dict[str, Any]]
 ) -> Any:
     """A group's header. With parked state, it is a tuple that has those tensors too."""
     declarations = Declarations()
@@ -47,9 +65,14 @@ def header_of(
             **_births(param),
             **more.get(name, {}),
         }
-        for name in [*names, *parked]
+        for name in [*group.params, *parked]
     ]
-    header = {"name": state.name, "family": state.family, "facts": state.facts.to_json()}
+    header: dict[str, Any] = {
+        "name": state.name,
+        "family": state.family,
+        "facts": state.facts.to_json(),
+    }
+    header |= {} if has_bands(group.options) else {NARROW: False}
     text = json.dumps(header | {"params": records, "declarations": declarations.to_json()})
     return (text, [_flat(state.params[name]) for name in parked]) if parked else text
 
@@ -102,6 +125,9 @@ def recognise(saved: ParsedOptimizer, *, lazily: bool) -> bool:
                 described[id(entry)] = describe(NOTHING, entry.shape or (), {}, entry.values)
                 continue
             state, label = _declared(entry.values, record, slots), entry.name or record["name"]
+            entry.bands = record.get("bands", {})
+            if NARROW in header or ("facts" not in header and lacks_bands(group.options, [state])):
+                group.options[NARROW] = False
             if entry.values:
                 described[id(entry)] = state.slots | _missing(state, record, slots, label, lazily)
                 if REMAINDERS.keys() & record["slots"].keys() - state.slots.keys():

@@ -43,6 +43,8 @@ class ParsedParam:
     keyed_by_name: bool = False
     weight: Weight | None = None
     """What the `state_dict` itself says of the parameter."""
+    bands: dict[str, str] = field(default_factory=dict)
+    """By slot, the bands that it had before they were taken apart."""
 
 
 @dataclass

@@ -49,7 +49,7 @@ def convert(
     """Write any tool's checkpoint anew, and return the sizes, errors and remarks as JSON data.
 
     Args:
-        state: `"fp32"`, `"bf16"`, `"8bit"`, or the lossy `"factored"` and `"lowrank:R"`.
+        state: an optimizer's `state_format`, or the lossy `"factored"` and `"lowrank:R"`.
         optimizer: one of our optimizers, or its name, to convert the state for.
         options: hyperparameters of that optimizer, such as `{"lr": 1e-4}`.
         to: `"roptim"`, `"torch"` (one file with the `state_dict`) or `"dcp"`.

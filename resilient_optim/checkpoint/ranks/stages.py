@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ...containers import Tiled8bit
+from ...containers.tiled8bit import untiled
 from ...live.per_rank import MODULES, rank_key
 from ...live.training_state import TrainingState
 from ...migration.losses import listed
@@ -120,10 +120,10 @@ def note_encoded_again(plan: Plan) -> None:
         name
         for optimizer in plan.snapshot.optimizers.values()
         for name, state in optimizer.params.items()
-        if any(held.slot.storage.kind == Tiled8bit.kind for held in state.slots.values())
+        if any(untiled(held.slot.storage) != held.slot.storage for held in state.slots.values())
     ]
     if names:
         plan.report.notes.append(
-            f"The shards of {listed(names)} cut through 8-bit blocks, so their state was encoded "
+            f"The shards of {listed(names)} cut through blocks, so their state was encoded "
             "again, in blocks that start with each shard."
         )

@@ -58,7 +58,7 @@ def refuse_partial(snapshot: Snapshot) -> None:
 
 
 def _in_whole_blocks(snapshot: Snapshot) -> Snapshot:
-    """The snapshot with its 8-bit state in the blocks of whole rows, as a checkpoint has it."""
+    """The snapshot with its encoded state in the blocks of whole rows, as a checkpoint has it."""
     optimizers, names = {}, []
     for key, optimizer in snapshot.optimizers.items():
         optimizers[key] = replace(optimizer, params=dict(optimizer.params))
@@ -69,7 +69,7 @@ def _in_whole_blocks(snapshot: Snapshot) -> Snapshot:
                 names.append(name)
     if names:
         warn(
-            f"The shards of {listed(names)} cut through 8-bit blocks, so their state is encoded "
+            f"The shards of {listed(names)} cut through blocks, so their state is encoded "
             "again for the checkpoint, which adds about one step's rounding. To resume bit for "
             "bit, save with state_format='fp32'."
         )
@@ -77,13 +77,25 @@ def _in_whole_blocks(snapshot: Snapshot) -> Snapshot:
 
 
 def converted(snapshot: Snapshot, state_format: str | None) -> Snapshot:
-    """`in_format`, with the regions kept. All its containers are rowwise, so no row moves."""
-    result = snapshot if state_format is None else in_format(snapshot, state_format)
-    result = _in_whole_blocks(result)
+    """`in_format`, with the regions kept. No band spans two ranks, so no row moves."""
+    result = _in_whole_blocks(
+        snapshot if state_format is None else in_format(snapshot, state_format)
+    )
     for (_, before), (_, after) in zip(_slots(snapshot), _slots(result), strict=True):
-        if region := next(map(region_in, before.parts.values()), None):
-            for ref in after.parts.values():
-                vars(ref).setdefault("region", region)
+        region = next(map(region_in, before.parts.values()), None)
+        if region is None or after is before:
+            continue
+        old, shape = before.slot.storage, before.slot.shape
+        chunk = region.chunk * old.height
+        if len(region.holders[0]) > 1 and chunk:
+            fitted = recoded(before, after.slot.storage.in_chunks(shape, chunk))
+            after.slot, after.parts = fitted.slot, fitted.parts
+        new = after.slot.storage
+        rows = new.bands(old.rows_of(region.rows, shape[0]))
+        if old.height != new.height:
+            region = region._replace(rows=rows, chunk=-(-chunk // new.height), grid=None)
+        for ref in after.parts.values():
+            vars(ref).setdefault("region", region)
     return result
 
 

@@ -1,25 +1,29 @@
 """`kernels.codecs` for the fused CPU kernels, bit for bit.
 
-Floats are compared as bit patterns. The 8-bit codes work on one block at a time, with a fast path,
-and a slow one for a `special` block: one that has zeros, tiny or non-finite values.
+Floats are compared as bit patterns. The codes work on one block at a time, a byte to each, with a
+fast path, and a slow one for a `special` block: one that has zeros, tiny or non-finite values.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from ..codecs import (
     INFINITY,
+    LEAST_TOP,
     MAGNITUDE,
     NAN,
-    POSITIVE_NAN,
-    POSITIVE_STEPS,
+    ONE,
     SHIFT,
+    SIGNED4_LEVELS,
+    SIGNED4_NAN,
     SIGNED_LEVELS,
     SIGNED_NAN,
+    Levels,
 )
-from .lanes import I16, I32, Array, Lanes, Variable, branch, constant, loop
+from .lanes import I8, I16, I32, Array, Lanes, Variable, branch, constant, loop
 
 WIDE = 32
 """Lanes in the loops over codes: a whole register of bytes."""
@@ -56,8 +60,40 @@ def store_float16(values: Lanes, noise: Lanes) -> Lanes:
     return (code | ((values.bits() >> 16) & 0x8000)).convert("trunc", I16)
 
 
+def load_master(dtype: str, weight: Lanes, remainder: Lanes) -> Lanes:
+    """As `kernels.masters.join`."""
+    signed = weight.convert("sext", I32)
+    code = signed & 0x7FFF
+    finite = code < (0x7F80 if dtype == "bfloat16" else 0x7C00)
+    fraction = remainder.convert("sext", I32) << (8 if remainder.element == I8 else 0)
+    size = ((code << 16) + finite.select(fraction, 0)).call("smax", 0)
+    if dtype == "float16":
+        normal = (size >> 3) + (112 << 23)
+        normal = finite.select(normal, normal | INFINITY)
+        size = (size < 0x400 << 16).select((size.to_float() * 2.0**-40).bits(), normal)
+    return (size | (signed & _SIGN)).as_float()
+
+
+def store_master(dtype: str, narrow: Any, values: Lanes, noise: Lanes) -> tuple[Lanes, Lanes]:
+    """As `kernels.masters.split`."""
+    size = values.bits() & MAGNITUDE
+    if dtype == "bfloat16":
+        wide, unusual = size.call("smin", 0x7F7F0000), (size.call("smin", NAN) + 0xFFFF) >> 16
+    else:
+        normal = (size.call("smin", 0x477FE000) - (112 << 23)) << 3
+        small = (size.call("smin", 113 << 23).as_float() * 2.0**40).to_int()
+        wide = (size < (113 << 23)).select(small, normal)
+        unusual = (size > INFINITY).select(0x7E00, size * 0 + 0x7C00)
+    if narrow == I8:
+        wide = wide + (noise >> 8)
+    code = (size < INFINITY).select((wide + 0x8000) >> 16, unusual)
+    weight = (code | ((values.bits() >> 16) & 0x8000)).convert("trunc", I16)
+    # The low bits of `wide`, read with a sign, are what it exceeds the nearest code by.
+    return weight, (wide >> 8 if narrow == I8 else wide).convert("trunc", narrow)
+
+
 class CodeBlock(NamedTuple):
-    """One block of an 8-bit slot. Its arrays reach to `length`, a multiple of `WIDE`."""
+    """One block of an encoded slot. Its arrays reach to `length`, a multiple of `WIDE`."""
 
     codes: Array
     scales: Array
@@ -98,13 +134,14 @@ def decode_signed(block: CodeBlock) -> tuple[Lanes, Decoder]:
     return least == 0, decode
 
 
+def _sizes(block: CodeBlock, i: Lanes, finite: bool = False) -> Lanes:
+    size = block.values.load(i, WIDE) & MAGNITUDE
+    return (size < INFINITY).select(size, 0) if finite else size
+
+
 def encode_signed(block: CodeBlock, noise: Noise) -> Callable[[], None]:
     """Emit the search for the block's extremes, and return what emits the rest of the encoding."""
-
-    def sizes(i: Lanes, finite: bool = False) -> Lanes:
-        size = block.values.load(i, WIDE) & MAGNITUDE
-        return (size < INFINITY).select(size, 0) if finite else size
-
+    sizes = partial(_sizes, block)
     _, largest = _extremes(block.length, sizes)
 
     def encode(special: bool) -> None:
@@ -125,23 +162,58 @@ def encode_signed(block: CodeBlock, noise: Noise) -> Callable[[], None]:
     return lambda: branch((largest >= INFINITY) | (largest <= (SIGNED_LEVELS + 1) << SHIFT), encode)
 
 
-def decode_positive(block: CodeBlock) -> tuple[Lanes, Decoder]:
+def decode_signed4(block: CodeBlock) -> tuple[Lanes, Decoder]:
+    top = block.scales.load().as_float()
+    least, _ = _extremes(block.length, lambda i: block.codes.load(i, WIDE) ^ SIGNED4_NAN)
+
+    def decode(codes: Lanes, special: bool) -> Lanes:
+        codes = codes.convert("zext", I32)
+        place = (((codes & SIGNED4_LEVELS) << 22) + ONE).as_float()
+        sixths = (place - 1.0).bits().call("smin", (place * 0.5).bits()).as_float()
+        bits = (sixths * (1 / 6) * top).bits() | ((codes << 28) & _SIGN)
+        return (codes == SIGNED4_NAN).select(NAN, bits) if special else bits
+
+    return least == 0, decode
+
+
+def encode_signed4(block: CodeBlock, noise: Noise) -> Callable[[], None]:
+    sizes = partial(_sizes, block)
+    _, largest = _extremes(block.length, sizes)
+
+    def encode(special: bool) -> None:
+        top = _extremes(block.length, lambda i: sizes(i, True))[1] if special else largest
+        top = top.call("smax", LEAST_TOP)
+        inverse = 1.0 / top.as_float() * 6.0
+        with loop(block.length, WIDE) as i:
+            sixths = sizes(i, special).as_float() * inverse
+            place = (sixths + 1.0).bits().call("smax", (sixths + sixths).bits()) - ONE
+            level = ((place + (noise(i) << 6)) >> 22).saturated(signed=False)
+            level = level.call("umin", SIGNED4_LEVELS)
+            negative = block.values.load(i, WIDE).saturated(signed=True) < 0
+            codes = (negative & (level != 0)).select(level | 8, level)
+            block.codes.store(
+                i, (sizes(i) < INFINITY).select(codes, SIGNED4_NAN) if special else codes
+            )
+        block.scales.store(0, top)
+
+    return lambda: branch(largest >= INFINITY, encode)
+
+
+def decode_positive(levels: Levels, block: CodeBlock) -> tuple[Lanes, Decoder]:
     top, bottom = block.scales.load(0), block.scales.load(1)
-    stride = (top - bottom) // POSITIVE_STEPS
+    stride = (top - bottom) // levels.steps
     # Adding one turns the codes for NaN and zero into 0 and 1.
-    least, _ = _extremes(block.length, lambda i: block.codes.load(i, WIDE) + 1)
+    least, _ = _extremes(block.length, lambda i: (block.codes.load(i, WIDE) + 1) & levels.nan)
 
     def decode(codes: Lanes, special: bool) -> Lanes:
         codes = codes.convert("zext", I32)
         bits = codes * stride + (bottom - stride)
-        return (
-            (codes == POSITIVE_NAN).select(NAN, (codes == 0).select(0, bits)) if special else bits
-        )
+        return (codes == levels.nan).select(NAN, (codes == 0).select(0, bits)) if special else bits
 
     return least.convert("zext", I32) <= 1, decode
 
 
-def encode_positive(block: CodeBlock, noise: Noise) -> Callable[[], None]:
+def encode_positive(levels: Levels, block: CodeBlock, noise: Noise) -> Callable[[], None]:
     def cleaned(i: Lanes) -> tuple[Lanes, Lanes]:
         bits = (block.values.load(i, WIDE).as_float() + 0.0).bits()  # clears the sign of -0
         valid = (bits >= 0) & (bits < INFINITY)
@@ -155,7 +227,7 @@ def encode_positive(block: CodeBlock, noise: Noise) -> Callable[[], None]:
             top = _extremes(block.length, lambda i: cleaned(i)[0])[1]
             # Subtracting one makes zero the largest unsigned value, so the minimum skips it.
             least = _extremes(block.length, lambda i: cleaned(i)[0] - 1)[0] + 1
-        stride = ((top - least) // POSITIVE_STEPS).call("smin", 1 << SHIFT)
+        stride = ((top - least) // levels.steps).call("smin", levels.longest_stride)
         inverse = (stride == 0).select(0.0, 1.0 / stride.to_float())
         with loop(block.length, WIDE) as i:
             bits, valid = cleaned(i) if special else (block.values.load(i, WIDE), None)
@@ -164,11 +236,11 @@ def encode_positive(block: CodeBlock, noise: Noise) -> Callable[[], None]:
             if special:
                 depth = (depth < 255.0).select(depth, 255.0)
             steps = depth.to_int().saturated(signed=False)
-            codes = POSITIVE_NAN - steps.call("umin", POSITIVE_STEPS + 1)
+            codes = levels.nan - steps.call("umin", levels.steps + 1)
             if valid is not None:
-                codes = valid.select((bits == 0).select(0, codes), POSITIVE_NAN)
+                codes = valid.select((bits == 0).select(0, codes), levels.nan)
             block.codes.store(i, codes)
         block.scales.store(0, top)
-        block.scales.store(1, top - stride * POSITIVE_STEPS)
+        block.scales.store(1, top - stride * levels.steps)
 
     return lambda: branch((smallest == 0) | (largest < 0) | (largest >= INFINITY), encode)

@@ -220,9 +220,10 @@ def constant(builder: Any, element: Any, value: float | list[int], count: int = 
 
 
 @contextmanager
-def loop(stop: Lanes, step: int = 1, start: Lanes | None = None) -> Iterator[Lanes]:
+def loop(stop: Lanes, step: Lanes | int = 1, start: Lanes | None = None) -> Iterator[Lanes]:
     first = I64(0) if start is None else start.value
-    with cgutils.for_range_slice(stop.builder, first, stop.value, I64(step)) as (index, _):
+    stride = step.value if isinstance(step, Lanes) else I64(step)
+    with cgutils.for_range_slice(stop.builder, first, stop.value, stride) as (index, _):
         yield stop.new(index)
 
 

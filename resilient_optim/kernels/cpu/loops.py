@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from ...schema.slots import BLOCK
+from ..codecs import CODES
 from ..noise import INDEX_STRIDE, NEAREST, multiplier
-from ..program import SCALES, Program
+from ..program import Program
 from .codecs import WIDE
 from .lanes import I32, Array, Lanes, Variable, constant, loop
 from .streams import NARROW, BlockPlace, Walk
@@ -24,7 +27,7 @@ def write_blocks(builder: Any, program: Program, args: list[Any]) -> None:
     """Emit the code for `(table row, scalars row, first block, last block)` of one tensor."""
     walk = Walk(builder, program, *args[:2])
     first, last = Lanes(builder, args[2]), Lanes(builder, args[3])
-    columns, seed, offset = (walk.header[name] for name in ("columns", "seed", "offset"))
+    seed, offset = walk.header["seed"], walk.header["offset"]
     written = [walk.streams[item] for item in program.written]
     words = [Array.on_stack(builder, I32, BLOCK) for _ in written[::2]]
 
@@ -40,20 +43,36 @@ def write_blocks(builder: Any, program: Program, args: list[Any]) -> None:
         hashes = [_hash(start, i, word) for word in range(len(words))]
         for lane, (stream, values) in enumerate(zip(written, results, strict=True)):
             stream.store(i, values, noise(lane, hashes[lane // 2]))
-            if stream.codec in SCALES and not program.nearest:
+            if stream.codec in CODES and not program.nearest:
                 words[lane // 2].store(i, hashes[lane // 2])
 
-    per_row = (columns + (BLOCK - 1)) // BLOCK
-    line = Variable(first // per_row)
-    column = Variable((first - line.get() * per_row) * BLOCK)
-    with loop(last, start=first):
-        place = BlockPlace.of(line.get(), column.get(), columns)
+    with (_bands if program.banded else _parts_of_rows)(walk, first, last) as place:
         start = (seed + (offset + place.start) * INDEX_STRIDE).convert("trunc", I32)
         walk.visit(place, partial(store, start))
         for lane, stream in enumerate(written):
             stream.prepare_close(partial(kept_noise, lane))
         for stream in written:
             stream.close()
+
+
+@contextmanager
+def _parts_of_rows(walk: Walk, first: Lanes, last: Lanes) -> Iterator[BlockPlace]:
+    columns = walk.header["columns"]
+    per_row = (columns + (BLOCK - 1)) // BLOCK
+    line = Variable(first // per_row)
+    column = Variable((first - line.get() * per_row) * BLOCK)
+    with loop(last, start=first):
+        yield (place := BlockPlace.of(line.get(), column.get(), columns))
         wraps = place.column + BLOCK >= columns
         line.set(wraps.select(place.line + 1, place.line))
         column.set(wraps.select(0, place.column + BLOCK))
+
+
+@contextmanager
+def _bands(walk: Walk, first: Lanes, last: Lanes) -> Iterator[BlockPlace]:
+    rows, columns, band = (walk.header[name] for name in ("rows", "columns", "band"))
+    for stream in walk.streams.values():
+        stream.begin_bands(columns)
+    height = band // columns
+    with loop(last, start=first) as number:
+        yield BlockPlace.of_band(number, height, rows, columns)

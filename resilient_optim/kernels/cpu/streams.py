@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from functools import reduce
+from contextlib import contextmanager
+from functools import partial, reduce
 from operator import or_
 from typing import Any, NamedTuple
 
 from ...schema.slots import BLOCK
+from ..codecs import CODES, POSITIVE, POSITIVE4
 from ..expr import ARITHMETIC, Expr, in_order
 from ..ops import RCBRT_BITS
-from ..program import HEADER, SCALES, Program
+from ..program import HEADER, MASTER_CODECS, Program
 from . import codecs
 from .codecs import WIDE, CodeBlock
-from .lanes import F32, F64, I8, I16, I32, I64, Array, Lanes, branch, constant, loop
+from .lanes import F32, F64, I8, I16, I32, I64, Array, Lanes, Variable, branch, constant, loop
 
 NARROW = 16
 """Lanes in the rule's loop: one cache line of float32."""
@@ -27,7 +29,11 @@ _DENSE: dict[str, tuple[Any, Callable[..., Lanes], Callable[..., Lanes]]] = {
 }
 _BLOCKWISE: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
     "signed": (codecs.decode_signed, codecs.encode_signed),
-    "positive": (codecs.decode_positive, codecs.encode_positive),
+    "signed4": (codecs.decode_signed4, codecs.encode_signed4),
+    **{
+        name: (partial(codecs.decode_positive, levels), partial(codecs.encode_positive, levels))
+        for name, levels in (("positive", POSITIVE), ("positive4", POSITIVE4))
+    },
 }
 _OPERATIONS: dict[str, Callable[..., Lanes]] = {
     **ARITHMETIC,
@@ -48,11 +54,35 @@ class BlockPlace(NamedTuple):
     size: Lanes
     length: Lanes
     """`size`, rounded up to whole vectors."""
+    band: tuple[Lanes, Lanes] | None = None
+    """Of a block that is several rows: its number, and the elements in a whole one."""
 
     @classmethod
     def of(cls, line: Lanes, column: Lanes, columns: Lanes) -> BlockPlace:
         count = (columns - column).call("smin", BLOCK)
         return cls(line, column, columns, count, (count + (WIDE - 1)) & -WIDE)
+
+    @classmethod
+    def of_band(cls, number: Lanes, height: Lanes, rows: Lanes, columns: Lanes) -> BlockPlace:
+        line = number * height
+        count = (rows - line).call("smin", height) * columns
+        length = (count + (WIDE - 1)) & -WIDE
+        return cls(line, line * 0, columns, count, length, (number, height * columns))
+
+    @property
+    def number(self) -> Lanes:
+        if self.band:
+            return self.band[0]
+        shift = BLOCK.bit_length() - 1
+        return self.line * ((self.columns + (BLOCK - 1)) >> shift) + (self.column >> shift)
+
+    @contextmanager
+    def rows(self) -> Iterator[tuple[Lanes, Lanes]]:
+        """A loop over a band's rows, with the number of each and its index in the block."""
+        line = Variable(self.line)
+        with loop(self.size, self.columns) as i:
+            yield line.get(), i
+            line.set(line.get() + 1)
 
     @property
     def start(self) -> Lanes:
@@ -67,13 +97,16 @@ class Stream:
         self.whole = Array(builder, next(addresses), _DENSE[codec][0] if codec in _DENSE else I8)
         self.spare = Array.on_stack(builder, self.whole.element, BLOCK)
 
+    def begin_bands(self, columns: Lanes) -> None:
+        """Called before the first block, if blocks are bands."""
+
     def open(self, place: BlockPlace) -> None:
         self._open(place.start, place.size, place.length)
 
-    def _open(self, start: Lanes, count: Lanes, length: Lanes) -> None:
+    def _open(self, start: Lanes, count: Lanes, length: Lanes, lanes: int = WIDE) -> None:
         self.memory, self.count, self.ragged = self.whole.at(start), count, (count != length).value
         with self.builder.if_then(self.ragged, likely=False):
-            self.spare.store(length - WIDE, constant(self.builder, self.spare.element, 0, WIDE))
+            self.spare.store(length - lanes, constant(self.builder, self.spare.element, 0, lanes))
             self.spare.copy_from(self.memory, count)
         pointer = self.builder.select(self.ragged, self.spare.pointer, self.memory.pointer)
         self.data = Array(self.builder, pointer, self.whole.element)
@@ -93,9 +126,43 @@ class Stream:
             self.memory.copy_from(self.spare, self.count)
 
 
-class _ColumnStream(Stream):
+class _MasterStream(Stream):
+    def __init__(self, builder: Any, codec: str, addresses: Iterator[Any]) -> None:
+        self.dtype, _, bits = codec.partition("+")
+        super().__init__(builder, self.dtype, addresses)
+        self.codec = codec
+        self.rest = Stream(builder, "bfloat16" if bits == "16" else "", addresses)
+
     def open(self, place: BlockPlace) -> None:
-        self._open(place.column, place.size, place.length)
+        super().open(place)
+        self.rest.open(place)
+
+    def load(self, i: Lanes, special: bool) -> Lanes:
+        for stream in self, self.rest:
+            stream.memory.prefetch(i + PREFETCH)
+        parts = self.data.load(i, NARROW), self.rest.data.load(i, NARROW)
+        return codecs.load_master(self.dtype, *parts)
+
+    def store(self, i: Lanes, values: Lanes, noise: Lanes) -> None:
+        weight, rest = codecs.store_master(self.dtype, self.rest.whole.element, values, noise)
+        self.data.store(i, weight)
+        self.rest.data.store(i, rest)
+
+    def close(self) -> None:
+        super().close()
+        self.rest.close()
+
+
+class _ColumnStream(Stream):
+    def begin_bands(self, columns: Lanes) -> None:
+        with loop(constant(self.builder, I64, BLOCK)) as i:
+            self.spare.store(i, self.whole.load(i - i // columns * columns))
+
+    def open(self, place: BlockPlace) -> None:
+        if place.band:
+            self.data = self.spare
+        else:
+            self._open(place.column, place.size, place.length)
 
     def load(self, i: Lanes, special: bool) -> Lanes:
         return self.data.load(i, NARROW)
@@ -103,10 +170,15 @@ class _ColumnStream(Stream):
 
 class _RowStream(Stream):
     def open(self, place: BlockPlace) -> None:
-        self.value = self.whole.load(place.line)
+        self.value = None if place.band else self.whole.load(place.line)
+        if place.band:
+            self.data = Array.on_stack(self.builder, F32, BLOCK + WIDE)
+            self.data.store(place.length - WIDE, constant(self.builder, F32, 1.0, WIDE))
+            with place.rows() as (line, first), loop(place.columns, NARROW) as i:
+                self.data.store(first + i, self.whole.load(line).spread(NARROW))
 
     def load(self, i: Lanes, special: bool) -> Lanes:
-        return self.value
+        return self.data.load(i, NARROW) if self.value is None else self.value
 
 
 class _NumberStream(_RowStream):
@@ -115,7 +187,7 @@ class _NumberStream(_RowStream):
 
 
 class _CodeStream(Stream):
-    """Eight bits and scales, which are encoded from a buffer once a block is complete."""
+    """Codes and scales, which are encoded from a buffer once a block is complete."""
 
     def __init__(self, builder: Any, codec: str, addresses: Iterator[Any]) -> None:
         super().__init__(builder, codec, addresses)
@@ -123,24 +195,27 @@ class _CodeStream(Stream):
         self.values = Array.on_stack(builder, I32, BLOCK + WIDE)
 
     def open(self, place: BlockPlace) -> None:
-        super().open(place)
-        shift = BLOCK.bit_length() - 1
-        number = place.line * ((place.columns + (BLOCK - 1)) >> shift) + (place.column >> shift)
-        scales = self.scales.at(number * SCALES[self.codec])
-        self.block = CodeBlock(self.data, scales, self.values, place.length)
+        self.elements, code = place.size, CODES[self.codec]
+        self.codes = self._open_codes(place)
+        scales = self.scales.at(place.number * code.scales_per_block)
+        self.block = CodeBlock(self.codes, scales, self.values, place.length)
         self.special, self.decode = _BLOCKWISE[self.codec][0](self.block)
-        for ahead in range(PREFETCH, PREFETCH + BLOCK, 64):
+        for ahead in range(PREFETCH, PREFETCH + BLOCK // code.per_byte, 64):
             self.memory.prefetch(constant(self.builder, I64, ahead))
 
+    def _open_codes(self, place: BlockPlace) -> Array:
+        super().open(place)
+        return self.data
+
     def load(self, i: Lanes, special: bool) -> Lanes:
-        return self.decode(self.data.load(i, NARROW), special).as_float()
+        return self.decode(self.codes.load(i, NARROW), special).as_float()
 
     def store(self, i: Lanes, values: Lanes, noise: Lanes) -> None:
         self.values.store(i, values.bits())
 
     def prepare_close(self, noise: codecs.Noise) -> None:
         # Padding repeats a real value, so that it does not affect the scales.
-        self.values.store(self.count, self.values.load().spread(WIDE))
+        self.values.store(self.elements, self.values.load().spread(WIDE))
         self.encode = _BLOCKWISE[self.codec][1](self.block, noise)
 
     def close(self) -> None:
@@ -148,13 +223,66 @@ class _CodeStream(Stream):
         super().close()
 
 
+class _NibbleStream(_CodeStream):
+    """Two codes to a byte. They are worked on in a copy that has a byte for each."""
+
+    def _open_codes(self, place: BlockPlace) -> Array:
+        if place.band:
+            start = place.band[0] * ((place.band[1] + 1) >> 1)
+        else:
+            start = place.line * ((place.columns + 1) >> 1) + (place.column >> 1)
+        self.bytes = place.length >> 1
+        self._open(start, (place.size + 1) >> 1, self.bytes, WIDE // 2)
+        self.pairs = Array.on_stack(self.builder, I16, BLOCK)
+        with loop(self.bytes, WIDE // 2) as i:
+            pairs = self.data.load(i, WIDE // 2).convert("zext", I16)
+            self.pairs.store(i, (pairs | (pairs << 4)) & 0x0F0F)
+        return Array(self.builder, self.pairs.pointer, I8)
+
+    def close(self) -> None:
+        self.encode()
+        with self.builder.if_then(((self.elements & 1) != 0).value, likely=False):
+            self.codes.store(self.elements, constant(self.builder, I8, 0))
+        with loop(self.bytes, WIDE // 2) as i:
+            pairs = self.pairs.load(i, WIDE // 2)
+            self.data.store(i, (pairs | (pairs >> 4)).convert("trunc", I8))
+        Stream.close(self)
+
+
 class _BitStream(Stream):
     """One bit for each element, least significant first. Every row starts on a new byte."""
 
     def open(self, place: BlockPlace) -> None:
-        self.elements = place.size
+        self.place = place
         start = place.line * ((place.columns + 7) >> 3) + (place.column >> 3)
-        self._open(start, (place.size + 7) >> 3, constant(self.builder, I64, BLOCK // 8))
+        count = (place.size + 7) >> 3
+        if place.band:
+            count = self._has_gaps().select(0, count)
+        self._open(start, count, constant(self.builder, I64, BLOCK // 8))
+        for byte, word, shift, _ in self._loose_bytes():
+            bits = byte.load().convert("zext", I16) << shift
+            word.store(0, word.load() | bits)
+
+    def _has_gaps(self) -> Lanes:
+        return (self.place.columns & 7) != 0
+
+    def _loose_bytes(self) -> Iterator[tuple[Array, Array, Lanes, Lanes]]:
+        """Where a band's rows leave bytes part empty, a loop over its bytes.
+
+        With each come the word of the copy that has its bits, their position, and their number.
+        """
+        place = self.place
+        if not place.band:
+            return
+        with (
+            self.builder.if_then(self._has_gaps().value),
+            place.rows() as (line, first),
+            loop(place.columns, 8) as i,
+        ):
+            byte = self.whole.at(line * ((place.columns + 7) >> 3) + (i >> 3))
+            shift, count = (first + i) & 7, (place.columns - i).call("smin", 8)
+            word = self._word(first + i)
+            yield byte, word, shift.convert("trunc", I16), count.convert("trunc", I16)
 
     def _word(self, i: Lanes) -> Array:
         pair = self.data.at(i >> 3)
@@ -169,8 +297,11 @@ class _BitStream(Stream):
         self._word(i).store(0, i.new(self.builder.bitcast((values != 0).value, I16)))
 
     def close(self) -> None:
-        unused = (-self.elements & 7).convert("trunc", I8)
-        last = self.data.at(self.count - 1)
+        for byte, word, shift, count in self._loose_bytes():
+            mask = (constant(self.builder, I16, 1) << count) - 1
+            byte.store(0, (word.load().shift_unsigned(shift) & mask).convert("trunc", I8))
+        unused = (-self.place.size & 7).convert("trunc", I8)
+        last = self.data.at((self.place.size - 1) >> 3)
         last.store(0, (last.load() << unused).shift_unsigned(unused))
         super().close()
 
@@ -180,7 +311,8 @@ _STREAMS = {
     "columns": _ColumnStream,
     "nothing": _NumberStream,
     "bits": _BitStream,
-    **dict.fromkeys(SCALES, _CodeStream),
+    **dict.fromkeys(MASTER_CODECS, _MasterStream),
+    **{name: _CodeStream if code.per_byte == 1 else _NibbleStream for name, code in CODES.items()},
 }
 
 

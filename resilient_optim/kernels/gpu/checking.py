@@ -19,6 +19,7 @@ from ..probe import sample
 from ..program import Signature
 
 _SHAPES = ((131, 300), (3, 301))  # with vectors and without, each with a short last block
+_BANDED_SHAPES = ((131, 16), (131, 13))
 _TENSORS = 3
 """In each launch, so that a program has to search the table for its own."""
 _verdicts: dict[Hashable, bool] = {}
@@ -67,6 +68,6 @@ def _agrees(signature: Signature, scalars: list[float], device: torch.device) ->
     # A difference in the last bit can make a few values round the other way.
     return all(
         torch.isclose(ours, theirs, rtol=1e-4, atol=1e-10, equal_nan=True).float().mean() >= 0.99
-        for shape in _SHAPES
+        for shape in (_BANDED_SHAPES if signature.banded else _SHAPES)
         for ours, theirs in zip(outcome(shape, "triton"), outcome(shape, "torch"), strict=True)
     )

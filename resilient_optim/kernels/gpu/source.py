@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from textwrap import indent
 
+from ..codecs import CODES
 from ..expr import ARITHMETIC, Expr, in_order
 from ..noise import multiplier
-from ..program import HEADER, SCALES, Input, Program
+from ..program import HEADER, MASTER_CODECS, Input, Program
 
 ROUNDS = 8
 """Blocks that a program updates for each search of the table. More than one at a time would take
@@ -49,6 +50,8 @@ seed += tl.load(row + {HEADER.index("offset")}).to(tl.int32) * INDEX_STRIDE
 zero = tl.load(table).to(tl.int32)  # where the first tensor begins
 within = tl.arange(0, BLOCK)
 number = unit * {ROUNDS}
+"""
+_PARTS_OF_ROWS = f"""\
 end = tl.minimum(number + {ROUNDS}, rows.to(tl.int32) * per_row)
 line = number // per_row
 stripe = number - line * per_row
@@ -65,6 +68,18 @@ number += 1
 start += count
 line += ends_line.to(tl.int32)
 stripe = tl.where(ends_line, 0, stripe + 1)
+"""
+_BANDS = f"""\
+band = tl.multiple_of(tl.load(row + {HEADER.index("band")}), vector)
+end = tl.minimum(number + {ROUNDS}, ((rows * columns + band - 1) // band).to(tl.int32))
+width = columns.to(tl.int32)
+height = band.to(tl.int32) // width
+column = within % width
+while number < end:
+    start = number.to(tl.int64) * band
+    line = number.to(tl.int64) * height + within // width
+    count = tl.multiple_of(tl.minimum(rows * columns - start, band).to(tl.int32), vector)
+    mask = within < count
 """
 _REDUCTION = """\
 within = tl.arange(0, BLOCK)[None, :]
@@ -105,11 +120,14 @@ def parts(program: Program) -> Iterator[tuple[str, str, int]]:
     The last is 0 for a part that is never accessed in vectors.
     """
     for number, item in enumerate(program.inputs):
-        dtype, size = ELEMENTS.get(item.codec, _BYTES)
-        single = item.along in ("rows", "nothing") or item.codec == "bits"
+        first, _, rest = item.codec.partition("+")
+        dtype, size = ELEMENTS.get(first, _BYTES)
+        single = item.along in ("rows", "nothing") or item.codec == "bits" or _in_nibbles(item)
         yield f"data{number}", dtype, 0 if single else size
-        if item.codec in SCALES:
+        if item.codec in CODES:
             yield f"scales{number}", "tl.int32", 0
+        elif rest:
+            yield f"rest{number}", f"tl.int{rest}", int(rest) // 8
     if program.reduces:
         yield from ((name, "tl.float32", 0) for name in ("by_row", "by_column"))
 
@@ -131,7 +149,8 @@ def kernel_source(program: Program) -> str:
     if program.reduces:
         head, inside, tail = _reduce(program, results[0])
     else:
-        head, inside, tail = _UPDATE, [*_store(program, results), *_NEXT_BLOCK.splitlines()], []
+        head, then = (_BANDS, "number += 1") if program.banded else (_PARTS_OF_ROWS, _NEXT_BLOCK)
+        head, inside, tail = _UPDATE + head, [*_store(program, results), *then.splitlines()], []
     lines = [*setup, *head.splitlines(), *(f"    {line}" for line in body + inside), *tail]
     places = {name: HEADER.index(name) for name in ("rows", "columns")}
     start = _START.format(width=program.width + len(numbers), **places)
@@ -144,30 +163,50 @@ def _evaluate(program: Program, names: dict[int, str]) -> Iterator[str]:
     for index, node in enumerate(sorted(nodes, key=lambda node: node.op != "input")):
         names[id(node)] = f"v{index}"
         if node.op == "input":
-            yield f"v{index} = {_load(*inputs[node.args[0]], bool(program.reduces))}"
+            yield f"v{index} = {_load(*inputs[node.args[0]], program)}"
         else:
             yield f"v{index} = " + _OPERATIONS[node.op].format(*(names[id(a)] for a in node.args))
 
 
 def _scales(number: int, item: Input) -> str:
-    return f"scales{number} + number.to(tl.int64) * {SCALES[item.codec]}"
+    return f"scales{number} + number.to(tl.int64) * {CODES[item.codec].scales_per_block}"
 
 
 def _bit_row(number: int) -> str:
     return f"data{number} + line.to(tl.int64) * ((columns + 7) >> 3)"
 
 
-def _load(number: int, item: Input, tiled: bool) -> str:
+def _in_nibbles(item: Input) -> bool:
+    return item.codec in CODES and CODES[item.codec].per_byte == 2
+
+
+def _nibbles(number: int, program: Program) -> str:
+    """The address of the block's first byte."""
+    if program.banded:
+        return f"data{number} + number.to(tl.int64) * ((band + 1) >> 1)"
+    return f"data{number} + line.to(tl.int64) * ((columns + 1) >> 1) + (left >> 1)"
+
+
+def _load(number: int, item: Input, program: Program) -> str:
     if item.along == "nothing":
         return f"tl.load(data{number})"
     if item.along == "rows":
-        return f"tl.load(data{number} + line{', live, 1.0' * tiled})"
+        live = ", live, 1.0" if program.reduces else ", mask, 1.0" * program.banded
+        return f"tl.load(data{number} + line{live})"
     if item.codec == "bits":
-        return f"load_bits({_bit_row(number)} + (left >> 3), within, mask)"
-    at = "left + line * 0" if item.along == "columns" else "start"
-    raw = f"tl.load(data{number} + ({at}) + within, mask, 0)"
-    if item.codec in SCALES:
+        where = ", column" if program.banded else " + (left >> 3), within"
+        return f"load_bits({_bit_row(number)}{where}, mask)"
+    at = "(start) + within"
+    if item.along == "columns":
+        at = "column" if program.banded else "(left + line * 0) + within"
+    raw = f"tl.load(data{number} + {at}, mask, 0)"
+    if item.codec in CODES:
+        raw = f"load_nibbles({_nibbles(number, program)}, mask)" if _in_nibbles(item) else raw
         return f"decode_{item.codec}({raw}, {_scales(number, item)}, zero)"
+    if item.codec in MASTER_CODECS:
+        dtype, _, bits = item.codec.partition("+")
+        rest = f"tl.load(rest{number} + {at}, mask, 0).to(tl.int32) << {16 - int(bits)}"
+        return f"decode_master({raw}, {rest}, {dtype == 'float16'})"
     return raw if item.codec == "float32" else f"decode_{item.codec}({raw})"
 
 
@@ -178,14 +217,24 @@ def _store(program: Program, results: list[str]) -> Iterator[str]:
         number = program.inputs.index(item)
         word = f"(mixed * {multiplier(lane)})"
         noise = f"{word} & 0xFFFF" if lane % 2 else f"high_half({word})"
-        if item.codec == "bits":
-            yield f"store_bits({_bit_row(number)} + (left >> 3), {values}, count)"
-            continue
-        if item.codec in SCALES:
+        if item.codec in CODES:
             values = f"encode_{item.codec}({values}, {noise}, {_scales(number, item)}, mask, zero)"
-        elif item.codec != "float32":
+        elif item.codec in MASTER_CODECS:
+            dtype, _, bits = item.codec.partition("+")
+            noise = f"({noise}) >> 8" if bits == "8" else "zero"
+            yield f"weight, wide = encode_master({values}, {noise}, {dtype == 'float16'})"
+            values, rest = "weight", f"(wide >> {16 - int(bits)}).to(tl.int{bits})"
+            yield f"tl.store(rest{number} + start + within, {rest}, mask)"
+        elif item.codec not in ("float32", "bits"):
             values = f"encode_{item.codec}({values}, {noise})"
-        yield f"tl.store(data{number} + start + within, {values}, mask)"
+        if item.codec == "bits" and program.banded:
+            yield f"store_band_bits({_bit_row(number)}, column, width, {values}, mask)"
+        elif item.codec == "bits":
+            yield f"store_bits({_bit_row(number)} + (left >> 3), {values}, count)"
+        elif _in_nibbles(item):
+            yield f"store_nibbles({_nibbles(number, program)}, {values}, count)"
+        else:
+            yield f"tl.store(data{number} + start + within, {values}, mask)"
 
 
 def _reduce(program: Program, result: str) -> tuple[str, list[str], list[str]]:

@@ -15,13 +15,13 @@ from ...migration.remap import without_births
 from ...schema.errors import UnsupportedFormatError
 from ...schema.facts import Facts
 from ...schema.plain import simplify
-from ...schema.slots import FP32, PLAIN, STEP, Role, Storage, is_plain_name
+from ...schema.slots import FP32, NARROW, PLAIN, STEP, Role, Storage, is_plain_name
 from ...schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState, Snapshot
 from ...schema.text import first_few, plural
 from ...tensors.portable import from_portable
 from ...tensors.refs import flat
 
-_OURS = {*CommonOptions.__annotations__, *PROGRESS, LAST_NORM, "min_8bit_size"} - {
+_OURS = {*CommonOptions.__annotations__, *PROGRESS, LAST_NORM, NARROW, "min_8bit_size"} - {
     "capturable",
     "differentiable",
 }

@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ...declarations.upgrading import facts_in_version_1, upgraded
+from ...declarations.upgrading import facts_in_version_1, keep_layout_of_version_1, upgraded
 from ...schema.adapters import AdaptedWeight
 from ...schema.errors import CorruptCheckpointError
 from ...schema.facts import Facts
@@ -202,7 +202,10 @@ def _optimizer(data: Any, slots: list[ResolvedSlot], get: Get) -> OptimizerState
     name, family = expect(data["name"], str), expect(data["family"], str)
     facts = Facts.from_json(data["facts"]) if "facts" in data else facts_in_version_1(family)
     named = expect(data["named"], bool)
-    return upgraded(OptimizerState(name, family, groups, params, named, shared, facts))
+    state = OptimizerState(name, family, groups, params, named, shared, facts)
+    if "facts" not in data:
+        keep_layout_of_version_1(state)
+    return upgraded(state)
 
 
 def _param(data: Any, slots: list[ResolvedSlot], get: Get) -> ParamState:

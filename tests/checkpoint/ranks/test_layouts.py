@@ -55,7 +55,7 @@ def fp32(model):
 @contextmanager
 def encoding_again(expected=True):
     with warnings.catch_warnings(record=True) as caught:
-        warnings.filterwarnings("always", ".*cut through 8-bit blocks")
+        warnings.filterwarnings("always", ".*cut through blocks")
         yield
     assert any("encoded again" in str(warning.message) for warning in caught) == expected
 

@@ -71,6 +71,8 @@ def test_every_kernel_compiles_with_vector_loads_and_exact_arithmetic(architectu
     for signature, vector in [
         *cases,
         (mixed("float16"), 1),
+        (mixed("bfloat16+8", "4")._replace(banded=True), VECTOR),
+        (mixed("float16+16", "4"), VECTOR),
         (reducing("max", "sum", "bfloat16"), 1),
     ]:
         kernel = kernel_for(signature)
