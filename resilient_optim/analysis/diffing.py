@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..containers.coding import decoded
+from ..migration.masters.values import with_master_weights
 from ..migration.merge.checks import settings
 from ..migration.merge.union import same_weight
 from ..migration.moments import floats
@@ -91,6 +92,8 @@ class _Differences:
         return a != b
 
     def snapshots(self, a: Snapshot, b: Snapshot) -> None:
+        if _has_weights(a) and _has_weights(b):  # a remainder's distance would mean nothing
+            a, b = with_master_weights(a), with_master_weights(b)
         self._differ("checkpoint", "step", a.step, b.step)
         names = [", ".join(state.name for state in s.optimizers.values()) for s in (a, b)]
         families = [sorted(state.family for state in s.optimizers.values()) for s in (a, b)]

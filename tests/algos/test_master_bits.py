@@ -37,6 +37,15 @@ def test_the_master_follows_an_fp32_run(name, dtype, bits):
     assert not any("remainder" in key for flat in runs[1][1].state.values() for key in flat)
 
 
+@pytest.mark.parametrize("name", ZOO)
+def test_an_fp32_checkpoint_from_before_the_first_step_goes_on(name, tmp_path):
+    runs = twins(name, Tiny(), torch.bfloat16, 32)
+    runs[1][0].load_state_dict(Tiny(1).state_dict())
+    ro.save(tmp_path, *runs[1][::-1])
+    ro.load(tmp_path, *runs[0][::-1])
+    torch.testing.assert_close(step_alike(runs, 2), weights(runs[1][0]))
+
+
 @pytest.mark.parametrize("name", ["SM3", "MADGRAD"])
 def test_sparse_gradients(name):
     def gradient(param):

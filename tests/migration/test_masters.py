@@ -239,7 +239,7 @@ def test_a_changed_weight_takes_no_harm_from_the_old_remainder(tmp_path):
     assert_same(state["b.weight"]["master"], ro.read_state(tmp_path)["b.weight"]["master"])
 
 
-def test_convert_and_inspect(tmp_path):
+def test_convert_inspect_and_diff(tmp_path):
     _, saved = start(steps=2, url=tmp_path / "old")
     for name, arguments, bits in [
         ("8bit", {"state": "8bit"}, 32),
@@ -249,6 +249,9 @@ def test_convert_and_inspect(tmp_path):
         ro.convert(tmp_path / "old", tmp_path / name, **arguments)
         assert_holds(masters(ro.read_state(tmp_path / name)), masters(saved), bits)
     assert "'int8'" in str(ro.inspect(tmp_path / "narrow", stats=True))
+    found = ro.diff(tmp_path / "old", tmp_path / "narrow")
+    assert not found["values"]
+    assert 0 < max(each["relative"] for each in found["weights"]) < 2**-15
     none = {"optimizer": "AdamW", "options": {"master_bits": None}}
     assert (
         "master weight dropped" in ro.convert(tmp_path / "old", tmp_path / "none", **none)["slots"]

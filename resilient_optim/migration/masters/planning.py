@@ -60,7 +60,7 @@ class MasterPlanner:
                 lost.append(name)
                 self.builder.losses.add(had, None)
             if member and found:
-                self._keep(name, member, found)
+                _keep(member, found, loaded.get(name, self.matching.live[name]).values)
             if member and remark:
                 entry = amended(self.report.entries[member.label], remark)
                 action = "converted" if entry.action == "kept" else entry.action
@@ -102,16 +102,14 @@ class MasterPlanner:
             return found, "master from the saved weight, where the model holds its rounding"
         return None, ""
 
-    def _keep(self, name: str, member: Member, found: Remainder) -> None:
-        slots, wanted = member.state.slots, apart(member.declared)[1]
-        if not slots:  # it has not stepped yet, or its state is reset, but its master goes on
-            weight = self.matching.live[name].values
-            others = apart(member.declared)[0].items()
-            slots |= {key: initial_state(slot, weight) for key, slot in others if key != KEY}
-        same = wanted and wanted.name == found.name
-        slots[found.name] = (
-            replace(found.held, slot=wanted.held.slot) if wanted and same else found.held
-        )
+
+def _keep(member: Member, found: Remainder, weight: TensorRef | None) -> None:
+    """Put a remainder into the planned state. `weight` has the values after the load."""
+    slots = member.state.slots
+    if not slots:  # it has not stepped yet, or its state is reset, but its master goes on
+        master, others = weight and found.joined(weight), apart(member.declared)[0]
+        slots |= {key: initial_state(slot, master) for key, slot in others.items() if key != KEY}
+    slots[found.name] = found.held
 
 
 def _routed(refs: list[TensorRef], route: Route, live: Weight) -> TensorRef:
