@@ -173,7 +173,7 @@ class LiveOptimizer:
             for key, own in () if self.adapter.is_partial else slots.items():
                 if (owner := self.adapter.keeper_of(param, own.slot)) is not None:
                     slots[key] = with_owner(own, owner)
-            result.params[name] = replace(result.params[name], shape=shape, slots=slots)
+            result.params[name].shape, result.params[name].slots = shape, slots
         names = {id(param): name for name, (param, _) in self.members.items()}
         names |= {key: known[0] for key, known in self.model.names.items()} if self.model else {}
         for name, parked in parking_of(self.optimizer).items():
@@ -188,7 +188,7 @@ class LiveOptimizer:
         self, name: str, options: dict[str, Any], saved: ParamState, shape: Shape
     ) -> dict[str, ResolvedSlot]:
         """The slots that a parameter should hold, given what was saved for it."""
-        return self.adapter.declare(*self.members[name], from_portable(options), saved, shape)
+        return self.adapter.declare(*self.members[name], options, saved, shape)
 
     def regions(self, name: str, held: SlotState) -> dict[str, Region | None]:
         """By part, the rows of a slot that belong here. Parked state is whole on every rank."""

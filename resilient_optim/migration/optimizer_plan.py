@@ -12,6 +12,7 @@ from ..schema.facts import UNDECLARED, Facts
 from ..schema.plain import simplify
 from ..schema.slots import KEY, KEY_SLOT, MASTER_BITS, ResolvedSlot, Shape, remainder_slots
 from ..schema.snapshot import Group, OptimizerState, ParamState, Snapshot, TensorRef, Weight
+from ..tensors.portable import from_portable
 from ..tensors.refs import padded, region_in
 from .adapting.edits import AdapterEdits
 from .changes import find_changes
@@ -145,8 +146,9 @@ class OptimizerPlanner:
         plans = self._groups()
         params: dict[str, ParamState] = {}
         for group, plan in zip(live.groups, plans, strict=True):
+            options = from_portable(plan.options) if self.declare else plan.options
             for name in group.params:
-                params[name] = self._param(name, live.params[name], plan.options)
+                params[name] = self._param(name, live.params[name], options)
         used = {source for name in params for source in self._sources(name)}
         for name, weight in self.planner.matching.live.items():
             sources = self._sources(name)
@@ -325,7 +327,7 @@ class OptimizerPlanner:
             for slot_name, held in state.slots.items():
                 check_layout(held, f"{source}/{slot_name} in {self.planner.saved.source}")
             state = without_remainder(state)
-            state = replace(state, shape=weight.shape if state.shape is None else state.shape)
+            state = replace(state, shape=weight.shape) if state.shape is None else state
             if (expanded := with_clamped_momentum(state)) is not state:
                 state, lossy = expanded, True
                 entry = amended(entry, "expanded from a lossy format")

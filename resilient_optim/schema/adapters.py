@@ -79,12 +79,15 @@ class AdaptedWeight:
         )
 
     def to_json(self) -> dict[str, Any]:
-        return {f.name: value for f in fields(self) if (value := vars(self)[f.name]) != f.default}
+        return {key: value for key, value in vars(self).items() if value != _DEFAULTS[key]}
 
     @classmethod
     def from_json(cls, data: Any) -> AdaptedWeight:
         """Raises one of `MALFORMED`. Keys that it does not know are ignored."""
         return cls(**{key: read(data[key]) for key, read in _READERS.items() if key in data})
+
+
+_DEFAULTS = {field.name: field.default for field in fields(AdaptedWeight)}
 
 
 def _number(value: Any) -> float:

@@ -18,6 +18,7 @@ from .regions import Region, is_distributed, local_of, region_of
 CHUNK_ELEMENTS = 1 << 20
 
 
+@cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

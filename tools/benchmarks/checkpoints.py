@@ -66,6 +66,12 @@ class Run:
         for name, param in self.model.named_parameters():
             param.zero_() if "lora_B" in name else param.uniform_(-0.03, 0.03)
 
+    @torch.no_grad()
+    def train_on(self) -> None:
+        """As a job that is about to roll back: weights near the saved ones."""
+        for param in self.model.parameters():
+            param.add_(torch.randn_like(param), alpha=0.002)
+
     def tensors(self) -> dict[str, Tensor]:
         """What the peers save: the same tensors, already gathered and named for them."""
         found = {}
@@ -175,6 +181,7 @@ def _race_loads(title: str, run: Run, directory: Path, rounds: int) -> None:
         "torch.load + load_state_dicts": lambda: run.torch_load(directory / "file"),
     }
     report(f"{title}: load into the model that saved", timed(jobs, lambda: None, rounds))
+    report(f"{title}: load into it after more steps", timed(jobs, run.train_on, rounds))
     report(f"{title}: load into a new model", timed(jobs, run.start_anew, rounds))
 
 

@@ -166,9 +166,16 @@ class SampleMatcher:
         for name, weight in matching.saved.items() if groups else ():
             if name not in matching.reserved and self.saved[name] and is_distinctive(weight):
                 groups[key(name, weight), len(self.saved[name])][1].append(name)
+
+        def is_settled(name: str, sources: list[str]) -> bool:
+            """Whether the only candidate is its source, or is known to be none."""
+            likeness = matching.likeness.get((name, sources[0]))
+            refuted = likeness is not None and not likeness.is_found
+            return len(sources) == 1 and (refuted or held.get(name) == sources[0])
+
         wanted = {}
         for names, sources in groups.values():
-            if not sources or all(sources == [held.get(name)] for name in names):
+            if not sources or all(is_settled(name, sources) for name in names):
                 continue
             dtypes = {matching.live[n].dtype for n in names}
             eps = resolution(*dtypes | {matching.saved[s].dtype for s in sources})
@@ -293,15 +300,12 @@ def _best(ours: Array, theirs: Array, incumbents: Array, eps: float) -> tuple[Ar
     best, second = nearest(ours, theirs, eps)
     bits = resemblance(ours, theirs[best], eps) - math.log2(len(ours) * len(theirs))
     best = np.where(bits >= SIGNIFICANT, best, NONE)
-    leads = [
-        np.where(
-            (best < 0) | (rivals < 0) | (rivals == best),
-            np.inf,
-            evidence(ours, theirs[best], theirs[rivals], eps),
-        )
-        for rivals in (second, incumbents)
-    ]
-    return best, np.minimum(*leads)
+    leads = np.full(len(ours), np.inf)
+    for rivals in (second, incumbents):
+        if len(at := np.flatnonzero((best >= 0) & (rivals >= 0) & (rivals != best))):
+            lead = evidence(ours[at], theirs[best[at]], theirs[rivals[at]], eps)
+            leads[at] = np.minimum(leads[at], lead)
+    return best, leads
 
 
 def _role_and_shape(name: str, weight: Weight) -> Hashable:

@@ -47,9 +47,9 @@ class Route:
 
     @property
     def is_identity(self) -> bool:
-        return len(self.source_maps) == 1 and not (
-            self.source_maps[0].transposed or any(m is not None for m in self.source_maps[0].maps)
-        )
+        if len(self.source_maps) != 1 or self.source_maps[0].transposed:
+            return False
+        return not [indices for indices in self.source_maps[0].maps if indices is not None]
 
     def pieces(self, refs: Sequence[TensorRef]) -> list[tuple[TensorRef, list[IndexMap]]]:
         """For `gather`: a tensor of each source's shape, with that source's maps."""

@@ -129,11 +129,13 @@ class ShardWriter:
         metadata: Mapping[str, str] | None = None,
     ) -> None:
         self.name, self.shared = name, shared
-        self.tensors = dict(sorted(tensors.items(), key=lambda item: _place(item[1])))
+        sizes = {key: ref.nbytes for key, ref in tensors.items()}
+        order = sorted(tensors, key=lambda key: _place(sizes[key], tensors[key].byproduct))
+        self.tensors = {key: tensors[key] for key in order}
         entries: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
         starts, end = {}, 0
         for key, ref in self.tensors.items():
-            starts[key], end = end, end + ref.nbytes
+            starts[key], end = end, end + sizes[key]
             entries[key] = {
                 "dtype": DTYPES[ref.dtype][0],
                 "shape": ref.shape,
@@ -161,10 +163,9 @@ class ShardWriter:
         } | ({"shared": True} if self.shared else {})
 
 
-def _place(ref: TensorRef) -> tuple[int, bool, bool]:
+def _place(size: int, byproduct: bool) -> tuple[int, bool, bool]:
     """Sizes with more factors of two go first, which aligns every tensor without padding.
 
     Small tensors lie together, so that one request fetches many of them.
     """
-    size = ref.nbytes
-    return -min(8, size & -size or 8), ref.byproduct, size > SMALL
+    return -min(8, size & -size or 8), byproduct, size > SMALL

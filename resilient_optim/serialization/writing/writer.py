@@ -220,10 +220,11 @@ def _split(tensors: Mapping[str, TensorRef]) -> Iterator[dict[str, TensorRef]]:
     batch: dict[str, TensorRef] = {}
     size = 0
     for key, ref in tensors.items():
-        if batch and (size + ref.nbytes > _SHARD_BYTES or len(batch) == _SHARD_TENSORS):
+        own = ref.nbytes
+        if batch and (size + own > _SHARD_BYTES or len(batch) == _SHARD_TENSORS):
             yield batch
             batch, size = {}, 0
         batch[key] = ref
-        size += ref.nbytes
+        size += own
     if batch:
         yield batch
