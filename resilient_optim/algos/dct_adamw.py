@@ -10,6 +10,8 @@ paper. Its basis is orthonormal, so that rotation is a choice of columns and nee
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import ClassVar, cast
 
@@ -17,17 +19,18 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ..containers import LowRank, low_rank
-from ..containers.lowrank import matrix_sides
+from ..containers import Dense, LowRank, low_rank
+from ..containers.lowrank import LowRankStack, matrix_sides
+from ..kernels import dispatch
+from ..kernels.ops import Value, sqrt
 from ..kernels.update import Update
 from ..schema.slots import Fill, Role, Shape, Slot
 from .adam import ADAM_LIMITS, adam_operands, adam_rule, adam_slots
 from .base import CommonOptions, Group, Params
 from .core.state import State
+from .helpers.batches import MatrixBatch, batches, edited, stacked
 from .helpers.stacks import STACK_LIMITS, MatrixOptimizer
-from .helpers.weight_update import accumulated, add_in_subspace, descend_in_subspace, write_back
 from .limits import BOOLEAN, COUNT, Limits
-from .sharding import gradient
 
 
 class DCTAdamW(MatrixOptimizer):
@@ -36,7 +39,7 @@ class DCTAdamW(MatrixOptimizer):
     With `use_ef`, what the projection leaves out of a gradient is added to the next one.
     """
 
-    steps_shards = applies_clipping = True
+    steps_shards = applies_clipping = steps_separately = True
     limits: ClassVar[Limits] = {
         **ADAM_LIMITS,
         **STACK_LIMITS,
@@ -80,33 +83,79 @@ class DCTAdamW(MatrixOptimizer):
         return slots | ({"error": Slot(Role.RESIDUAL, 1)} if group["use_ef"] else {})
 
     def update(self, group: Group, state: State, param: Tensor) -> Update | None:
-        first, second = state["exp_avg"], cast(LowRank, state["exp_avg_sq"])
-        if not isinstance(first, LowRank):
-            return self.elementwise(adam_rule, state, param, adam_operands(group, state))
-        projected = _project(state.clipped(gradient(param)), second, state, group)
-        first.rotate(projected.indices)
-        second.rotate(projected.indices)
+        if isinstance(state["exp_avg"], LowRank):
+            return None  # `_step_batch` updates it
+        return self.elementwise(adam_rule, state, param, adam_operands(group, state))
 
-        (beta1, beta2), grad = map(float, group["betas"]), projected.coefficients
-        mean = first.coefficients.lerp_(grad, 1 - beta1)
-        variance = second.coefficients.abs_().mul_(beta2).addcmul_(grad, grad, value=1 - beta2)
-        deviation = (variance / (1 - beta2**state.step)).sqrt_().add_(group["eps"])
-        rate = float(group["lr"]) / (1 - beta1**state.step)
-        descend_in_subspace(self.weight(param), projected, mean / deviation, rate, group, state)
-        return None
+    def optimizer_step(self) -> None:
+        super().optimizer_step()
+        matrices = (item for item in self.loop_params() if isinstance(item[1]["exp_avg"], LowRank))
+        for _, batch in batches(matrices, lambda _, s, __: (s.step, s["exp_avg"].storage)):
+            self._step_batch(batch)
+
+    def _step_batch(self, batch: MatrixBatch) -> None:
+        group, step = batch.group, batch.states[0].step
+        beta1, beta2 = map(float, group["betas"])
+        with _moments(batch, "exp_avg") as first, _moments(batch, "exp_avg_sq") as second:
+            projected = _project(batch, second)
+            first.rotate(projected.indices)
+            second.rotate(projected.indices)
+            moments = {
+                "mean": Dense.of(first.coefficients),
+                "square": Dense.of(second.coefficients),
+            }
+            operands = {"beta1": beta1, "beta2": beta2, "eps": float(group["eps"])}
+            operands["correction"] = 1 / (1 - beta2**step)
+            direction = torch.empty_like(grad := projected.coefficients)
+            update = Update(_direction, Dense.of(direction), grad, moments, operands, seed=0)
+            dispatch.run([update], group["backend"])
+        rate, weights = float(group["lr"]) / (1 - beta1**step), list(map(self.weight, batch.params))
+        batch.descend_in_subspace(weights, projected, direction, rate)
 
 
-def _project(grad: Tensor, current: LowRank, state: State, group: Group) -> LowRank:
-    """The gradient and any fed-back error in this step's subspace, the same on every rank."""
-    projected = current.zeros(current.storage, current.shape, grad.device)
-    total = accumulated(state["error"], grad) if group["use_ef"] else grad
-    whole = state.shard.gather(total).float()
+def _direction(
+    unset: Value,
+    grad: Value,
+    mean: Value,
+    square: Value,
+    *,
+    beta1: float,
+    beta2: float,
+    eps: float,
+    correction: float,
+) -> tuple[Value, Value, Value]:
+    mean = mean + (1 - beta1) * (grad - mean)
+    square = beta2 * abs(square) + (1 - beta2) * grad * grad
+    return mean / (sqrt(square * correction) + eps), mean, square
+
+
+@contextmanager
+def _moments(batch: MatrixBatch, name: str) -> Iterator[LowRank]:
+    """The members' slots as one stack, to be changed in place."""
+    slots = [cast(LowRank, state[name]) for state in batch.states]
+    like = slots[0]
+    shape = len(slots), *like.coefficients.shape[:-2], *like.sides
+    with (
+        edited([slot.parts["coefficients"] for slot in slots]) as coefficients,
+        edited([slot.parts["indices"] for slot in slots]) as indices,
+    ):
+        parts = {"coefficients": coefficients, "indices": indices}
+        yield LowRankStack(replace(like.storage, kind=LowRankStack.kind), shape, parts)
+
+
+def _project(batch: MatrixBatch, current: LowRank) -> LowRank:
+    """The gradients and any fed-back errors in this step's subspaces, the same on every rank."""
+    group, state = batch.group, batch.states[0]
+    projected = current.zeros(current.storage, current.shape, state.device)
+    total = batch.accumulated("error") if group["use_ef"] else stacked(batch.gradients())
+    whole = state.shard.gather(total.transpose(0, 1)).transpose(0, 1)
+    whole = whole.float().contiguous().view(current.shape)
     if state.step == 1 or state.step % group["update_proj_gap"] == 0:
         projected.fit(whole, backend=group["backend"])
     else:
         projected.parts["indices"].copy_(current.indices)
-        torch.matmul(projected.upright(whole), projected.vectors().mT, out=projected.coefficients)
+        projected.project(whole, group["backend"])
     if group["use_ef"]:
-        add_in_subspace(total, projected, projected.coefficients, state, alpha=-1)
-        write_back(state["error"], total, group, state)
+        batch.add_in_subspace(total, projected, projected.coefficients, alpha=-1)
+        batch.write_back("error", total)
     return projected

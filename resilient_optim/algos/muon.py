@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from numbers import Real
 from typing import ClassVar
 
@@ -20,9 +21,8 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ..containers.lowrank import as_matrices, matrix_sides
-from ..kernels.newton_schulz import iterated
-from ..kernels.update import Encoded, widened
+from ..kernels.matrices.newton_schulz import iterated, norms
+from ..kernels.update import Encoded
 from ..migration.groups import DECOUPLED
 from ..migration.remap import initial_state
 from ..schema.errors import InvalidArgumentError
@@ -31,41 +31,44 @@ from ..schema.snapshot import OptimizerState
 from .base import CommonOptions, Group, Params
 from .helpers.orthogonal import QUINTIC, SCALINGS, OrthogonalOptimizer, ns_dtype
 from .helpers.owners import MatrixTask
-from .helpers.weight_update import descend, opened, write_back
 from .limits import BETAS, BOOLEAN, NOT_NEGATIVE, Limits
-from .sharding import gradient
 
 _SCALINGS = {None: SCALINGS["kj"], "original": SCALINGS["kj"], "match_rms_adamw": SCALINGS["kimi"]}
 
 
 class _MuonStep:
     def __init__(self, task: MatrixTask) -> None:
-        self.task, (group, state, param, *_) = task, task
-        dtype = ns_dtype(group, param)
-        if "momentum_buffer" in state:  # among replicas, on the owner alone
-            grad, decay = widened(state.clipped(gradient(param))), float(group["momentum"])
-            momentum = opened(state["momentum_buffer"], grad).lerp_(grad, 1 - decay)
-            write_back(state["momentum_buffer"], momentum, group, state)
-            update = grad.lerp(momentum, decay) if group["nesterov"] else momentum
-            own = update.to(dtype, copy=True).contiguous()
-            self.direction = task.shard.gather(own, to=task.worker)
+        self.task, batch = task, task.batch
+        group, param = batch.group, batch.params[0]
+        empty = partial(torch.empty, dtype=ns_dtype(group, param), device=param.device)
+        if "momentum_buffer" in batch.states[0]:  # among replicas, on the owner alone
+            grads, decay = batch.gradients(), float(group["momentum"])
+            momenta = batch.opened("momentum_buffer")
+            updates = momenta.unbind()
+            torch._foreach_lerp_(updates, grads, 1 - decay)
+            batch.write_back("momentum_buffer", momenta, decayed=decay < 1)
+            if group["nesterov"]:
+                updates = torch._foreach_lerp(grads, updates, decay)
+            own = empty(momenta.shape)
+            torch._foreach_copy_(own.unbind(), updates)
+            self.direction = task.gathered(own)
         if not task.mine:
-            self.direction = torch.empty(param.shape, dtype=dtype, device=param.device)
+            self.direction = empty(len(batch.params), *param.shape)
 
     def orthogonalise(self) -> None:
-        group = self.task.group
+        group, matrices = self.task.batch.group, self.direction.view(self.task.shape)
         a, b, c = map(float, group["ns_coefficients"])
-        for matrix in as_matrices(self.direction, self.task.stack):
-            matrix.div_(matrix.norm().clamp(min=group["eps"]))
-            matrix.copy_(iterated(matrix, [(a, b, c)] * group["ns_steps"], group["backend"]))
+        matrices.div_(norms(matrices).clamp(min=group["eps"]))
+        iterated(matrices, [(a, b, c)] * group["ns_steps"], group["backend"])
 
-    def apply(self, weight: Encoded) -> None:
-        task, (group, state, param, ranks, worker, stack) = self.task, self.task
+    def apply(self, weights: list[Encoded]) -> None:
+        task, (batch, ranks, worker, _) = self.task, self.task
         if ranks is not None:
             ranks.broadcast([self.direction], worker)
-        scale = _SCALINGS[group["adjust_lr_fn"]](*matrix_sides(param.shape, stack))
-        direction = task.shard.cut(self.direction).to(state.dtype)
-        descend([(weight, direction, state)], float(group["lr"]) * scale, group)
+        scale = _SCALINGS[batch.group["adjust_lr_fn"]](*task.shape[-2:])
+        batch.descend(
+            weights, map(task.shard.cut, self.direction), float(batch.group["lr"]) * scale
+        )
 
 
 class Muon(OrthogonalOptimizer):

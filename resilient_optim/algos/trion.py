@@ -17,17 +17,15 @@ import torch.distributed as dist
 from torch import Tensor
 from typing_extensions import Unpack
 
-from ..containers.lowrank import as_matrices, empty_subspace, low_rank, matrix_sides
-from ..kernels.newton_schulz import newton_schulz
+from ..containers.lowrank import LowRankStack, low_rank
+from ..kernels.matrices.newton_schulz import newton_schulz
 from ..kernels.update import Encoded
 from ..schema.slots import Role, Shape, Slot
-from ..tensors.regions import local_of
 from .base import CommonOptions, Group, Params
 from .helpers.orthogonal import QUINTIC, SCALINGS, OrthogonalOptimizer, ns_dtype
 from .helpers.owners import MatrixTask
-from .helpers.weight_update import accumulated, add_in_subspace, descend_in_subspace, write_back
 from .limits import BOOLEAN, COUNT, Limits
-from .sharding import WHOLE, gradient
+from .sharding import WHOLE
 
 COEFFICIENTS = {
     "torch": (QUINTIC,) * 5,
@@ -40,47 +38,48 @@ COEFFICIENTS = {
     ),
 }
 """By `ns_type`, under the original's names. Both run on any device."""
+_NEVER_BY_FFT = 64
+"""Up to this shorter side, `use_makhoul` only chooses the basis: FFTs are not batched."""
 
 
 class _TrionStep:
     """Advance the momentum, orthogonalise its strongest part, and step along that."""
 
     def __init__(self, task: MatrixTask) -> None:
-        self.task, (group, state, param, *_) = task, task
-        rows, columns = matrix_sides(param.shape, task.stack)
+        self.task, (group, states, params) = task, task.batch
+        rows, columns = task.shape[-2:]
         # The original's two routes disagree on the basis unless the matrix is wide. Both are kept.
         basis = "dct2" if group["use_makhoul"] or rows < columns else "dct3"
-        shape = local_of(param).shape if task.stack else param.shape
-        self.chosen = empty_subspace(
-            low_rank(group["rank"], basis, task.stack), shape, param.device
-        )
-        self.direction = torch.empty_like(self.chosen.coefficients)
-        if "momentum_buffer" in state:  # among replicas, on the owner alone
-            self.momentum = accumulated(state["momentum_buffer"], state.clipped(gradient(param)))
-            self.whole = task.shard.gather(self.momentum, to=task.worker)
+        storage = low_rank(group["rank"], basis, stack=True)
+        self.chosen = LowRankStack.zeros(storage, task.shape, params[0].device)
+        if "momentum_buffer" in states[0]:  # among replicas, on the owner alone
+            self.momentum = task.batch.accumulated("momentum_buffer")
+            self.whole = task.gathered(self.momentum)
+        if not task.mine:
+            self.direction = torch.empty_like(self.chosen.coefficients)
 
     def orthogonalise(self) -> None:
-        group, chosen, stack = self.task.group, self.chosen, self.task.stack
-        chosen.fit(self.whole, backend=group["backend"], by_fft=group["use_makhoul"])
+        group, chosen = self.task.batch.group, self.chosen
+        by_fft = group["use_makhoul"] and min(chosen.sides) > _NEVER_BY_FFT
+        chosen.fit(self.whole.view(chosen.shape), backend=group["backend"], by_fft=by_fft)
         kind = group["ns_type"]
         arguments = COEFFICIENTS[kind], ns_dtype(group, self.whole), group["backend"]
-        for matrix in as_matrices(self.direction.copy_(chosen.coefficients), stack):
-            matrix.copy_(newton_schulz(matrix, *arguments, prefer_triton=kind == "triton"))
+        direction = newton_schulz(chosen.coefficients, *arguments, prefer_triton=kind == "triton")
+        self.direction = direction.float()
 
-    def apply(self, weight: Encoded) -> None:
-        (group, state, param, ranks, worker, stack), chosen = self.task, self.chosen
+    def apply(self, weights: list[Encoded]) -> None:
+        (batch, ranks, worker, _), chosen = self.task, self.chosen
+        group, state = batch.group, batch.states[0]
         if ranks is not None:
             # The ranks that hold rows of the momentum must also know what to take out of it.
             spent = [] if state.shard is WHOLE else [chosen.coefficients]
             ranks.broadcast([chosen.parts["indices"], self.direction, *spent], worker)
         if "momentum_buffer" in state:
             loss = float(group["momentum"]) - 1
-            add_in_subspace(self.momentum, chosen, chosen.coefficients, state, alpha=loss)
-            write_back(state["momentum_buffer"], self.momentum, group, state)
-        scale = SCALINGS[group["scaling_type"]](*matrix_sides(param.shape, stack))
-        descend_in_subspace(
-            weight, chosen, self.direction, float(group["lr"]) * scale, group, state
-        )
+            batch.add_in_subspace(self.momentum, chosen, chosen.coefficients, alpha=loss)
+            batch.write_back("momentum_buffer", self.momentum)
+        scale = SCALINGS[group["scaling_type"]](*chosen.sides)
+        batch.descend_in_subspace(weights, chosen, self.direction, float(group["lr"]) * scale)
 
 
 class Trion(OrthogonalOptimizer):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import ClassVar
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ..kernels import dispatch
-from ..kernels.dct import dct_entries, dct_matrix, fast_dct
+from ..kernels.matrices.dct import dct_entries, dct_matrix, fast_dct
+from ..kernels.matrices.products import batch_size, product
 from ..kernels.ops import Value
 from ..kernels.reduction import Reduction
 from ..kernels.update import matrix_shape
@@ -36,19 +38,9 @@ def low_rank(rank: int, basis: str = "dct2", stack: bool = False) -> Storage:
     return Storage(kind, options=(("rank", int(rank)), ("basis", basis)))
 
 
-def empty_subspace(storage: Storage, shape: Shape, device: torch.device) -> LowRank:
-    kind = LowRankStack if storage.kind == LowRankStack.kind else LowRank
-    return kind.zeros(storage, shape, device)
-
-
 def matrix_sides(shape: Shape, stack: bool) -> tuple[int, int]:
     """The rows and columns of each matrix in a stack, or else of the tensor as one matrix."""
     return (shape[-2], shape[-1]) if stack else matrix_shape(shape)
-
-
-def as_matrices(tensor: Tensor, stack: bool) -> Iterable[Tensor]:
-    """The matrices of a stack, or else the tensor as one; views, if it is contiguous."""
-    return tensor.flatten(0, -3) if stack else [tensor.reshape(matrix_shape(tensor.shape))]
 
 
 def _magnitude(grad: Value) -> Value:
@@ -137,13 +129,32 @@ class LowRank(Container):
 
         On a CPU or CUDA, a long transform is an FFT in any case. That changes only the rounding.
         """
-        matrix, indices = self.upright(values.float()), self.parts["indices"]
-        transform = _Projection(self.storage, matrix.shape[1], matrix.device, by_fft)
-        bands = list(transform.bands(matrix))
-        indices.copy_(transform.strongest(bands, len(indices), backend))
-        columns = transform.columns_of(indices)
-        for band, kept in zip(bands, self.coefficients.split(len(bands[0])), strict=True):
-            torch.index_select(band, 1, columns, out=kept)
+        size, device, rank = min(self.sides), values.device, self.parts["indices"].shape[-1]
+        matrices, coefficients = _stack_of(self.upright(values)), _stack_of(self.coefficients)
+        indices = self.parts["indices"].view(len(matrices), rank)
+        if by_fft or (device.type in _FFT_ON and size >= _FFT_FROM):
+            transform = _Projection(self.storage, size, device)
+            for matrix, kept, chosen in zip(matrices, coefficients, indices, strict=True):
+                bands = list(transform.bands(matrix.float()))
+                columns = transform.places[chosen.copy_(transform.strongest(bands, rank, backend))]
+                for band, rows in zip(bands, kept.split(len(bands[0])), strict=True):
+                    torch.index_select(band, 1, columns, out=rows)
+            return
+        if rank == size:
+            indices.copy_(torch.arange(size, device=device))
+        else:
+            basis = _basis(self.storage, size, torch.float32, device).contiguous()
+            count = batch_size(math.prod(self.sides), device)
+            for some, chosen in zip(matrices.split(count), indices.split(count), strict=True):
+                every = product(some.float(), basis.expand(len(some), -1, -1), backend=backend)
+                ones = every.new_ones(1, 1, every.shape[1]).expand(len(some), -1, -1)
+                chosen.copy_(_largest(product(ones, every.abs_(), backend=backend)[:, 0], rank))
+        self.project(values, backend)
+
+    def project(self, values: Tensor, backend: str) -> None:
+        """Take the coefficients of these values on the vectors that are already chosen."""
+        factors = _stack_of(self.upright(values.float())), _stack_of(self.vectors()).mT
+        product(*factors, backend=backend, out=_stack_of(self.coefficients))
 
     @classmethod
     def encode_lazily(cls, storage: Storage, values: TensorRef) -> dict[str, TensorRef] | None:
@@ -155,7 +166,7 @@ class LowRank(Container):
         rank = min(storage.option("rank"), size)
 
         def choose() -> Tensor:
-            transform = _Projection(storage, size, torch.device("cpu"), by_fft=True)
+            transform = _Projection(storage, size, torch.device("cpu"))
             bands = chain.from_iterable(map(transform.bands, _upright_slabs(values)))
             return transform.strongest(bands, rank, "torch")
 
@@ -177,6 +188,8 @@ class LowRank(Container):
 
     def rotate(self, indices: Tensor) -> None:
         """Project onto other vectors: those in common keep their coefficients, new ones get 0."""
+        if indices.is_cpu and torch.equal(indices, self.parts["indices"]):
+            return
         common, places = (indices[..., None] == self.indices[..., None, :]).max(-1)
         moved = self.coefficients.gather(-1, places[..., None, :].expand_as(self.coefficients))
         self.coefficients.copy_(moved.masked_fill_(~common[..., None, :], 0))
@@ -196,12 +209,6 @@ class LowRankStack(LowRank):
 
     def row_decoder(self) -> Callable[[slice], Tensor]:
         return Container.row_decoder(self)
-
-    def fit(self, values: Tensor, *, backend: str, by_fft: bool = False) -> None:
-        parts = self.coefficients.flatten(0, -3), self.parts["indices"].flatten(0, -2)
-        for matrix, coefficients, indices in zip(values.flatten(0, -3), *parts, strict=True):
-            own = {"coefficients": coefficients, "indices": indices}
-            LowRank(self.storage, self.sides, own).fit(matrix, backend=backend, by_fft=by_fft)
 
     @classmethod
     def encode_lazily(cls, storage: Storage, values: TensorRef) -> None:
@@ -226,29 +233,31 @@ def _some_vectors(storage: Storage, indices: Tensor, size: int) -> Tensor:
     return dct_entries(every, indices, size).T.float()
 
 
-class _Projection:
-    """Projects the rows of an upright matrix onto the whole basis, by FFT or by a product."""
+def _stack_of(matrices: Tensor) -> Tensor:
+    return matrices[None] if matrices.ndim == 2 else matrices.flatten(0, -3)
 
-    def __init__(self, storage: Storage, size: int, device: torch.device, by_fft: bool) -> None:
-        self._storage, self._size, self._fft = storage, size, None
-        if by_fft or (device.type in _FFT_ON and size >= _FFT_FROM):
-            self._fft = fast_dct(size, _basis_name(storage) == "dct3", torch.float32, device)
+
+def _largest(norms: Tensor, rank: int) -> Tensor:
+    """The places of the largest along the last axis, in ascending order. The earlier win ties."""
+    return norms.sort(descending=True, stable=True).indices[..., :rank].sort().values
+
+
+class _Projection:
+    """Projects the rows of an upright matrix onto the whole basis, by FFT."""
+
+    def __init__(self, storage: Storage, size: int, device: torch.device) -> None:
+        self._fft = fast_dct(size, _basis_name(storage) == "dct3", torch.float32, device)
+        self.places = self._fft.places
 
     def bands(self, matrix: Tensor) -> Iterable[Tensor]:
-        """The coefficients, some rows at a time. `columns_of` finds a vector's among them."""
-        if self._fft is None:
-            return [matrix @ _basis(self._storage, self._size, matrix.dtype, matrix.device)]
+        """The coefficients, some rows at a time. `places` has each vector's column among them."""
         elements = _BAND_ELEMENTS if matrix.is_cpu else _DEVICE_BAND_ELEMENTS
-        return map(self._fft.shuffled, matrix.split(max(1, elements // self._size)))
-
-    def columns_of(self, indices: Tensor) -> Tensor:
-        return indices if self._fft is None else self._fft.places[indices]
+        return map(self._fft.shuffled, matrix.split(max(1, elements // matrix.shape[1])))
 
     def strongest(self, bands: Iterable[Tensor], rank: int, backend: str) -> Tensor:
-        """The `rank` vectors whose coefficients have the largest L1 norm, in ascending order."""
+        """The `rank` vectors whose coefficients have the largest L1 norm."""
         norms = torch.stack([_column_norms(band, backend) for band in bands]).sum(0)
-        norms = norms if self._fft is None else norms[self._fft.places]
-        return norms.topk(rank, sorted=False).indices.sort().values
+        return _largest(norms[self.places], rank)
 
 
 def _read_matrix(values: TensorRef, rows: range) -> Tensor:

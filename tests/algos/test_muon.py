@@ -161,3 +161,10 @@ def test_a_conversion_keeps_its_groups(tmp_path):
     ro.convert(tmp_path / "saved", tmp_path / "converted", optimizer="Muon")
     ro.load(tmp_path / "converted", after := ro.Muon(model), model)
     assert_same(state_of(after), state_of(before))
+
+
+def test_its_own_products_step_as_torchs_to_the_rounding_of_bf16():
+    ours, theirs, start = matrices(), matrices(), weights(matrices())
+    expected = run(theirs, [torch.optim.Muon(theirs.parameters(), lr=0.02)], range(4))
+    for name, weight in run(ours, [ro.Muon(ours.parameters(), lr=0.02)], range(4)).items():
+        assert (weight - expected[name]).norm() < 0.02 * (start[name] - expected[name]).norm()

@@ -15,7 +15,7 @@ from resilient_optim.containers import (
     sparse_window,
 )
 from resilient_optim.containers.coding import encode
-from resilient_optim.kernels.dct import dct_matrix, fast_dct
+from resilient_optim.kernels.matrices.dct import dct_matrix, fast_dct
 from resilient_optim.tensors import refs
 
 STORAGES = [BITS, FACTORED, FACTORED_MAXIMA, low_rank(3), four_bit(4), sparse_window(8, 0.25)]

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import resilient_optim as ro
-from resilient_optim.kernels.newton_schulz import newton_schulz
+from resilient_optim.kernels.matrices.newton_schulz import newton_schulz
 
 from .common import gpt2_shapes
 

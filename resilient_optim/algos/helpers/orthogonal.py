@@ -37,7 +37,7 @@ def ns_dtype(group: Group, param: Tensor) -> torch.dtype:
 
 
 class MatrixStep(Protocol):
-    """One matrix's step, or one stack's, in stages."""
+    """The step of a batch of matrices, in stages."""
 
     def __init__(self, task: MatrixTask) -> None:
         """Advance the momentum, and send the worker what it needs."""
@@ -45,7 +45,7 @@ class MatrixStep(Protocol):
     def orthogonalise(self) -> None:
         """Compute the direction. Only the worker does."""
 
-    def apply(self, weight: Encoded) -> None:
+    def apply(self, weights: list[Encoded]) -> None:
         """Receive the direction from the worker, and step along it."""
 
 
@@ -130,10 +130,10 @@ class OrthogonalOptimizer(OwnerOptimizer):
             self._step_round(tasks)
 
     def _step_round(self, tasks: list[MatrixTask]) -> None:
-        """Run each stage for all matrices, so that ranks compute in parallel, then broadcast."""
+        """Run each stage for all batches, so that ranks compute in parallel, then broadcast."""
         steps = [(task, self.matrix_step(task)) for task in tasks]
         for task, step in steps:
             if task.mine:
                 step.orthogonalise()
         for task, step in steps:
-            step.apply(self.weight(task.param))
+            step.apply(list(map(self.weight, task.batch.params)))

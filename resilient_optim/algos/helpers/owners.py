@@ -1,40 +1,55 @@
-"""Distribute work that needs a whole matrix over ranks: each rank takes one matrix in a round."""
+"""Distribute work that needs a whole matrix over ranks: each rank takes one batch in a round."""
 
 from __future__ import annotations
 
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import cycle, zip_longest
+from itertools import count, cycle, zip_longest
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from ...containers import container_type
+from ...kernels.update import matrix_shape
 from ...schema.errors import InvalidArgumentError, MismatchError, ResilientOptimWarning
-from ...schema.slots import part_key
-from ...tensors.regions import is_distributed
+from ...schema.slots import Shape, part_key
+from ...tensors.regions import is_distributed, local_of
 from ..base import Group, Params
 from ..core.param_names import locations
 from ..core.state import State
 from ..sharding import WHOLE, RankGroup, Shard
+from .batches import MatrixBatch, batches
 from .stacks import MatrixOptimizer
 
 
 class MatrixTask(NamedTuple):
-    """A matrix or a stack, and the member of `ranks` that works on it. If that is None, all do."""
+    """Like matrices or stacks, and the member of `ranks` that works on them. If None, all do."""
 
-    group: Group
-    state: State
-    param: Tensor
+    batch: MatrixBatch
     ranks: RankGroup | None
     worker: int
     stack: bool
 
+    def gathered(self, stack: Tensor) -> Tensor:
+        """On the worker, the whole matrices of which this has the rank's rows."""
+        if self.shard is WHOLE:
+            return stack
+        whole = self.shard.gather(stack.transpose(0, 1), to=self.worker)
+        return whole.transpose(0, 1).contiguous()
+
     @property
     def shard(self) -> Shard:
-        """How the matrix is cut. A shard of a stack holds whole matrices, and needs no others."""
-        return WHOLE if self.stack else self.state.shard
+        """How a matrix is cut. A shard of a stack holds whole matrices, and needs no others."""
+        return WHOLE if self.stack else self.batch.states[0].shard
+
+    @property
+    def shape(self) -> Shape:
+        """The batch as matrices in the last two axes."""
+        params = self.batch.params
+        own = local_of(params[0]).shape if self.stack else matrix_shape(params[0].shape)
+        return len(params), *own
 
     @property
     def mine(self) -> bool:
@@ -79,20 +94,29 @@ class OwnerOptimizer(MatrixOptimizer):
         return {param: (next(turns), group) for param, group in members}
 
     def rounds(self) -> Iterator[list[MatrixTask]]:
-        """The matrices that have gradients, in rounds that hold at most one for each rank."""
+        """The matrices that have gradients, in rounds that hold at most one batch for each rank."""
+        turns: dict[Any, Iterator[int]] = defaultdict(count)
+
+        def ranks_of(state: State, param: Tensor, stack: bool) -> RankGroup | None:
+            if self.owner_of(param) is not None:
+                return self._replicas
+            return None if stack else state.shard.ranks
+
+        def kinship(group: Group, state: State, param: Tensor) -> tuple[int, bool]:
+            stack = self.is_stack(param, group)
+            if (ranks := ranks_of(state, param, stack)) is None:
+                return 0, stack
+            if (owner := self.owner_of(param)) is not None:
+                return ranks.members.index(owner), stack
+            return next(turns[ranks.group]) % len(ranks.members), stack
+
         matrices = [item for item in self.loop_params() if self.divides(item[0]) and item[1].size]
+        matrices.sort(key=lambda item: item[1].shape, reverse=True)
         queues_by_group: dict[Any, dict[int, list[MatrixTask]]] = {}
-        for group, state, param in sorted(matrices, key=lambda m: _size(m[2]), reverse=True):
-            owner, stack = self.owner_of(param), self.is_stack(param, group)
-            ranks = (None if stack else state.shard.ranks) if owner is None else self._replicas
-            queues, worker = queues_by_group.setdefault(ranks and ranks.group, {}), 0
-            if ranks is not None:
-                assigned = sum(map(len, queues.values()))
-                worker = (
-                    assigned % len(ranks.members) if owner is None else ranks.members.index(owner)
-                )
-            task = MatrixTask(group, state, param, ranks, worker, stack)
-            queues.setdefault(worker, []).append(task)
+        for (worker, stack), batch in batches(matrices, kinship):
+            ranks = ranks_of(batch.states[0], batch.params[0], stack)
+            queues = queues_by_group.setdefault(ranks and ranks.group, {})
+            queues.setdefault(worker, []).append(MatrixTask(batch, ranks, worker, stack))
         for queues in queues_by_group.values():
             for tasks in zip_longest(*queues.values()):
                 yield list(filter(None, tasks))

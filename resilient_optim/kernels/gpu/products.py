@@ -1,4 +1,4 @@
-"""The matrix products of Newton-Schulz. Two of the three are symmetric, and cost half.
+"""Products of stacks of matrices. A symmetric one, as two in three of Newton-Schulz, costs half.
 
 The Triton kernels of Dion (Ahn et al., arXiv:2504.05295) make the same saving.
 """
@@ -25,13 +25,22 @@ def product_kernel(
     rows: tl.tensor,
     columns: tl.tensor,
     depth: tl.tensor,
+    left_matrix: tl.tensor,
+    left_row: tl.tensor,
+    left_column: tl.tensor,
+    right_matrix: tl.tensor,
+    right_row: tl.tensor,
+    right_column: tl.tensor,
     alpha: tl.tensor,
     beta: tl.tensor,
     symmetric: tl.constexpr,
     widen: tl.constexpr,
 ) -> None:
-    """`left @ right`, or `alpha` of it and `beta` of `base`. Symmetric transposes `right`."""
-    across, down = tl.program_id(0), tl.program_id(1)
+    """`alpha * left @ right + beta * base`. The factors come with their strides."""
+    stripes = tl.cdiv(columns, SIDE)
+    bands = tl.cdiv(rows, SIDE)
+    across, down = tl.program_id(0) % stripes, tl.program_id(0) // stripes % bands
+    matrix = (tl.program_id(0) // stripes // bands).to(tl.int64)
     if symmetric:  # noqa: SIM102 (a constant and a run-time condition)
         if across > down:
             return
@@ -40,40 +49,41 @@ def product_kernel(
     total = tl.zeros((SIDE, SIDE), tl.float32)
     for start in range(0, depth, SIDE):
         k = start + tl.arange(0, SIDE).to(tl.int64)
-        a = tl.load(left + i * depth + k[None, :], (i < rows) & (k[None, :] < depth), 0.0)
-        at = j * depth + k[:, None] if symmetric else k[:, None] * columns + j
+        at = matrix * left_matrix + i * left_row + k[None, :] * left_column
+        a = tl.load(left + at, (i < rows) & (k[None, :] < depth), 0.0)
+        at = matrix * right_matrix + k[:, None] * right_row + j * right_column
         b = tl.load(right + at, (k[:, None] < depth) & (j < columns), 0.0)
         if widen:
             a, b = a.to(tl.float32), b.to(tl.float32)
         total = tl.dot(a, b, total, input_precision="ieee")
     inside = (i < rows) & (j < columns)
+    first = matrix * rows * columns
+    total *= alpha
     if base is not None:
-        total = total * alpha + tl.load(base + i * columns + j, inside, 0.0).to(tl.float32) * beta
+        total += tl.load(base + first + i * columns + j, inside, 0.0).to(tl.float32) * beta
     result = total.to(out.dtype.element_ty)
-    tl.store(out + i * columns + j, result, inside)
+    tl.store(out + first + i * columns + j, result, inside)
     if symmetric:  # noqa: SIM102
         if across != down:
-            tl.store(out + j * columns + i, result, inside)
+            tl.store(out + first + j * columns + i, result, inside)
 
 
-def _product(
-    left: Tensor, right: Tensor, base: Tensor | None, alpha: float, beta: float, symmetric: bool
-) -> Tensor:
-    rows, columns = len(left), len(left) if symmetric else right.shape[1]
-    out = left.new_empty(rows, columns)
+def multiply(
+    out: Tensor,
+    left: Tensor,
+    right: Tensor,
+    base: Tensor | None,
+    alpha: float,
+    beta: float,
+    symmetric: bool,
+) -> None:
+    """As `matrices.products.product`, which checks the shapes."""
+    count, rows, columns = out.shape
     # The interpreter cannot multiply bfloat16, nor, in Triton 3.6, count up to an argument.
-    depth = tl.constexpr(left.shape[1]) if INTERPRETED else left.shape[1]
-    grid = triton.cdiv(columns, SIDE.value), triton.cdiv(rows, SIDE.value)
-    numbers = rows, columns, depth, float(alpha), float(beta)
-    product_kernel[grid](
-        out, left, right, base, *numbers, symmetric, INTERPRETED, enable_fp_fusion=True
-    )
-    return out
-
-
-def iterate(x: Tensor, a: float, b: float, c: float) -> Tensor:
-    with on(x.device):
-        x = x.contiguous()
-        gram = _product(x, x, None, 1, 0, symmetric=True)
-        polynomial = _product(gram, gram, gram, c, b, symmetric=True)
-        return _product(polynomial, x, x, 1, a, symmetric=False)
+    depth = tl.constexpr(left.shape[2]) if INTERPRETED else left.shape[2]
+    tiles = count * triton.cdiv(rows, SIDE.value) * triton.cdiv(columns, SIDE.value)
+    numbers = rows, columns, depth, *left.stride(), *right.stride(), float(alpha), float(beta)
+    with on(out.device):
+        product_kernel[(tiles,)](
+            out, left, right, base, *numbers, symmetric, INTERPRETED, enable_fp_fusion=True
+        )

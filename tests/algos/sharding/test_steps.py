@@ -28,6 +28,7 @@ from tests.algos.zoo import ZOO, build, holder
 from tests.support import assert_same
 
 NARROW = {"dtype": torch.bfloat16, "state_format": "8bit"}
+LOW_RANK = {"Muon": {}, "Trion": {"rank": 2}, "DCTAdamW": {"rank": 2}}
 
 
 def test_shards_on_three_ranks(tmp_path):
@@ -93,6 +94,16 @@ def check_like_tensors_share_their_collectives(folder):
     pairs = {name + copy: shape for name, shape in SHAPES.items() for copy in ("", "_again")}
     for name in ("SM3", "AdamMini", "Automagic", "MicroAdam"):
         compare(name, mesh, shapes=pairs, state_format="fp32")
+    many = {f"mlp{i}": ((5, 12), (13, 4), (2, 3, 2))[i % 3] for i in range(14)}
+    many |= {f"experts{i}": (2, 6, 9) for i in range(2)}
+    for name in ("Muon", "Trion", "DCTAdamW"):
+        compare(name, mesh, steps=2, shapes=many, backend="numba", **LOW_RANK[name])
+    for name in ("Muon", "Trion"):
+        shared, alone = (
+            Run(name, shapes=many, backend="numba", process_group=group).train(2).model.state_dict()
+            for group in (dist.group.WORLD, None)
+        )
+        assert_same(shared, alone)
     for name in ("SM3", "AdamMini", "Automagic"):
         counts = []
         for copies in (1, 4):

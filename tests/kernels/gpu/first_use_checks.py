@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import resilient_optim as ro
-from resilient_optim.kernels import dispatch, newton_schulz
+from resilient_optim.kernels import dispatch
 from resilient_optim.kernels.gpu import backend, checking, compiler, products, source
+from resilient_optim.kernels.matrices.products import product
 from resilient_optim.kernels.probe import sample
 from resilient_optim.kernels.program import Signature
 from tests.kernels.targets import CPU, assert_identical, mixed, parts, steps
@@ -72,11 +73,18 @@ def test_auto_checks_the_interpreted_micro_adam(faulty, monkeypatch, recwarn):
 
 
 @pytest.mark.parametrize("faulty", [False, True])
-def test_auto_checks_the_interpreted_newton_schulz(faulty, monkeypatch, recwarn):
+def test_auto_checks_the_interpreted_products(faulty, monkeypatch, recwarn):
+    shapes, multiply = [], products.multiply
+
+    def spy(out, left, right, base, alpha, *rest):
+        shapes.append(out.shape)
+        multiply(out, left, right, base, alpha * (1 + faulty), *rest)
+
     monkeypatch.setattr(checking, "_verdicts", {})
-    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
-    if faulty:
-        monkeypatch.setattr(products, "iterate", lambda x, a, b, c: a * x)
-    chosen = newton_schulz._iteration(torch.ones(2, 2).bfloat16(), "auto", prefer_triton=True)
-    assert (chosen is products.iterate) != faulty
-    assert any("Newton-Schulz disagrees" in str(warning.message) for warning in recwarn) == faulty
+    monkeypatch.setattr(dispatch, "choose", lambda *_: backend)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    monkeypatch.setattr(products, "multiply", spy)
+    ones = torch.ones(1, 2, 2).bfloat16()
+    assert torch.equal(product(ones, ones, backend="auto"), 2 * ones)
+    assert ((1, 2, 2) in shapes) != faulty
+    assert any("products disagrees" in str(warning.message) for warning in recwarn) == faulty

@@ -27,8 +27,8 @@ triton = pytest.importorskip("triton")
     "files",
     [
         "test_agreement",
-        "test_codecs test_newton_schulz gpu/first_use_checks",
-        "test_optimizers",
+        "test_codecs matrices/test_newton_schulz gpu/first_use_checks",
+        "test_optimizers matrices/test_products matrices/test_levels",
         "test_micro_adam test_cohorts",
     ],
 )
@@ -87,8 +87,9 @@ def test_newton_schulz_compiles_for_tensor_cores(architecture, symmetric):
     from resilient_optim.kernels.gpu.products import product_kernel
 
     types = dict.fromkeys(("out", "left", "right", "base"), "*bf16")
-    types |= dict.fromkeys(("rows", "columns", "depth"), "i32") | {"alpha": "fp32", "beta": "fp32"}
+    types |= {"alpha": "fp32", "beta": "fp32"}
     constants = {"symmetric": symmetric, "widen": False}
+    types = {arg: types.get(arg, "i32") for arg in product_kernel.arg_names if arg not in constants}
     assert "mma" in ptx(product_kernel, types, constants, architecture, {"enable_fp_fusion": True})
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from resilient_optim.algos import trion
-from resilient_optim.kernels import newton_schulz as module
-from resilient_optim.kernels.newton_schulz import newton_schulz
+from resilient_optim.kernels.matrices import newton_schulz as module
+from resilient_optim.kernels.matrices.newton_schulz import newton_schulz
 from tests.kernels.targets import on_every_target
 
 COEFFICIENTS = [(4.0848, -6.8946, 2.9270), (3.9505, -6.3029, 2.6377), (2.8366, -3.0525, 1.2012)]

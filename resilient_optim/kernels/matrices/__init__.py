@@ -1,0 +1,1 @@
+"""What the optimizers of whole matrices compute: products, orthogonalisation and transforms."""
