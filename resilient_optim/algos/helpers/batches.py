@@ -23,7 +23,6 @@ from ...tensors.refs import dtype_name
 from ..base import Group, Stepping
 from ..core.state import State
 from ..sharding import gradient
-from .weight_update import descend, shrinkage
 
 Kin = TypeVar("Kin", bound=Hashable)
 
@@ -51,6 +50,10 @@ def _replace(old: Value, new: Value) -> tuple[Value]:
 
 def _decode(unset: Value, unused: Value, slot: Value) -> tuple[Value, Value]:
     return slot, slot
+
+
+def _descend(weight: Value, direction: Value, *, shrink: float, rate: float) -> tuple[Value]:
+    return (shrink * weight - rate * direction,)
 
 
 class MatrixBatch(NamedTuple):
@@ -137,8 +140,19 @@ class MatrixBatch(NamedTuple):
         base, backend = out if beta else None, self.group["backend"]
         product(left, right, base, out=out, alpha=alpha, beta=beta, backend=backend)
 
+    @property
+    def _shrinkage(self) -> float:
+        return 1 - float(self.group["lr"]) * float(self.group["weight_decay"])
+
     def descend(self, weights: list[Encoded], directions: Iterable[Tensor], rate: float) -> None:
-        descend(zip(weights, directions, self.states, strict=True), rate, self.group)
+        """Decay the weights, and subtract `rate` times their directions."""
+        operands = {"shrink": self._shrinkage, "rate": rate}
+        updates = (
+            Update(_descend, weight, direction, {}, operands, state.seed, state.offset)
+            for weight, direction, state in zip(weights, directions, self.states, strict=True)
+            if direction.numel()
+        )
+        dispatch.run(updates, self.group["backend"])
 
     def descend_in_subspace(
         self, weights: list[Encoded], subspace: LowRank, coefficients: Tensor, rate: float
@@ -146,7 +160,7 @@ class MatrixBatch(NamedTuple):
         """Decay the weights, and step along a direction on the vectors of `subspace`."""
         if weights[0].codec == "float32":
             with edited([weight.parts[""] for weight in weights]) as stack:
-                self.add_in_subspace(stack, subspace, coefficients, -rate, shrinkage(self.group))
+                self.add_in_subspace(stack, subspace, coefficients, -rate, self._shrinkage)
             return
         shape = len(weights), *weights[0].shape
         directions = coefficients.new_empty(shape, dtype=self.states[0].dtype)

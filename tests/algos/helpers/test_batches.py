@@ -12,7 +12,7 @@ from tests.algos.zoo import build, holder, weights
 from tests.kernels.targets import using_threads
 from tests.support import assert_same, state_of
 
-SHAPES = [(5, 67), (67, 5), (33, 33), (6, 3, 11)]
+SHAPES = [(5, 107), (107, 5), (33, 33), (6, 3, 11)]
 CASES = [
     ("Muon", {"ns_dtype": "bf16"}),
     ("Muon", {"stacked": True, "nesterov": False}),
@@ -49,6 +49,7 @@ def trained(name, model, steps=3, **options):
     [
         ("auto", torch.float32, "fp32"),
         ("auto", torch.bfloat16, "8bit"),
+        ("auto", torch.float32, "4bit"),
         ("torch", torch.float32, "fp32"),
     ],
 )
