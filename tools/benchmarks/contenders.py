@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 import resilient_optim as ro
-from resilient_optim.kernels.matrices.newton_schulz import newton_schulz
 
 from .common import gpt2_shapes
 
@@ -44,8 +43,14 @@ class _Float32Muon(torch.optim.Optimizer):
             if not (state := self.state[param]):
                 state["momentum"] = torch.zeros_like(param)
             blend = param.grad.lerp(state["momentum"].lerp_(param.grad, 0.05), 0.95)
-            direction = newton_schulz(blend, [(3.4445, -4.7750, 2.0315)] * 5, torch.float32)
-            param.add_(direction, alpha=-1e-3)
+            tall = blend.shape[0] > blend.shape[1]
+            x = (blend.T if tall else blend).float()
+            x.div_(x.norm().clamp(min=1e-7))
+            for _ in range(5):
+                gram = x @ x.T
+                factor = torch.addmm(gram, gram, gram, beta=-4.7750, alpha=2.0315)
+                x = torch.addmm(x, factor, x, beta=3.4445)
+            param.mul_(1 - 1e-4).add_(x.T if tall else x, alpha=-1e-3)
 
 
 class _ClippedAdamW(torch.optim.AdamW):
@@ -84,6 +89,7 @@ OPTIMIZERS: dict[str, Factory] = {
     "Automagic": lambda named: ro.Automagic(named),
     "Trion": _trion,
     "Muon": lambda named: ro.Muon([{"params": named, "use_muon": True}]),
+    "Muon, fp32": lambda named: ro.Muon([{"params": named, "use_muon": True}], ns_dtype="fp32"),
     "DCTAdamW": lambda named: ro.DCTAdamW(named),
     "MicroAdam": _micro_adam("auto"),
     FUSED: _peer("torch.optim.AdamW", fused=True),
@@ -139,6 +145,8 @@ AGAINST_TORCH = {
 RACES = AGAINST_TORCH | {
     "adam8bit-bf16": Race("Adam8bit", (FUSED,), dtype="bfloat16"),
     "adam8bit-peers": Race("Adam8bit", ("bitsandbytes AdamW8bit", "torchao AdamW8bit"), slow=True),
+    "muon-fp32": Race("Muon, fp32", ("Muon in float32",), "one layer's matrices", slow=True),
+    "lora-muon-fp32": Race("Muon, fp32", ("Muon in float32",), LORA, slow=True),
     "adamw": Race("AdamW", (FUSED,)),
     "lion": Race("Lion", ("lion-pytorch",)),
     "madgrad": Race("MADGRAD", ("madgrad",), slow=True),

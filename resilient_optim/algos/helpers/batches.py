@@ -186,4 +186,5 @@ def batches(
     for (kin, _), (group, states, params) in alike.items():
         size = batch_size(states[0].size, states[0].device)
         for start in range(0, len(states), size):
-            yield kin, MatrixBatch(group, *(x[start : start + size] for x in (states, params)))
+            some = slice(start, start + size)
+            yield kin, MatrixBatch(group, states[some], params[some])

@@ -7,7 +7,7 @@ a batch. `torch.bmm` makes no such promise, since a library may choose its metho
 from __future__ import annotations
 
 import platform
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -99,16 +99,16 @@ def _by_torch(
     symmetric: bool,
 ) -> None:
     bases = out if base is None else base
+    addmm = partial(torch.addmm, alpha=alpha, beta=0 if base is None else beta)
     for result, *given in zip(out, bases, left, right, strict=True):
         own, start, a, b = map(_aligned, (result, *given))
-        scalars = {"alpha": alpha, "beta": 0 if base is None else beta}
         if symmetric and own.is_cpu and len(own) >= 3 * _BAND:
             for top in range(0, len(own), _BAND):
                 end = top + _BAND
-                band = torch.addmm(start[:end, top:end], a[:end], b[:, top:end], **scalars)
+                band = addmm(start[:end, top:end], a[:end], b[:, top:end])
                 own[top:end, :top], own[:end, top:end] = band[:top].mT, band
         else:
-            torch.addmm(own if base is None else start, a, b, **scalars, out=own)
+            addmm(own if base is None else start, a, b, out=own)
         if own is not result:
             result.copy_(own)
 
