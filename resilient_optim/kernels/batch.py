@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..schema.slots import BLOCK
 from .codecs import CODES
 from .compression import MicroAdamScalars, MicroAdamState
-from .program import CODECS, DENSE_CODECS, Kinds, Signature
+from .program import CODECS, DENSE_CODECS, HEADER, Kinds, Signature
 from .reduction import Reduction, Statistics
 from .update import Encoded, Operand, Outer, Update, matrix_shape
 
@@ -201,6 +202,26 @@ def reduce(
     job.members += range(len(reductions))
     job.run()
     return job, partials
+
+
+def total(
+    backend: Backend, expression: Callable[..., Any], grads: list[Tensor], checked: bool
+) -> Tensor | None:
+    """The sum of `expression` over contiguous tensors of one dtype and device, in one launch."""
+    signature = Signature(expression, "", GRAD_CODECS[grads[0].dtype], reduces=("sum", None))
+    job = Job(backend, signature, grads[0].device)
+    if checked and not backend.trusts(signature, [], job.device):
+        return None
+    sizes = np.fromiter(map(Tensor.numel, grads), np.int64, len(grads))
+    tiles = -(-sizes // backend.TILE[1])
+    job.units, begins = int(tiles.sum()), tiles.cumsum() - tiles
+    partials = torch.empty(1, job.units, 1, dtype=torch.float32, device=job.device)
+    columns = {"begin": begins, "end": begins + tiles, "rows": 1, "columns": sizes}
+    inputs = np.fromiter(map(Tensor.data_ptr, grads), np.int64, len(grads))
+    cells = *(columns.get(name, 0) for name in HEADER), inputs, partials.data_ptr() + 4 * begins, 0
+    job.table.frombytes(np.stack(np.broadcast_arrays(*cells), 1, dtype=np.int64).tobytes())
+    job.run()
+    return backend.combine(partials, "sum")[0]
 
 
 def new_partials(job: Job, count: int, geometry: tuple[int, int]) -> list[Tensor]:

@@ -8,21 +8,24 @@ from __future__ import annotations
 
 import math
 import traceback
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import filterfalse
+from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from ...kernels import dispatch
+from ...kernels import batch, dispatch
 from ...kernels.ops import Value
 from ...kernels.reduction import Reduction
 from ...kernels.update import widened, working_dtype
 from ...tensors.regions import is_distributed
-from ..sharding import RankGroup, gradient
-from .launch_cache import Member
+from ..sharding import RankGroup
+from .cohort import gradients
 from .param_names import Group
 
 MAX_NORM = "max_grad_norm"
@@ -31,7 +34,11 @@ _EPS = 1e-6
 _LARGE = 1 << 16
 """On the CPU, torch's norm of more elements loses digits, and copies a 16-bit tensor."""
 
+_KIND = attrgetter("__class__", "device", "dtype", "grad.dtype", "grad.layout")
+
 Factors = dict[Hashable, Tensor]
+Bucket = tuple[Group, list[Any]]
+"""Parameters of one group, device, dtype and sharding, with gradients of one dtype and layout."""
 
 
 def clips(group: Group) -> bool:
@@ -42,15 +49,24 @@ def _square(grad: Value) -> Value:
     return grad * grad
 
 
-def sums_of_squares(members: Iterable[tuple[Group, Any]]) -> list[Tensor]:
+def buckets_of(group: Group, params: Iterable[Tensor]) -> list[Bucket]:
+    """Those of these parameters that have gradients."""
+    stepping = [param for param in params if param.grad is not None]
+    alike: dict[Hashable, list[Tensor]] = defaultdict(list)
+    for param, kind in zip(stepping, map(_KIND, stepping), strict=True):
+        alike[kind if kind[0] is nn.Parameter else (kind, _sharding(param))].append(param)
+    return [(group, some) for some in alike.values()]
+
+
+def sums_of_squares(buckets: Iterable[Bucket]) -> list[Tensor]:
     """Numbers that add up to the squared norm of these gradients. Collective on DTensors."""
-    alike: dict[Hashable, list[tuple[Group, Any]]] = {}
-    for group, param in members:
-        layout = (param.device_mesh, _sharded_axes(param)) if is_distributed(param) else None
-        alike.setdefault((layout, param.device, param.dtype), []).append((group, param))
+    alike: dict[Hashable, list[Bucket]] = defaultdict(list)
+    for group, params in buckets:
+        param = params[0]
+        alike[_sharding(param), param.device, param.dtype].append((group, params))
     sums = []
     for some in alike.values():
-        total, param = _local_sum(some), some[0][1]
+        total, param = _local_sum(some), some[0][1][0]
         for axis in _sharded_axes(param):
             ranks = RankGroup(param.device_mesh.get_group(axis), param.device_mesh.device_type)
             total = ranks.reduce(total, dist.ReduceOp.SUM)
@@ -58,25 +74,44 @@ def sums_of_squares(members: Iterable[tuple[Group, Any]]) -> list[Tensor]:
     return sums
 
 
+def _sharding(param: Any) -> Hashable:
+    return (param.device_mesh, _sharded_axes(param)) if is_distributed(param) else None
+
+
 def _sharded_axes(param: Any) -> tuple[int, ...]:
     placements = param.placements if is_distributed(param) else ()
     return tuple(axis for axis, place in enumerate(placements) if not place.is_replicate())
 
 
-def _local_sum(members: Sequence[Member]) -> Tensor:
-    dtype, sums, others = working_dtype(members[0][1]), [], []
-    for group, param in members:
-        grad = gradient(param)
-        if grad.is_sparse:
-            grad = widened(grad).coalesce().values()
-        if grad.is_cpu and grad.numel() > _LARGE:
-            reduction = Reduction(_square, grad.reshape(-1), {}, "sum")
-            sums.append(dispatch.reduce(reduction, group["backend"])[0])
+def _local_sum(buckets: Sequence[Bucket]) -> Tensor:
+    alike: dict[tuple[str, torch.dtype], list[Tensor]] = defaultdict(list)
+    for group, params in buckets:
+        grads = gradients(params)
+        if grads[0].is_sparse:
+            grads = [widened(grad).coalesce().values() for grad in grads]
+        alike[group["backend"], grads[0].dtype] += grads
+    sums = [part for (backend, _), grads in alike.items() for part in _sums(grads, backend)]
+    return torch.cat(sums).sum()
+
+
+def _sums(grads: list[Tensor], backend: str) -> Iterator[Tensor]:
+    """Vectors that add up to the squares of gradients of one dtype and device."""
+    first = grads[0]
+    fused = dispatch.choose(backend, first.device) if first.is_cpu else None
+    if fused and first.dtype in batch.GRAD_CODECS:
+        plain = list(filter(Tensor.is_contiguous, grads))
+        total = batch.total(fused, _square, plain, backend == "auto") if plain else None
+        if total is not None:
+            yield total
+            grads = list(filterfalse(Tensor.is_contiguous, grads))
+    small = []
+    for grad in grads:
+        if first.is_cpu and grad.numel() > _LARGE:
+            yield dispatch.reduce(Reduction(_square, grad.reshape(-1), {}, "sum"), backend)[0]  # type: ignore[misc]
         else:
-            others.append(grad)
-    if others:
-        sums.append(torch.stack(torch._foreach_norm(others, 2, dtype)).square_())
-    return torch.cat(sums).sum()  # type: ignore[arg-type]
+            small.append(grad)
+    if small:
+        yield torch.stack(torch._foreach_norm(small, 2, working_dtype(first))).square_()
 
 
 def _key(group: Group, param: Tensor) -> Hashable:
@@ -123,26 +158,27 @@ class Clipping:
 
     @contextmanager
     def applied(
-        self, members: Sequence[Member], norm: Tensor, factors: Factors, *, by_copies: bool
+        self, buckets: Sequence[Bucket], norm: Tensor, factors: Factors, *, by_copies: bool
     ) -> Iterator[None]:
         """Clip these gradients as if their norm were `norm`, writing the numbers into `factors`.
 
         `by_copies` puts clipped copies into `.grad` instead, for a step that ignores `factor`.
         """
         current = {}
-        for key, (group, param) in {_key(*member): member for member in members}.items():
+        for key, (group, param) in {_key(g, some[0]): (g, some[0]) for g, some in buckets}.items():
             if key not in factors:
                 factors[key] = torch.empty((), dtype=working_dtype(param), device=param.device)
             limit = float(group[MAX_NORM])
             factor = torch.ones_like(norm) if limit == math.inf else limit / (norm + _EPS)
             current[key] = factors[key].copy_(factor.clamp_(max=1))
-        originals: list[Any] = [param.grad for _, param in members] if by_copies else []
+        members = [(g, param) for g, some in buckets for param in some] if by_copies else []
+        originals = [param.grad for _, param in members]
         try:
             self._current = {} if by_copies else current
-            for (group, param), grad in zip(members, originals, strict=False):
+            for (group, param), grad in zip(members, originals, strict=True):
                 param.grad = (widened(grad) * current[_key(group, param)]).to(grad.dtype)
             yield
         finally:
             self._current = {}
-            for (_, param), grad in zip(members, originals, strict=False):
+            for (_, param), grad in zip(members, originals, strict=True):
                 param.grad = grad

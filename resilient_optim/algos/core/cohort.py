@@ -20,6 +20,7 @@ from ...kernels.replay.alike import Alike, Stacked
 from ...kernels.replay.recording import ReductionReplay, UpdateReplay
 from ...kernels.update import Operand, Update, matrix_shape, widened
 from ...schema.slots import KEY, STEP
+from ...tensors.regions import is_distributed
 from ..sharding import gradient
 from .param_names import Group
 from .state import State
@@ -27,8 +28,21 @@ from .state import State
 GRAD = attrgetter("grad")
 
 
+def gradients(params: list[Tensor]) -> list[Tensor]:
+    """`gradient` of each of some parameters of one dtype and sharding, with like gradients."""
+    first = params[0]
+    as_held = not is_distributed(first) and GRAD(first).dtype == first.dtype
+    return list(map(GRAD if as_held else gradient, params))
+
+
 def _copy(old: Value, new: Value) -> tuple[Value]:
     return (new,)
+
+
+def _average(unset: Value, new: Value, average: Value, *, decay: float) -> tuple[Value, Value]:
+    # Each operation rounds once. The last bit of a `lerp` could depend on the neighbours.
+    average = decay * average + (1 - decay) * new
+    return average, average
 
 
 class _Members(NamedTuple):
@@ -56,9 +70,7 @@ class Cohort(_Members):
 
     def gradients(self) -> list[Tensor]:
         """This rank's part of each, not yet clipped."""
-        param = self.params[0]
-        as_held = not self.first.distributed and GRAD(param).dtype == param.dtype
-        return list(map(GRAD if as_held else gradient, self.params))
+        return gradients(self.params)
 
     def tensors(self, name: str) -> list[Tensor]:
         if name not in self._tensors:
@@ -72,21 +84,36 @@ class Cohort(_Members):
     def store(self, name: str, stacked: Tensor) -> None:
         tensors = self.tensors(name)
         stacked = stacked.reshape(len(tensors), *tensors[0].shape)
-        if not (self.kept and stacked.dtype == tensors[0].dtype == torch.float32):
+        if not self._launches(stacked, tensors):
             torch._foreach_copy_(tensors, stacked.unbind())
             return
 
         def make(member: int, values: Tensor, _: dict[str, Operand]) -> Update:
             return Update(_copy, Dense.of(tensors[member]), values, {}, {}, 0)
 
-        self.run(Alike(name, make, stacked.contiguous(), {}))
+        self.run(Alike((_copy, name), make, stacked.contiguous(), {}))
 
     def average(self, name: str, stacked: Tensor, decay: float) -> Tensor:
         """Move a slot's running averages towards these values, and return a copy of the result."""
-        # Each of these rounds once. The last bit of a `lerp` could depend on the neighbours.
-        result = self.stacked(name).mul_(decay)
-        self.store(name, result.add_(stacked.reshape(result.shape) * (1 - decay)))
-        return result
+        tensors = self.tensors(name)
+        stacked = stacked.reshape(len(tensors), *tensors[0].shape)
+        if not self._launches(stacked, tensors):
+            _, result = _average(None, stacked, self.stacked(name), decay=decay)
+            self.store(name, result)
+            return result
+        results = torch.empty_like(stacked := stacked.contiguous())
+
+        def make(member: int, values: Tensor, own: dict[str, Operand]) -> Update:
+            slots = {"average": Dense.of(tensors[member])}
+            return Update(_average, Dense.of(results[member]), values, slots, own, 0)
+
+        self.run(Alike((_average, name), make, stacked, {"decay": decay}, results=results))
+        return results
+
+    def _launches(self, stacked: Tensor, tensors: list[Tensor]) -> bool:
+        """Whether a replay serves a slot. It gives the bits of torch's operations, sooner."""
+        fused = dispatch.choose(self.group["backend"], stacked.device)
+        return self.kept and bool(fused) and stacked.dtype == tensors[0].dtype == torch.float32
 
     def reduce(
         self,

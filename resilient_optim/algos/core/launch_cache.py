@@ -8,7 +8,7 @@ cohort at a time. The checks use `map`, so that no Python code runs for each par
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_, is_not
 from typing import Any, TypeVar
@@ -67,7 +67,7 @@ class LaunchCache:
         self._idle = [param for param in everyone if id(param) not in stepped]
         self._flats = [state.flat for state in self.states]
         self._sharded = [param for _, state, param in stepping if state.distributed]
-        self._objects = self._objects_of(optimizer)
+        self._objects = [*self._objects_of(optimizer)]
         self._forms = Forms(self.params + list(map(GRAD, self.params)))
         self._counters = [flat[name] for name in (STEP, KEY) for flat in self._flats]
         self._addresses = list(map(Tensor.data_ptr, self._counters))
@@ -81,22 +81,24 @@ class LaunchCache:
         self._steps: list[int] = []
         self._kin: list[Hashable] = []
 
-    def _objects_of(self, optimizer: torch.optim.Optimizer) -> list[Any]:
-        objects: list[Any] = [*optimizer.state, *optimizer.state.values()]
-        for group in optimizer.param_groups:
-            objects += group, *group["params"]
-        objects += chain.from_iterable(map(dict.values, self._flats))
-        objects += map(_LOCAL, self._sharded)
-        return objects
+    def _objects_of(self, optimizer: torch.optim.Optimizer) -> Iterator[Any]:
+        groups = (chain([group], group["params"]) for group in optimizer.param_groups)
+        values = chain.from_iterable(map(dict.values, self._flats))
+        state, shards = optimizer.state, map(_LOCAL, self._sharded)
+        return chain(state, state.values(), *groups, values, shards, [self.stepping])
+
+    def has_same_forms(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether the parameters, their gradients and their states would pass the same checks."""
+        return (
+            all(map(is_, self._objects_of(optimizer), self._objects))  # each ends in `stepping`
+            and self._forms.match([*self.params, *map(GRAD, self.params)])
+            and not any(map(is_not, map(GRAD, self._idle), repeat(None)))
+        )
 
     def is_valid(self, optimizer: torch.optim.Optimizer) -> bool:
         """Whether nothing has changed but the options, and tensors' values and addresses."""
-        return (
-            same(self._objects_of(optimizer), self._objects)
-            and self._forms.match(self.params + list(map(GRAD, self.params)))
-            and not any(map(is_not, map(GRAD, self._idle), repeat(None)))
-            and list(map(Tensor.data_ptr, self._counters)) == self._addresses
-        )
+        addresses = map(Tensor.data_ptr, self._counters)
+        return self.has_same_forms(optimizer) and list(addresses) == self._addresses
 
     def clip(self, factor: Callable[[Group, Tensor], Tensor | None]) -> None:
         for group, param, states in self._alike.values():
@@ -113,8 +115,8 @@ class LaunchCache:
         steps = list(map(np.ndarray.item, self._step_views))
         regroup, self._steps = steps != self._steps, [step + 1 for step in steps]
         list(map(np.ndarray.fill, self._step_views, self._steps))
-        if self._sharded:  # kernels write to local tensors, which autograd cannot see
-            torch.autograd.graph.increment_version(self._sharded)
+        # Autograd sees neither a replay nor a write to a DTensor's local tensor.
+        torch.autograd.graph.increment_version([*self.params, *map(_LOCAL, self._sharded)])
         kin = kinships(self.states)
         if regroup or kin != self._kin:
             sizes = (state.size for state in self.states)

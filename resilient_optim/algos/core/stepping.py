@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from inspect import unwrap
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import torch
@@ -17,7 +18,7 @@ from ...migration.groups import LAST_NORM
 from ...schema.errors import InvalidArgumentError, UnsupportedGradientError
 from ...tensors.regions import is_distributed
 from .accumulation import Accumulation
-from .clipping import Clipping, Factors, clips, sums_of_squares
+from .clipping import Bucket, Clipping, Factors, buckets_of, clips, sums_of_squares
 from .declared import DeclaredOptimizer
 from .in_backward import IN_BACKWARD, NO_SCALER, SECOND_GRADIENT, BackwardSteps, refuse_replicas
 from .launch_cache import LaunchCache, Member, cacheable
@@ -28,6 +29,7 @@ NO_CAPTURE = (
     "a step counts and computes its rates on the host, so a CUDA graph would replay stale ones. "
     "Call step() outside the graph"
 )
+_IS_CUDA = attrgetter("is_cuda")
 
 
 class SteppingOptimizer(DeclaredOptimizer):
@@ -99,9 +101,9 @@ class SteppingOptimizer(DeclaredOptimizer):
             )
         self._clipping.stages = process_group
 
-    def _step_clipped(self, members: list[Member], norm: Tensor, factors: Factors) -> None:
+    def _step_clipped(self, buckets: list[Bucket], norm: Tensor, factors: Factors) -> None:
         by_copies = self._lacking("applies_clipping", "update", "update_cohort", "optimizer_step")
-        with self._clipping.applied(members, norm, factors, by_copies=bool(by_copies)):
+        with self._clipping.applied(buckets, norm, factors, by_copies=bool(by_copies)):
             self.optimizer_step()
 
     def _step_together(self, measured: list[Tensor]) -> None:
@@ -113,9 +115,9 @@ class SteppingOptimizer(DeclaredOptimizer):
             return
         # A rank without parameters still takes part in the sum over ranks.
         device = next((p.device for g in groups for p in g["params"]), torch.device("cpu"))
-        members = [(g, p) for g in groups for p in g["params"] if p.grad is not None]
-        norm = self._clipping.measure(measured + sums_of_squares(members), device)
-        self._step_clipped(members, norm, self._clipping.kept)
+        buckets = [bucket for group in groups for bucket in buckets_of(group, group["params"])]
+        norm = self._clipping.measure(measured + sums_of_squares(buckets), device)
+        self._step_clipped(buckets, norm, self._clipping.kept)
         for group in groups:
             if group.get(IN_BACKWARD):
                 group[LAST_NORM] = norm
@@ -177,11 +179,11 @@ class SteppingOptimizer(DeclaredOptimizer):
             )
         self._launch_cache, self._alone = None, [(group, param)]
         try:
-            if sums := sums_of_squares(self._alone) if clips(group) else []:
+            if sums := sums_of_squares([(group, [param])]) if clips(group) else []:
                 norm = sums[0].sqrt()
                 if LAST_NORM in group and group["optim_steps"] > 1:
                     norm = torch.fmax(norm, group[LAST_NORM].to(norm))
-                self._step_clipped(self._alone, norm, {})
+                self._step_clipped([(group, [param])], norm, {})
             else:
                 self.optimizer_step()
         finally:
@@ -224,7 +226,7 @@ class SteppingOptimizer(DeclaredOptimizer):
 
     def _refuse_capture(self) -> None:
         capturing = False
-        if any(param.is_cuda for group in self.param_groups for param in group["params"]):
+        if any(any(map(_IS_CUDA, group["params"])) for group in self.param_groups):
             with suppress(RuntimeError):  # from a build of torch that has no CUDA graphs
                 capturing = torch.cuda.is_current_stream_capturing()
         if capturing:

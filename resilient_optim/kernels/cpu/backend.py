@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...schema.slots import BLOCK
 from ..batch import Job
-from ..program import Signature, trace
+from ..program import HEADER, Signature, trace
 from .compiler import compile_kernel
 from .micro_adam import run_micro_adam as run_micro_adam
 from .reducing import TILE as TILE
@@ -19,6 +20,7 @@ from .threads import run_parallel
 
 BLOCKS_PER_UNIT = 1
 _BLOCKS_PER_CLAIM = 256
+_SIDES = [HEADER.index(name) for name in ("rows", "columns")]
 
 
 def obstacle(device: torch.device) -> str | None:
@@ -34,16 +36,21 @@ def passes_check(key: Hashable, name: str, agrees: Callable[[], bool]) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _kernel(signature: Signature) -> int:
-    return compile_kernel(trace(signature)).address
+def _kernel(signature: Signature) -> tuple[int, int]:
+    """Its address, and the length of a row of its table."""
+    program = trace(signature)
+    return compile_kernel(program).address, program.width
 
 
 def launch(job: Job) -> None:
-    claim = 1 if job.signature.reduces else _BLOCKS_PER_CLAIM
+    (kernel, width), claim = _kernel(job.signature), _BLOCKS_PER_CLAIM
+    if job.signature.reduces:  # as many elements, in tiles of any size
+        rows, columns = (np.frombuffer(job.table, np.int64)[side::width] for side in _SIDES)
+        claim = max(1, claim * BLOCK * job.units // max(1, int(rows @ columns)))
     addresses = job.table.buffer_info()[0], job.scalars.buffer_info()[0]
     shared = array("q", (0, job.units, *addresses, claim))
     threads = torch.get_num_threads() if job.units > claim else 1
-    run_parallel(_kernel(job.signature), shared.buffer_info()[0], threads)
+    run_parallel(kernel, shared.buffer_info()[0], threads)
 
 
 def combine(partials: Tensor, how: str) -> Tensor:

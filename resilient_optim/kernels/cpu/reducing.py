@@ -14,7 +14,7 @@ from typing import Any
 from ...schema.slots import BLOCK
 from ..program import Program
 from .codecs import WIDE
-from .lanes import F32, I32, Array, Lanes, Variable, branch, constant, loop
+from .lanes import F32, I32, I64, Array, Lanes, Variable, branch, constant, loop
 from .streams import NARROW, BlockPlace, Walk
 
 TILE = (128, 4096)
@@ -53,21 +53,47 @@ def write_tiles(builder: Any, program: Program, args: list[Any]) -> None:
     def visit(place: BlockPlace, total: Variable, inset: Lanes, ragged: bool) -> None:
         walk.visit(place, partial(add, total, inset, place.size if ragged else None))
 
+    def add_row(line: Lanes, stripe: Lanes, left: Lanes, width: Lanes) -> None:
+        total = Variable(constant(builder, F32, row_start, NARROW))
+        with loop(width, BLOCK) as inset:
+            place = BlockPlace.of(line, left + inset, columns)
+            branch(place.size != place.length, partial(visit, place, total, inset))
+        if by_row:
+            row_results.store(stripe * rows + line, total.get().fold(row_join))
+
+    def add_narrow_rows(top: Lanes, stop: Lanes) -> None:
+        """Rows of one vector at most, each read with its successors' elements as its padding."""
+        zero, size = constant(builder, I64, 0), constant(builder, I64, NARROW)
+        moving = [stream for item, stream in walk.streams.items() if item.along != "columns"]
+        for stream in walk.streams.values():
+            if stream not in moving:
+                stream.open(BlockPlace.of(top, zero, columns))
+        real, by_lane = lanes < columns.convert("trunc", I32), Variable(totals.load(0, NARROW))
+        with loop(stop, start=top) as line:
+            for stream in moving:
+                stream.open(BlockPlace(line, zero, columns, size, size))
+            (terms,) = walk._results(zero, special=False)
+            by_lane.set(column_join(by_lane.get(), terms))
+            if by_row:
+                start = constant(builder, F32, row_start, NARROW)
+                row_results.store(line, row_join(start, real.select(terms, start)).fold(row_join))
+        totals.store(0, by_lane.get())
+
     stripes = (columns + (TILE[1] - 1)) // TILE[1]
+    # The rows before this one are narrow, and a whole vector of the tensor begins with each.
+    narrow = (columns <= NARROW).select(rows - constant(builder, I64, NARROW - 1) // columns, 0)
     with loop(Lanes(builder, args[3]), start=Lanes(builder, args[2])) as tile:
         band = tile // stripes
         stripe = tile - band * stripes
         top, left = band * TILE[0], stripe * TILE[1]
-        width = (columns - left).call("smin", TILE[1])
+        width, bottom = (columns - left).call("smin", TILE[1]), rows.call("smin", top + TILE[0])
         if by_column:
             with loop(width + NARROW, NARROW) as i:
                 totals.store(i, constant(builder, F32, column_start, NARROW))
-        with loop(rows.call("smin", top + TILE[0]), start=top) as line:
-            total = Variable(constant(builder, F32, row_start, NARROW))
-            with loop(width, BLOCK) as inset:
-                place = BlockPlace.of(line, left + inset, columns)
-                branch(place.size != place.length, partial(visit, place, total, inset))
-            if by_row:
-                row_results.store(stripe * rows + line, total.get().fold(row_join))
+        middle = narrow.call("smax", top).call("smin", bottom)
+        with builder.if_then((top < middle).value):
+            add_narrow_rows(top, middle)
+        with loop(bottom, start=middle) as line:
+            add_row(line, stripe, left, width)
         if by_column:
             column_results.at(band * columns + left).copy_from(totals, width)

@@ -53,6 +53,8 @@ class Alike(Sequence[Work], Generic[Work]):
     clip: Tensor | None = None
     counters: Sequence[tuple[np.ndarray, np.ndarray]] = ()
     """Views of each member's rounding key and step count, from which `make` takes its seed."""
+    results: Tensor | None = None
+    """A new stack at each step, whose members `make` gives as the weights."""
 
     def __len__(self) -> int:
         return len(self.grads)

@@ -9,6 +9,7 @@ code runs for each tensor.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -40,6 +41,8 @@ class _Inputs:
         for work in works:
             tensors, numbers = [self._place(work.grads)], []
             kinds: list[Any] = []
+            if work.results is not None:
+                tensors.append(self._place(work.results))
             for operand in work.operands.values():
                 if operand is None or operand is True or operand is False:
                     kinds.append(operand)
@@ -71,9 +74,11 @@ class _Inputs:
         self.singles += tensors
         return "single", len(self.singles) - len(tensors)
 
-    def rows(self) -> Iterator[tuple[list[tuple[int, int]], list[int]]]:
-        """For each member: its tensors, as a place in `stacks + singles` and bytes from there, and
-        its places in `numbers`."""
+    def rows(self) -> Iterator[tuple[list[tuple[int, int]], list[int], bool]]:
+        """For each member: its tensors, its places in `numbers`, and whether it has a result.
+
+        A tensor is a place in `stacks + singles`, and the bytes from that one's address.
+        """
 
         def cell(kind: str, place: int, member: int) -> tuple[int, int]:
             if kind == "single":
@@ -87,11 +92,12 @@ class _Inputs:
                 yield (
                     [cell(*place, member) for place in tensors],
                     [place + member * each for place, each in numbers],
+                    work.results is not None,
                 )
 
 
-def _addresses(tensors: list[Tensor]) -> np.ndarray:
-    return np.fromiter(map(Tensor.data_ptr, tensors), np.int64, len(tensors))
+def _addresses(*lists: list[Tensor]) -> np.ndarray:
+    return np.fromiter(map(Tensor.data_ptr, chain(*lists)), np.int64, sum(map(len, lists)))
 
 
 def _integers(views: list[np.ndarray]) -> np.ndarray:
@@ -105,9 +111,6 @@ class _Table:
         self.job, self._numbers = job, np.array(numbers, np.int64).ravel()
         self._table = np.frombuffer(job.table, np.int64).reshape(len(cells), -1)
         self._tensors, self._offsets = np.array(cells, np.int64).transpose(2, 0, 1).copy()
-
-    def sizes(self) -> np.ndarray:
-        return self._table[:, HEADER.index("rows")] * self._table[:, HEADER.index("columns")]
 
     def has(self, addresses: np.ndarray) -> bool:
         return np.array_equal(self._table[:, len(HEADER) :], self._cells(addresses))
@@ -132,22 +135,19 @@ class _Recording:
         self._tables: list[tuple[_Table, np.ndarray]] = []
         rows, given = list(inputs.rows()), [*inputs.stacks, *inputs.singles]
         for job in jobs if all(tensor.layout is torch.strided for tensor in given) else ():
-            start, parts = len(given) + len(self._written), len(job.written) // len(job.members)
-            cells = []
+            cells, written, parts = [], [], len(job.written) // len(job.members)
             for row, member in enumerate(job.members):
-                grad, *rest = rows[member][0]
-                cells.append([grad, *((start + row * parts + i, 0) for i in range(parts)), *rest])
+                (grad, *rest), _, has_result = rows[member]
+                own = job.written[row * parts : (row + 1) * parts - has_result]
+                start = len(given) + len(self._written) + len(written)
+                cells.append([grad, *((start + i, 0) for i in range(len(own))), *rest])
+                written += own
             table = _Table(job, cells, [rows[member][1] for member in job.members])
             # Other addresses are those of copies, which were made to suit the kernel.
-            if table.has(_addresses(given + self._written + job.written)):
+            if table.has(_addresses(given, self._written, written)):
                 self._tables.append((table, np.array(job.members)))
-                self._written += job.written
-                # A graph may hold a weight or a dense slot, but has no use for codes and scales.
-                sizes = np.repeat(table.sizes(), parts).tolist()
-                pairs = zip(job.written, sizes, strict=True)
-                job.written = [
-                    t for t, size in pairs if t.is_floating_point() and t.numel() == size
-                ]
+                self._written += written
+                job.written = []
         covered = {member for table, _ in self._tables for member in table.job.members}
         self.others = [member for member in range(len(rows)) if member not in covered]
         self._forms = Forms(inputs.stacks), Forms(inputs.singles), Forms(self._written)
@@ -158,14 +158,17 @@ class _Recording:
 
     def run(self, inputs: _Inputs, seeds: np.ndarray | None = None) -> None:
         if self._tables:
-            addresses = _addresses(inputs.stacks + inputs.singles + self._written)
+            addresses = _addresses(inputs.stacks, inputs.singles, self._written)
             numbers = np.array(inputs.numbers, np.float64)
             for table, members in self._tables:
                 table.run(addresses, numbers, 0 if seeds is None else seeds[members])
 
 
 class UpdateReplay:
-    """Applies updates as `dispatch.run` does, and faster if they are like the last that it had."""
+    """Applies updates as `dispatch.run` does, and faster if they are like the last that it had.
+
+    A caller whose weights autograd may hold must increment their versions.
+    """
 
     _keys: list[np.ndarray]
     _steps: list[np.ndarray]

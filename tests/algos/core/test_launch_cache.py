@@ -210,6 +210,14 @@ def test_a_step_of_ones_own_may_choose_parameters_and_swap_tensors():
     assert_identical(trained(cached=True), trained(cached=False))
 
 
+def test_autograd_refuses_a_graph_from_before_a_steady_step():
+    optimizer = steps(model := three_layers(), ro.SM3(model), range(3))
+    loss = first(optimizer).square().sum()
+    steps(model, optimizer, range(1))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
 def test_the_cache_keeps_no_gradient_alive():
     optimizer = steps(model := three_layers(), ro.Automagic(model), range(3))
     grads = [weakref.ref(param.grad) for param in model.parameters()]
