@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..schema.slots import BLOCK
+from ..schema.slots import BLOCK, MIN_COLUMNS
 from .codecs import CODES
 from .compression import MicroAdamScalars, MicroAdamState
 from .program import CODECS, DENSE_CODECS, HEADER, Kinds, Signature
@@ -159,6 +159,8 @@ def _blocks(update: Update, stored: list[Encoded]) -> tuple[tuple[int, int], int
     )
     if not (heights or by_rows):  # short rows would waste the vectors
         return (1, size), 0
+    if not heights and len(shape) > 1 and size // shape[0] < MIN_COLUMNS:
+        heights = {BLOCK // (size // shape[0])}
     if heights <= {1} or (len(shape) == 1 and heights == {BLOCK}):
         return matrix_shape(shape), 0
     if len(heights) > 1 or (by_rows and len(shape) == 1):
