@@ -301,7 +301,7 @@ class ResilientOptimizer(SteppingOptimizer):
         """Validate options and gradients and allocate state, so errors come before any update."""
         self._check_options()
         cache = self._launch_cache
-        if cache and cache.checked and self.optim_steps and cache.has_same_forms(self):
+        if cache and self.optim_steps and cache.passes_checks(self):
             self._check_known_gradients(cache.params, cache.groups)
             return
         self._launch_cache = cache = None

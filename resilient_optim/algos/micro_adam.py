@@ -33,6 +33,11 @@ def _descend(weight: Value, grad: Value, *, change: Value, shrink: float) -> tup
     return (shrink * weight - change,)
 
 
+def _packed(state: State) -> MicroAdamState:
+    window, error = cast(SparseWindow, state["window"]), cast(Nibbles, state["error"])
+    return MicroAdamState(window.packed, error.packed)
+
+
 class MicroAdam(CohortOptimizer):
     """`k_init` is the share of each gradient that enters the window.
 
@@ -108,12 +113,7 @@ class MicroAdam(CohortOptimizer):
         grads = [cohort.first.clipped(shard.gather(grad)) for grad in cohort.gradients()]
         changes = micro_adam_step(
             grads,
-            [
-                MicroAdamState(
-                    cast(SparseWindow, s["window"]).packed, cast(Nibbles, s["error"]).packed
-                )
-                for s in cohort.states
-            ],
+            cohort.views(_packed),
             step=cohort.first.step,
             lr=float(group["lr"]),
             betas=(beta1, beta2),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -63,11 +64,10 @@ def _fit(work: Tensor, states: list[MicroAdamState]) -> bool:
     entries = len(window.values), kept(size, window.block, window.density)
     extremes = torch.bfloat16, (-(-size // error.block),)
     forms = [(torch.int16, entries), (torch.bfloat16, entries), (torch.uint8, ((size + 1) // 2,))]
-    return error.block % 2 == 0 and all(
-        (part.dtype, part.shape) == form and part.device == device and part.is_contiguous()
-        for state in states
-        for part, form in zip(state.parts, [*forms, extremes, extremes], strict=True)
-    )
+    expected = [(*form, device) for form in (*forms, extremes, extremes)] * len(states)
+    parts = [part for state in states for part in state.parts]
+    found = list(map(attrgetter("dtype", "shape", "device"), parts))
+    return error.block % 2 == 0 and found == expected and all(map(Tensor.is_contiguous, parts))
 
 
 def _agrees(block: int, alpha: float, device: torch.device) -> bool:

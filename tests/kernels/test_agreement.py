@@ -149,7 +149,7 @@ def test_cube_root_over_the_whole_range(target):
 def test_reductions(target, hows, monkeypatch):
     reference = dispatch.torch_backend.reduce
     monkeypatch.delattr(dispatch.torch_backend, "reduce")
-    for shape in (1,), (37,), (3, 2, 50), (131, 260), (2, 4100):
+    for shape in (1,), (37,), (3, 2, 50), (131, 260), (2, 4100), (131, 16), (140, 3), (9, 1):
         reduction = sample(reducing(*hows, "bfloat16"), [], shape, target.device)
         reduction.grad.abs_().neg_()  # so that padding with zeros would show in a maximum
         if shape == (131, 260):

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -26,6 +26,7 @@ from .param_names import Group
 from .state import State
 
 GRAD = attrgetter("grad")
+View = TypeVar("View")
 
 
 def gradients(params: list[Tensor]) -> list[Tensor]:
@@ -72,10 +73,14 @@ class Cohort(_Members):
         """This rank's part of each, not yet clipped."""
         return gradients(self.params)
 
+    def views(self, view: Callable[..., View], *arguments: Hashable) -> list[View]:
+        """`view(state, *arguments)` of each member, which is worked out only once."""
+        if (key := (view, arguments)) not in self._views:
+            self._views[key] = [view(state, *arguments) for state in self.states]
+        return list(self._views[key])
+
     def tensors(self, name: str) -> list[Tensor]:
-        if name not in self._tensors:
-            self._tensors[name] = [state.tensor(name) for state in self.states]
-        return list(self._tensors[name])
+        return self.views(State.tensor, name)
 
     def stacked(self, name: str) -> Tensor:
         """A copy of a dense slot, with a first axis over the members."""
@@ -162,7 +167,7 @@ class Cohort(_Members):
         return [(state.flat[KEY].numpy(), state.flat[STEP].numpy()) for state in self.states]
 
     @cached_property
-    def _tensors(self) -> dict[str, list[Tensor]]:
+    def _views(self) -> dict[Hashable, list[Any]]:
         return {}
 
     @cached_property

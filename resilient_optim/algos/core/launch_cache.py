@@ -69,6 +69,9 @@ class LaunchCache:
         self._sharded = [param for _, state, param in stepping if state.distributed]
         self._objects = [*self._objects_of(optimizer)]
         self._forms = Forms(self.params + list(map(GRAD, self.params)))
+        self._parts = [part for state in self.states for part in state.parts]
+        self._parts += map(_LOCAL, self._sharded)
+        self._part_forms = Forms(self._parts)
         self._counters = [flat[name] for name in (STEP, KEY) for flat in self._flats]
         self._addresses = list(map(Tensor.data_ptr, self._counters))
         self._step_views = [flat[STEP].numpy() for flat in self._flats]
@@ -87,18 +90,22 @@ class LaunchCache:
         state, shards = optimizer.state, map(_LOCAL, self._sharded)
         return chain(state, state.values(), *groups, values, shards, [self.stepping])
 
-    def has_same_forms(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Whether the parameters, their gradients and their states would pass the same checks."""
+    def _has_same_members(self, optimizer: torch.optim.Optimizer) -> bool:
         return (
             all(map(is_, self._objects_of(optimizer), self._objects))  # each ends in `stepping`
             and self._forms.match([*self.params, *map(GRAD, self.params)])
             and not any(map(is_not, map(GRAD, self._idle), repeat(None)))
         )
 
+    def passes_checks(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether the gradients and the states are still of forms that have been checked."""
+        known = self.checked and self._has_same_members(optimizer)
+        return known and self._part_forms.match(self._parts)
+
     def is_valid(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Whether nothing has changed but the options, and tensors' values and addresses."""
+        """Whether `stepping` is what the optimizer would find anew."""
         addresses = map(Tensor.data_ptr, self._counters)
-        return self.has_same_forms(optimizer) and list(addresses) == self._addresses
+        return self._has_same_members(optimizer) and list(addresses) == self._addresses
 
     def clip(self, factor: Callable[[Group, Tensor], Tensor | None]) -> None:
         for group, param, states in self._alike.values():

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import product
-from operator import is_
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -35,6 +35,8 @@ from ...schema.slots import (
 from ...tensors.refs import dtype_name, torch_dtype
 from ...tensors.regions import is_distributed
 from ..sharding import WHOLE, Shard, held_as
+
+_FORM = attrgetter("dtype", "shape", "device")
 
 
 def find_container(flat: Mapping[str, Any], name: str, slot: ResolvedSlot) -> Container | None:
@@ -126,6 +128,9 @@ class State(Mapping[str, Container]):
         self.slots = slots
         self._containers = containers
         self.flat, self._tensors = flat, list(flat.values())
+        held = (container for name, container in containers.items() if name not in (STEP, KEY))
+        self.parts = [part for container in held for part in container.parts.values()]
+        self._forms = list(map(_FORM, self.parts))
         self._step = flat[STEP].numpy()  # shares its memory, and is far quicker to index
         self._key = flat[KEY].numpy()
         self._addresses = flat[STEP].data_ptr(), flat[KEY].data_ptr()
@@ -144,12 +149,13 @@ class State(Mapping[str, Container]):
         return len(self._containers)
 
     def is_view_of(self, flat: dict[str, Any], param: Tensor) -> bool:
-        """False once anyone has replaced a tensor, or resized, moved or cast the parameter."""
+        """False once a tensor is replaced, or it or the parameter is resized, moved or cast."""
         return (
             flat is self.flat
             and len(flat) == len(self._tensors)
             and all(map(is_, flat.values(), self._tensors))
             and (flat[STEP].data_ptr(), flat[KEY].data_ptr()) == self._addresses
+            and list(map(_FORM, self.parts)) == self._forms
             and param.shape == self.shape
             and param.device == self.device
             and param.dtype == self._weight_dtype

@@ -135,7 +135,8 @@ class _Recording:
         self._tables: list[tuple[_Table, np.ndarray]] = []
         rows, given = list(inputs.rows()), [*inputs.stacks, *inputs.singles]
         for job in jobs if all(tensor.layout is torch.strided for tensor in given) else ():
-            cells, written, parts = [], [], len(job.written) // len(job.members)
+            cells, parts = [], len(job.written) // len(job.members)
+            written: list[Tensor] = []
             for row, member in enumerate(job.members):
                 (grad, *rest), _, has_result = rows[member]
                 own = job.written[row * parts : (row + 1) * parts - has_result]
@@ -151,23 +152,31 @@ class _Recording:
         covered = {member for table, _ in self._tables for member in table.job.members}
         self.others = [member for member in range(len(rows)) if member not in covered]
         self._forms = Forms(inputs.stacks), Forms(inputs.singles), Forms(self._written)
+        self._places = _addresses(self._written)
 
-    def fits(self, inputs: _Inputs) -> bool:
-        tensors = inputs.stacks, inputs.singles, self._written
-        return inputs.structure == self._structure and all(map(Forms.match, self._forms, tensors))
-
-    def run(self, inputs: _Inputs, seeds: np.ndarray | None = None) -> None:
+    def run(self, inputs: _Inputs, seeds: np.ndarray | None = None) -> bool:
+        """Returns False, having done nothing, if the inputs are not of the recorded forms."""
+        (stacks, singles, written), places = self._forms, _addresses(self._written)
+        if not (
+            inputs.structure == self._structure
+            and stacks.match(inputs.stacks)
+            and singles.match(inputs.singles)
+            and (np.array_equal(places, self._places) or written.match(self._written))
+        ):
+            return False
         if self._tables:
-            addresses = _addresses(inputs.stacks, inputs.singles, self._written)
+            addresses = np.concatenate([_addresses(inputs.stacks, inputs.singles), places])
             numbers = np.array(inputs.numbers, np.float64)
             for table, members in self._tables:
                 table.run(addresses, numbers, 0 if seeds is None else seeds[members])
+        return True
 
 
 class UpdateReplay:
     """Applies updates as `dispatch.run` does, and faster if they are like the last that it had.
 
-    A caller whose weights autograd may hold must increment their versions.
+    Left to the caller, as `LaunchCache` does both: to increment the weights' versions, and to
+    notice a weight or a slot that has another form at the same address.
     """
 
     _keys: list[np.ndarray]
@@ -180,11 +189,11 @@ class UpdateReplay:
 
     def run(self, works: Sequence[Alike[Update]], backend: str) -> None:
         inputs = _Inputs(works)
-        if self._last and backend == self._backend and self._last.fits(inputs):
+        if self._last and backend == self._backend:
             seeds = step_seed(_integers(self._keys), _integers(self._steps)) if self._keys else None
-            self._last.run(inputs, seeds)
-            dispatch.run([works[work][member] for work, member in self._others], backend)
-            return
+            if self._last.run(inputs, seeds):
+                dispatch.run([works[work][member] for work, member in self._others], backend)
+                return
         self._last = None
         jobs = dispatch.run([update for work in works for update in work], backend)
         members = [(number, i) for number, work in enumerate(works) for i in range(len(work))]
@@ -206,8 +215,7 @@ class ReductionReplay:
     def run(self, work: Alike[Reduction], backend: str) -> Statistics:
         if self._last and backend == self._backend:
             partials = batch.new_partials(self._job, len(work), matrix_shape(work.grads[0].shape))
-            if self._last.fits(inputs := _Inputs([work], partials)):
-                self._last.run(inputs)
+            if self._last.run(_Inputs([work], partials)):
                 return batch.combined(self._job, partials)
         self._last, reductions = None, list(work)
         fused = dispatch.choose(backend, reductions[0].grad.device)

@@ -11,6 +11,7 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm
 import resilient_optim as ro
 from examples.custom_optimizer import RMSprop
 from tests.algos.zoo import ZOO, Tiny, build, fit, holder, weights
+from tests.kernels.targets import using_threads
 from tests.support import assert_same, state_of
 
 
@@ -78,6 +79,23 @@ def test_sparse_gradients_with_repeated_rows(name):
     compare(
         *twins(name, {"embed": (6, 32), "bias": (7,)}, backend="torch", momentum=0.0), form=halves
     )
+
+
+def test_the_norm_of_any_mixture_is_exact_and_ignores_the_threads():
+    torch.manual_seed(0)
+    grads = [torch.randn(shape) for shape in ((), (0, 3), (7,), (300, 4099), (5, 4096))]
+    grads += torch.randn(300, 301).T, torch.randn(3, 4).T, torch.randn(5000).bfloat16()
+    params = [torch.nn.Parameter(torch.zeros_like(grad)) for grad in grads]
+    norms = []
+    for threads in 1, 3:
+        for param, grad in zip(params, grads, strict=True):
+            param.grad = grad
+        optimizer = ro.Lion([{"params": params[:2]}, {"params": params[2:]}], max_grad_norm=1.0)
+        with using_threads(threads):
+            optimizer.step()
+        norms.append(optimizer.grad_norm.item())
+    exact = sum(grad.double().square().sum() for grad in grads).sqrt().item()
+    assert norms[0] == norms[1] == pytest.approx(exact, rel=3e-7)
 
 
 def test_the_cached_launch_follows_the_norm_and_the_option():

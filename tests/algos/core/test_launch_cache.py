@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import resilient_optim as ro
 from examples.custom_optimizer import RMSprop
@@ -43,6 +43,10 @@ def change_state(change):
 
 def with_other_strides(tensor):
     return tensor.transpose(0, -1).contiguous().transpose(0, -1)
+
+
+def permuted_in_place(tensor):
+    return tensor.view(tensor.shape[::-1]).permute(*reversed(range(tensor.ndim)))
 
 
 def move_counter(optimizer):
@@ -86,6 +90,7 @@ EDITS = {
     "state replaced": replace_state,
     "state moved": change_state(torch.clone),
     "state strided": change_state(with_other_strides),
+    "state strided where it is": change_state(permuted_in_place),
     "counter moved": move_counter,
     "gradient shared": share_gradient,
     "state cleared": lambda o: o.state.clear(),
@@ -95,7 +100,7 @@ EDITS = {
     "reloaded": lambda o: o.load_state_dict(o.state_dict()),
     "weight moved": change_weight(torch.clone),
     "weight cast": change_weight(torch.Tensor.bfloat16),
-    "weight transposed in place": change_weight(lambda w: w.view(w.shape[::-1]).T),
+    "weight transposed in place": change_weight(permuted_in_place),
     "no gradient": change_grad(lambda grad: None),
     "gradient transposed": change_grad(lambda grad: grad.T.contiguous().T),
     "parameter removed": lambda o: o.param_groups[0]["params"].pop(),
@@ -208,6 +213,19 @@ def test_a_step_of_ones_own_may_choose_parameters_and_swap_tensors():
         return list(model.parameters())
 
     assert_identical(trained(cached=True), trained(cached=False))
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_state_that_is_cast_or_cut_in_place_reaches_no_kernel(count):
+    def trained(change):
+        optimizer = steps(model := three_layers(), ro.AdamW(model), range(count))
+        change_state(change)(optimizer)
+        steps(model, optimizer, range(2))
+        return list(model.parameters())
+
+    assert_identical(trained(Tensor.bfloat16), trained(lambda slot: slot.bfloat16().float()))
+    with pytest.raises(ro.MismatchError, match="another shape"):
+        trained(lambda slot: slot[:1])
 
 
 def test_autograd_refuses_a_graph_from_before_a_steady_step():
