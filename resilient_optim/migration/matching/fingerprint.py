@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import math
+from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
@@ -84,20 +85,26 @@ def fingerprint_of(weight: Weight) -> str:
 
 
 def take_fingerprints(weights: Iterable[Weight]) -> None:
-    """As `fingerprint_of` for those in memory, with one wait for a device for many of them."""
+    """As `fingerprint_of` for those in memory, waiting for a device once and not for each."""
     alike: dict[Any, list[tuple[Weight, Tensor]]] = {}
     for weight in weights:
         ref = weight.values
         if not weight.fingerprint and isinstance(ref, MemoryRef) and is_whole(ref):
             values = ref.tensor
             if values.is_contiguous():
-                kind = values.device, values.dtype, min(values.numel(), SAMPLE)
-                alike.setdefault(kind, []).append((weight, values))
-    for (device, *_), members in alike.items():
-        for start in range(0, len(members), _BATCH):
-            batch = members[start : start + _BATCH]
+                alike.setdefault((values.device, values.dtype), []).append((weight, values))
+    for (device, _), members in alike.items():
+        members.sort(key=lambda member: member[1].numel())
+        step = _BATCH if device.type == "cpu" else len(members)
+        for batch in (members[start : start + step] for start in range(0, len(members), step)):
             samples = [v.view(-1)[_indices_on(device, v.numel())] for _, v in batch]
-            texts = _fingerprints(torch.stack(samples).cpu())
+            counts = Counter(some.numel() for some in samples)
+            runs = torch.cat(samples).cpu().split([size * n for size, n in counts.items()])
+            texts = (
+                text
+                for run, (size, n) in zip(runs, counts.items(), strict=True)
+                for text in _fingerprints(run.view(n, size))
+            )
             for (weight, _), text in zip(batch, texts, strict=True):
                 weight.fingerprint = text
 

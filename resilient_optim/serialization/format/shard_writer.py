@@ -130,7 +130,7 @@ class ShardWriter:
     ) -> None:
         self.name, self.shared = name, shared
         sizes = {key: ref.nbytes for key, ref in tensors.items()}
-        order = sorted(tensors, key=lambda key: _place(sizes[key], tensors[key].byproduct))
+        order = sorted(tensors, key=lambda key: _place(tensors[key], sizes[key]))
         self.tensors = {key: tensors[key] for key in order}
         entries: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
         starts, end = {}, 0
@@ -163,9 +163,15 @@ class ShardWriter:
         } | ({"shared": True} if self.shared else {})
 
 
-def _place(size: int, byproduct: bool) -> tuple[int, bool, bool]:
+def _place(ref: TensorRef, size: int) -> tuple[int, bool, bool, str]:
     """Sizes with more factors of two go first, which aligns every tensor without padding.
 
-    Small tensors lie together, so that one request fetches many of them.
+    Small tensors lie together, so that one request fetches many of them, and by dtype, so that one
+    check covers many.
     """
-    return -min(8, size & -size or 8), byproduct, size > SMALL
+    return (
+        -min(8, size & -size or 8),
+        ref.byproduct,
+        size > SMALL,
+        "" if size > SMALL else ref.dtype,
+    )
