@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..schema.slots import BLOCK
+from .expr import Expr
 from .noise import NEAREST
 from .ops import Value, where
 
@@ -30,7 +31,7 @@ SIGNED4_NAN = 8
 LEAST_TOP = 7 << 23
 """2**-120. The scale of signed 4-bit codes is no smaller, so that its reciprocal is finite."""
 ONE = 0x3F800000
-SPIKE = 2.0**60
+SPIKE, SPIKE_BITS = 2.0**60, ONE + (60 << 23)
 """A larger gradient counts as zero where its square would be encoded: no code holds infinity."""
 _FUSED_FROM = 1 << 18
 """CPU tensors above this size use a fused kernel. The torch path's own chunks stay below it."""
@@ -64,7 +65,9 @@ def without_spikes(grad: Value, codecs: Iterable[str]) -> Value:
     """The gradient for a rule with states of these codecs. NaN and infinity still give NaN."""
     if not any(codec.startswith("positive") for codec in codecs):
         return grad
-    return where(abs(grad) > SPIKE, grad * 0.0, grad)
+    tamed = where(abs(grad) > SPIKE, grad * 0.0, grad)
+    # "if_large" lets a backend skip the first where it sees that a block has no spike.
+    return Expr.of("if_large", tamed, grad) if isinstance(grad, Expr) else tamed
 
 
 class Levels(NamedTuple):

@@ -47,7 +47,7 @@ def assert_agree(ours, theirs):
 
 @pytest.mark.parametrize(
     ("dtype", "bits"),
-    [("float32", ""), ("bfloat16", ""), ("float16", ""), ("bfloat16", "4"), ("float16+8", "4")],
+    [("float32", ""), ("bfloat16", ""), ("float16", ""), ("bfloat16", "4"), ("float16+16", "4")],
 )
 def test_odd_sizes_and_special_gradients_in_one_batch(target, dtype, bits):
     cases = [(shape, None) for shape in SHAPES]

@@ -108,13 +108,49 @@ class Lanes:
         mask = ir.VectorType(I32, len(order))(order)
         return self.new(self.builder.shuffle_vector(self.value, self.value, mask))
 
+    def joined(self, other: Lanes) -> Lanes:
+        order = ir.VectorType(I32, 2 * self.count)(list(range(2 * self.count)))
+        return self.new(self.builder.shuffle_vector(self.value, other.value, order))
+
+    def regrouped(self, element: Any) -> Lanes:
+        """The same bytes, as lanes of another type."""
+        count = self.count * _BYTES[self.element] // _BYTES[element]
+        return self.new(self.builder.bitcast(self.value, ir.VectorType(element, count)))
+
     def pieces(self, number: int) -> list[Lanes]:
         size = self.count // number
         return [self.picked(range(start, start + size)) for start in range(0, self.count, size)]
 
+    def reaches(self, limit: int) -> Lanes:
+        """Whether any lane, as an unsigned number, is at least `limit`."""
+        flags = self.builder.icmp_unsigned(">=", self.value, self.matched(limit)[1].value)
+        return self.new(self.builder.bitcast(flags, ir.IntType(self.count))) != 0
+
+    def in_register(self, how: str) -> Lanes:
+        """Lanes of 32 bits, joined by an intrinsic until they fit into one register."""
+        if self.count <= (16 if has_feature("avx512f") else 8):
+            return self
+        first, second = self.pieces(2)
+        return first.call(how, second).in_register(how)
+
+    def looked_up(self, table: Lanes) -> Lanes:
+        """For 16 lanes of int32, the entries of a table of 8 that their low three bits choose."""
+        if has_feature("avx2"):
+            halves = [
+                _call(
+                    self.builder, "llvm.x86.avx2.permd", half.value.type, [table.value, half.value]
+                )
+                for half in self.pieces(2)
+            ]
+            return Lanes.joined(*map(self.new, halves))
+        result = table.picked([0] * self.count)
+        for entry in range(1, 8):
+            result = ((self & 7) == entry).select(table.picked([entry] * self.count), result)
+        return result
+
     def saturated(self, signed: bool) -> Lanes:
         """32 lanes of int32 as bytes, clamped to their range."""
-        if not _has_avx2():
+        if not has_feature("avx2"):
             low = -128 if signed else 0
             return self.call("smax", low).call("smin", low + 255).convert("trunc", I8)
         # These interleave their arguments. LLVM would undo that after each, at twice the cost.
@@ -149,8 +185,8 @@ class Lanes:
         return self.convert("fptosi", I32)
 
 
-def _has_avx2() -> bool:
-    return "+avx2" in cpu_target.target_context.codegen().magic_tuple()[2]
+def has_feature(feature: str) -> bool:
+    return f"+{feature}" in cpu_target.target_context.codegen().magic_tuple()[2]
 
 
 def _call(builder: Any, name: str, result: Any, args: list[Any]) -> Any:
@@ -233,3 +269,20 @@ def branch(condition: Lanes, body: Callable[[bool], None]) -> None:
         for arm, holds in zip(arms, (True, False), strict=True):
             with arm:
                 body(holds)
+
+
+class Extreme:
+    """The running "umin" or "umax" of vectors like `first`."""
+
+    def __init__(self, how: str, first: Lanes) -> None:
+        start = constant(first.builder, first.element, -(how == "umin"), first.count)
+        self._how, self._lanes = how, Variable(start)
+
+    def add(self, lanes: Lanes) -> None:
+        self._lanes.set(self.lanes().call(self._how, lanes))
+
+    def lanes(self) -> Lanes:
+        return self._lanes.get()
+
+    def result(self) -> Lanes:
+        return self.lanes().reduce(self._how)

@@ -13,9 +13,9 @@ from typing import Any
 
 from ...schema.slots import BLOCK
 from ..program import Program
-from .codecs import WIDE
 from .lanes import F32, I32, I64, Array, Lanes, Variable, branch, constant, loop
-from .streams import NARROW, BlockPlace, Walk
+from .streams import NARROW, WIDE, BlockPlace
+from .walk import Walk
 
 TILE = (128, 4096)
 # A maximum sets every bit where it meets a NaN, which gives a NaN that no later term exceeds.

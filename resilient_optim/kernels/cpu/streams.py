@@ -1,22 +1,20 @@
-"""Emit the code that reads and writes a CPU kernel's inputs by block, and evaluates a program."""
+"""Emit the code that reads and writes a CPU kernel's inputs, a block at a time."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, reduce
-from operator import or_
 from typing import Any, NamedTuple
 
 from ...schema.slots import BLOCK
-from ..codecs import CODES, POSITIVE, POSITIVE4
-from ..expr import ARITHMETIC, Expr, in_order
-from ..ops import RCBRT_BITS
-from ..program import HEADER, MASTER_CODECS, Program
+from ..codecs import CODES, SPIKE_BITS
+from ..program import MASTER_CODECS, Input
 from . import codecs
-from .codecs import WIDE, CodeBlock
-from .lanes import F32, F64, I8, I16, I32, I64, Array, Lanes, Variable, branch, constant, loop
+from .block_codes import BLOCK_CODES
+from .lanes import F32, I8, I16, I32, I64, Array, Lanes, Variable, constant, loop
 
+WIDE = 32
+"""Lanes in the loops over codes: a whole register of bytes."""
 NARROW = 16
 """Lanes in the rule's loop: one cache line of float32."""
 PREFETCH = 2 * BLOCK
@@ -26,22 +24,6 @@ _DENSE: dict[str, tuple[Any, Callable[..., Lanes], Callable[..., Lanes]]] = {
     "float32": (F32, lambda lanes: lanes, lambda lanes, noise: lanes),
     "bfloat16": (I16, codecs.load_bfloat16, codecs.store_bfloat16),
     "float16": (I16, codecs.load_float16, codecs.store_float16),
-}
-_BLOCKWISE: dict[str, tuple[Callable[..., Any], Callable[..., Any]]] = {
-    "signed": (codecs.decode_signed, codecs.encode_signed),
-    "signed4": (codecs.decode_signed4, codecs.encode_signed4),
-    **{
-        name: (partial(codecs.decode_positive, levels), partial(codecs.encode_positive, levels))
-        for name, levels in (("positive", POSITIVE), ("positive4", POSITIVE4))
-    },
-}
-_OPERATIONS: dict[str, Callable[..., Lanes]] = {
-    **ARITHMETIC,
-    "where": Lanes.select,
-    "abs": lambda x: x.call("fabs"),
-    "sqrt": lambda x: x.call("sqrt"),
-    "rough_rcbrt": lambda x: (RCBRT_BITS - (x.bits().to_float() * (1 / 3)).to_int()).as_float(),
-    "**": lambda x, y: x.call("pow", y),
 }
 
 
@@ -118,8 +100,15 @@ class Stream:
     def store(self, i: Lanes, values: Lanes, noise: Lanes) -> None:
         self.data.store(i, _DENSE[self.codec][2](values, noise))
 
-    def prepare_close(self, noise: codecs.Noise) -> None:
-        """Called for every stream before any `close`, so that their latencies overlap."""
+    def rarity(self, i: Lanes) -> tuple[Lanes, int]:
+        """Unsigned numbers for `WIDE` elements, and from which on they make the block special.
+
+        For floats, that is where they may be spikes.
+        """
+        raw = self.data.load(i, WIDE)
+        if self.codec == "float32":
+            return (raw.bits() + raw.bits()).in_register("umax"), SPIKE_BITS << 1
+        return raw + raw, SPIKE_BITS >> 15 if self.codec == "bfloat16" else 0x7C00 << 1
 
     def close(self) -> None:
         with self.builder.if_then(self.ragged, likely=False):
@@ -186,67 +175,69 @@ class _NumberStream(_RowStream):
         self.value = self.whole.load()
 
 
-class _CodeStream(Stream):
-    """Codes and scales, which are encoded from a buffer once a block is complete."""
+class CodeStream(Stream):
+    """Codes and scales. New values wait in a buffer, to be encoded once their block is complete."""
 
     def __init__(self, builder: Any, codec: str, addresses: Iterator[Any]) -> None:
         super().__init__(builder, codec, addresses)
-        self.scales = Array(builder, next(addresses), I32)
+        self.code, self.all_scales = BLOCK_CODES[codec], Array(builder, next(addresses), I32)
         self.values = Array.on_stack(builder, I32, BLOCK + WIDE)
 
     def open(self, place: BlockPlace) -> None:
-        self.elements, code = place.size, CODES[self.codec]
-        self.codes = self._open_codes(place)
-        scales = self.scales.at(place.number * code.scales_per_block)
-        self.block = CodeBlock(self.codes, scales, self.values, place.length)
-        self.special, self.decode = _BLOCKWISE[self.codec][0](self.block)
+        self.place, code = place, CODES[self.codec]
+        self._open_codes(place)
+        self.scales = self.all_scales.at(place.number * code.scales_per_block)
+        self.decode = self.code.decoder(self.scales)
         for ahead in range(PREFETCH, PREFETCH + BLOCK // code.per_byte, 64):
             self.memory.prefetch(constant(self.builder, I64, ahead))
 
-    def _open_codes(self, place: BlockPlace) -> Array:
+    def _open_codes(self, place: BlockPlace) -> None:
         super().open(place)
-        return self.data
+
+    def rarity(self, i: Lanes) -> tuple[Lanes, int]:
+        return self.code.rarity(self.data.load(i, WIDE)), self.code.rare_from
 
     def load(self, i: Lanes, special: bool) -> Lanes:
-        return self.decode(self.codes.load(i, NARROW), special).as_float()
+        codes = self.data.load(i, NARROW).convert(self.code.widening, I32)
+        return self.decode(codes, special).as_float()
 
     def store(self, i: Lanes, values: Lanes, noise: Lanes) -> None:
         self.values.store(i, values.bits())
 
-    def prepare_close(self, noise: codecs.Noise) -> None:
-        # Padding repeats a real value, so that it does not affect the scales.
-        self.values.store(self.elements, self.values.load().spread(WIDE))
-        self.encode = _BLOCKWISE[self.codec][1](self.block, noise)
-
-    def close(self) -> None:
-        self.encode()
-        super().close()
+    def put(self, block: Array, i: Lanes, codes: Lanes) -> None:
+        """Write `WIDE` codes, into this block's `data` or that of an earlier one."""
+        block.store(i, codes)
 
 
-class _NibbleStream(_CodeStream):
-    """Two codes to a byte. They are worked on in a copy that has a byte for each."""
+class _NibbleStream(CodeStream):
+    """Two codes to a byte."""
 
-    def _open_codes(self, place: BlockPlace) -> Array:
+    def _open_codes(self, place: BlockPlace) -> None:
         if place.band:
             start = place.band[0] * ((place.band[1] + 1) >> 1)
         else:
             start = place.line * ((place.columns + 1) >> 1) + (place.column >> 1)
-        self.bytes = place.length >> 1
-        self._open(start, (place.size + 1) >> 1, self.bytes, WIDE // 2)
-        self.pairs = Array.on_stack(self.builder, I16, BLOCK)
-        with loop(self.bytes, WIDE // 2) as i:
-            pairs = self.data.load(i, WIDE // 2).convert("zext", I16)
-            self.pairs.store(i, (pairs | (pairs << 4)) & 0x0F0F)
-        return Array(self.builder, self.pairs.pointer, I8)
+        self._open(start, (place.size + 1) >> 1, place.length >> 1, WIDE // 2)
+
+    def rarity(self, i: Lanes) -> tuple[Lanes, int]:
+        pairs = self.data.load(i >> 1, WIDE // 2)
+        low, high = map(self.code.rarity, (pairs & 15, pairs.shift_unsigned(4)))
+        return low.call("umax", high), self.code.rare_from
+
+    def load(self, i: Lanes, special: bool) -> Lanes:
+        words = Array(self.builder, self.data.at(i >> 1).pointer, I32, alignment=1)
+        halves = (words.load(half).spread(NARROW // 2) for half in range(2))
+        shifts = constant(self.builder, I32, [4 * (k % 8) for k in range(NARROW)])
+        return self.decode(Lanes.joined(*halves).shift_unsigned(shifts) & 15, special).as_float()
+
+    def put(self, block: Array, i: Lanes, codes: Lanes) -> None:
+        pairs = codes.regrouped(I16)
+        block.store(i >> 1, (pairs | pairs.shift_unsigned(4)).convert("trunc", I8))
 
     def close(self) -> None:
-        self.encode()
-        with self.builder.if_then(((self.elements & 1) != 0).value, likely=False):
-            self.codes.store(self.elements, constant(self.builder, I8, 0))
-        with loop(self.bytes, WIDE // 2) as i:
-            pairs = self.pairs.load(i, WIDE // 2)
-            self.data.store(i, (pairs | (pairs >> 4)).convert("trunc", I8))
-        Stream.close(self)
+        with self.builder.if_then(((self.place.size & 1) != 0).value, likely=False):
+            self.data.store(self.count - 1, self.data.load(self.count - 1) & 15)
+        super().close()
 
 
 class _BitStream(Stream):
@@ -312,59 +303,10 @@ _STREAMS = {
     "nothing": _NumberStream,
     "bits": _BitStream,
     **dict.fromkeys(MASTER_CODECS, _MasterStream),
-    **{name: _CodeStream if code.per_byte == 1 else _NibbleStream for name, code in CODES.items()},
+    **{name: CodeStream if code.per_byte == 1 else _NibbleStream for name, code in CODES.items()},
 }
 
 
-class Walk:
-    """Emits the loop over one tensor: its row of the table, its streams and the program."""
-
-    def __init__(self, builder: Any, program: Program, row: Any, scalars: Any) -> None:
-        table, numbers = Array(builder, row, I64), Array(builder, scalars, F64)
-        self.header = {name: table.load(index) for index, name in enumerate(HEADER)}
-        self.addresses = (table.load(index).value for index in range(len(HEADER), program.width))
-        self.streams = {
-            item: (_STREAMS.get(item.along) or _STREAMS.get(item.codec, Stream))(
-                builder, item.codec, self.addresses
-            )
-            for item in program.inputs
-        }
-        self._builder, self._program, self._read = builder, program, program.read()
-        self._known: dict[Any, Lanes] = {n: numbers.load(i) for i, n in enumerate(program.scalars)}
-        self._nodes = in_order(program.results)
-        self._evaluate([node for node in self._nodes if node.uniform])
-
-    def visit(self, place: BlockPlace, body: Callable[[Lanes, list[Lanes]], None]) -> None:
-        """Open a block, and give `body` each index with the `NARROW` results from there on."""
-
-        def walk(special: bool) -> None:
-            with loop(place.length, NARROW) as i:
-                body(i, self._results(i, special))
-
-        for stream in self.streams.values():
-            stream.open(place)
-        streams = (self.streams[item] for item in self._read)
-        if flags := [stream.special for stream in streams if isinstance(stream, _CodeStream)]:
-            branch(reduce(or_, flags), walk)
-        else:
-            walk(False)
-
-    def _results(self, i: Lanes, special: bool) -> list[Lanes]:
-        self._known.update({item.name: self.streams[item].load(i, special) for item in self._read})
-        self._evaluate([node for node in self._nodes if not node.uniform])
-        return [_narrowed(self._known[id(r)]).spread(NARROW) for r in self._program.results]
-
-    def _evaluate(self, nodes: list[Expr]) -> None:
-        for node in nodes:
-            if node.op == "input":
-                value = self._known[node.args[0]]
-            elif node.op == "constant":
-                value = constant(self._builder, F64, node.args[0])
-            else:
-                args = [self._known[id(arg)] for arg in node.args]
-                value = _OPERATIONS[node.op](*(args if node.uniform else map(_narrowed, args)))
-            self._known[id(node)] = value
-
-
-def _narrowed(lanes: Lanes) -> Lanes:
-    return lanes.convert("fptrunc", F32) if lanes.element == F64 else lanes
+def stream_for(builder: Any, item: Input, addresses: Iterator[Any]) -> Stream:
+    kind = _STREAMS.get(item.along) or _STREAMS.get(item.codec, Stream)
+    return kind(builder, item.codec, addresses)

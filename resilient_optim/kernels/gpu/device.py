@@ -33,7 +33,7 @@ LEAST_TOP = tl.constexpr(codecs.LEAST_TOP)
 ONE = tl.constexpr(codecs.ONE)
 STEPS8, STRIDE8 = map(tl.constexpr, codecs.POSITIVE)
 STEPS4, STRIDE4 = map(tl.constexpr, codecs.POSITIVE4)
-INDEX_STRIDE = tl.constexpr(noise.as_int32(noise.INDEX_STRIDE))
+FIRST_MIXER, SECOND_MIXER = map(tl.constexpr, noise.MIXERS)
 RCBRT_BITS = tl.constexpr(ops.RCBRT_BITS)
 VECTOR = tl.constexpr(4)
 """Neighbours that one thread takes. With more, floats and codes would get different layouts."""
@@ -105,8 +105,9 @@ def high_half(word: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def mixed_index(seed: tl.tensor, index: tl.tensor) -> tl.tensor:
-    x = index * INDEX_STRIDE + seed
+def scrambled(x: tl.tensor) -> tl.tensor:
+    x = (x ^ high_half(x)) * FIRST_MIXER
+    x = (x ^ high_half(x)) * SECOND_MIXER
     return x ^ high_half(x)
 
 

@@ -11,7 +11,7 @@ from textwrap import indent
 
 from ..codecs import CODES
 from ..expr import ARITHMETIC, Expr, in_order
-from ..noise import multiplier
+from ..noise import SALTS, multiplier
 from ..program import HEADER, MASTER_CODECS, Input, Program
 
 ROUNDS = 8
@@ -29,6 +29,7 @@ _OPERATIONS = {
     **{op: f"{{}} {op} {{}}" for op in ARITHMETIC},
     "/": "divide({}, {})",  # Triton's own division and root are approximate
     "sqrt": "root({})",
+    "if_large": "{}",
     "neg": "as_float(as_bits({}) ^ SIGN)",
     "abs": "tl.abs({})",
     "where": "tl.where({}, {}, {})",
@@ -46,7 +47,9 @@ def kernel(table: tl.tensor, tensors: tl.tensor, vector: tl.constexpr):
 """
 _UPDATE = f"""\
 seed = tl.load(row + {HEADER.index("seed")}).to(tl.int32)
-seed += tl.load(row + {HEADER.index("offset")}).to(tl.int32) * INDEX_STRIDE
+stride = scrambled(seed + {SALTS[0]})
+origin = scrambled(seed + {SALTS[1]})
+origin += tl.load(row + {HEADER.index("offset")}).to(tl.int32) * stride
 zero = tl.load(table).to(tl.int32)  # where the first tensor begins
 within = tl.arange(0, BLOCK)
 number = unit * {ROUNDS}
@@ -150,7 +153,8 @@ def kernel_source(program: Program) -> str:
         head, inside, tail = _reduce(program, results[0])
     else:
         head, then = (_BANDS, "number += 1") if program.banded else (_PARTS_OF_ROWS, _NEXT_BLOCK)
-        head, inside, tail = _UPDATE + head, [*_store(program, results), *then.splitlines()], []
+        head = _UPDATE + head
+        inside, tail = [*_store(program, results), *then.splitlines()], []
     lines = [*setup, *head.splitlines(), *(f"    {line}" for line in body + inside), *tail]
     places = {name: HEADER.index(name) for name in ("rows", "columns")}
     start = _START.format(width=program.width + len(numbers), **places)
@@ -211,17 +215,16 @@ def _load(number: int, item: Input, program: Program) -> str:
 
 
 def _store(program: Program, results: list[str]) -> Iterator[str]:
-    yield "mixed = mixed_index(seed, start.to(tl.int32) + within)"
+    yield "word = within * stride + (start.to(tl.int32) * stride + origin)"
     yield "tl.debug_barrier()"  # one thread may write what another has to read first
     for lane, (item, values) in enumerate(zip(program.written, results, strict=True)):
         number = program.inputs.index(item)
-        word = f"(mixed * {multiplier(lane)})"
-        noise = f"{word} & 0xFFFF" if lane % 2 else f"high_half({word})"
+        noise = f"high_half(word * {multiplier(lane)})"
         if item.codec in CODES:
             values = f"encode_{item.codec}({values}, {noise}, {_scales(number, item)}, mask, zero)"
         elif item.codec in MASTER_CODECS:
             dtype, _, bits = item.codec.partition("+")
-            noise = f"({noise}) >> 8" if bits == "8" else "zero"
+            noise = f"{noise} >> 8" if bits == "8" else "zero"
             yield f"weight, wide = encode_master({values}, {noise}, {dtype == 'float16'})"
             values, rest = "weight", f"(wide >> {16 - int(bits)}).to(tl.int{bits})"
             yield f"tl.store(rest{number} + start + within, {rest}, mask)"

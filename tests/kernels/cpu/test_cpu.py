@@ -1,6 +1,7 @@
 """The CPU kernels among threads, forks and caches, and life without them."""
 
 import os
+import platform
 import textwrap
 
 import pytest
@@ -58,6 +59,36 @@ def test_the_same_bits_on_any_number_of_threads():
 
     assert_identical(outcome(2), alone := outcome(1))
     assert_identical(outcome(5), alone)
+
+
+SAMPLES = """
+from resilient_optim.kernels.cpu import loops
+from resilient_optim.kernels.probe import sample
+from tests.kernels.targets import CPU, NOT_FINITE, mixed, parts, sprinkle
+
+loops.overlaps = lambda: os.environ["OVERLAP"] == "1"
+torch.manual_seed(0)
+signatures = mixed("bfloat16"), mixed("bfloat16+8", "4")._replace(banded=True)
+shapes = [(9, 512), (3, 320), (2, 300)], [(200, 16), (50, 12)]
+updates = [sample(s, [0.25], shape, CPU) for s, some in zip(signatures, shapes) for shape in some]
+for update in updates:
+    sprinkle(update.grad, NOT_FINITE[2:3])
+dispatch.run(updates)
+torch.save(list(map(parts, updates)), os.environ["RESULT"])
+"""
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="for x86")
+def test_the_same_bits_on_any_x86_processor(tmp_path):
+    """This one, with and without the loop that AVX-512 gets, and one that has only SSE2."""
+    oldest = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
+    results = []
+    for number, (overlap, processor) in enumerate([(0, {}), (1, {}), (0, oldest)]):
+        places = {"RESULT": tmp_path / "result", "ROPTIM_CACHE_DIR": tmp_path / str(number)}
+        script(SAMPLES, OVERLAP=overlap, **places, **processor)
+        results.append(torch.load(tmp_path / "result"))
+    assert_identical(results[1], results[0])
+    assert_identical(results[2], results[0])
 
 
 @pytest.mark.parametrize("name", ["Adam8bit", "AdamW", "Lion", "MADGRAD", "SM3", "Automagic"])
