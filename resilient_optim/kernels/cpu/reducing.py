@@ -72,7 +72,7 @@ def write_tiles(builder: Any, program: Program, args: list[Any]) -> None:
         with loop(stop, start=top) as line:
             for stream in moving:
                 stream.open(BlockPlace(line, zero, columns, size, size))
-            (terms,) = walk._results(zero, special=False)
+            (terms,) = walk.results(zero, special=False)
             by_lane.set(column_join(by_lane.get(), terms))
             if by_row:
                 start = constant(builder, F32, row_start, NARROW)
