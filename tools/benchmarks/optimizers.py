@@ -15,6 +15,7 @@ from torch import nn
 
 import resilient_optim as ro
 from resilient_optim.containers import container_type
+from resilient_optim.schema.slots import STATE_FORMATS
 
 from .common import Task, gpt2_shapes, seeded_model, warm_up_and_decay
 
@@ -54,11 +55,10 @@ def size() -> None:
         sizes = [
             state_bytes(getattr(ro, name)(named, state_format=state_format, **options))
             / sum(param.numel() for _, param in named)
-            for state_format in ("fp32", "bf16", "8bit")
+            for state_format in STATE_FORMATS
         ]
-        click.echo(
-            f"{name:10} fp32 {sizes[0]:.3f}  bf16 {sizes[1]:.3f}  8bit {sizes[2]:.3f}  {options}"
-        )
+        shown = (f"{label} {size:.3f}" for label, size in zip(STATE_FORMATS, sizes, strict=True))
+        click.echo(f"{name:10} {'  '.join(shown)}  {options}")
 
 
 def state_bytes(optimizer: ro.ResilientOptimizer) -> int:

@@ -38,7 +38,8 @@ def test_with_the_real_library(tmp_path):
     python(*launch, written, 3, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"}, timeout=600)
     for job in ("stage_1", "stage_2", "stage_3"):
         the_state_and_the_weights_are_deepspeeds(written, job)
-    partitions_in_bitsandbytes_codes_are_decoded(written)
+    for job in ("8_bits", "our_8_bits"):
+        partitions_in_codes_are_decoded(written, job)
     every_command_reads_a_trainers_folder(written, tmp_path / "outputs")
     deepspeeds_own_folder_is_a_run(written, tmp_path / "outputs")
     zero_3_on_three_ranks_goes_on_under_fsdp2_on_two(written)
@@ -66,8 +67,8 @@ def the_state_and_the_weights_are_deepspeeds(written, job):
     assert torch.equal(model.head.weight, wanted["embed.weight/master"])
 
 
-def partitions_in_bitsandbytes_codes_are_decoded(written):
-    state, exact = (ro.read_state(written / f"check_{job}/run") for job in ("8_bits", "stage_3"))
+def partitions_in_codes_are_decoded(written, job):
+    state, exact = (ro.read_state(written / f"check_{each}/run") for each in (job, "stage_3"))
     for name, slots in exact.items():
         for slot, values in slots.items():
             assert distance(state[name][slot], values) < 0.15, (name, slot)

@@ -1,8 +1,10 @@
 """Checkpoints from the real DeepSpeed on gloo ranks, each with the values that it reports."""
 
+import copy
 import os
 from argparse import Namespace
 from functools import partial
+from unittest import mock
 
 os.environ["DS_ACCELERATOR"] = "cpu"
 
@@ -13,6 +15,7 @@ import torch.distributed as dist
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 from transformers import Trainer
 
+import resilient_optim as ro
 from tests.integrations.jobs import DATA, arguments, llama
 from tests.serialization.foreign.zero_model import (
     BATCH,
@@ -25,6 +28,7 @@ from tests.serialization.foreign.zero_model import (
     mean_over_ranks,
     schedule,
 )
+from tests.support import assert_same
 
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # use gloo, and build no C++
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -49,7 +53,9 @@ def reported(engine, slots=MOMENTS):
     return truth
 
 
-def job(folder, zero, kind=torch.optim.AdamW, last=SAVED_AT, slots=MOMENTS, **config):
+def job(
+    folder, zero, kind=torch.optim.AdamW, last=SAVED_AT, slots=MOMENTS, reloads=False, **config
+):
     as_launched()
     model = Tiny()
     optimizer = kind(groups(model), **OPTIONS)
@@ -75,6 +81,13 @@ def job(folder, zero, kind=torch.optim.AdamW, last=SAVED_AT, slots=MOMENTS, **co
         if step + 1 in (SAVED_AT - 1, SAVED_AT):
             engine.save_checkpoint(folder / "run", client_state={"epoch": 2, "args": Namespace()})
             truth = reported(engine, slots)
+    if reloads:
+        before = copy.deepcopy(optimizer.state_dict()["state"])
+        assert "exp_avg::codes" in before[0]
+        engine.backward(engine(batch(last)))
+        engine.step()
+        engine.load_checkpoint(folder / "run")
+        assert_same(optimizer.state_dict()["state"], before)
     if dist.get_rank() == 0:
         torch.save({"state": truth, "losses": losses[SAVED_AT:]}, folder / "truth")
     engine.destroy()
@@ -94,6 +107,11 @@ def check_stage_3(folder):
 
 def check_8_bits(folder):
     job(folder, {"stage": 2}, partial(bitsandbytes.optim.AdamW8bit, min_8bit_size=999), slots=())
+
+
+@mock.patch("resilient_optim.schema.slots.MIN_BANDED", 999)  # the partitions are small
+def check_our_8_bits(folder):
+    job(folder, {"stage": 2}, partial(ro.Adam8bit, backend="torch"), slots=(), reloads=True)
 
 
 def check_trainer(folder):

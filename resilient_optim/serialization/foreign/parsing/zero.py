@@ -7,6 +7,7 @@ rank an equal piece of every parameter. The model's file has the names and shape
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -17,12 +18,14 @@ import torch
 from torch import Tensor
 
 from ....containers.base import container_type
+from ....containers.coding import check_layout, decoded
 from ....declarations.form import Coded
 from ....declarations.quantised import Bitsandbytes
 from ....live.adapters.base import HEADER
 from ....migration.groups import DECOUPLED, with_one_spelling
-from ....schema.slots import KEY, STEP, Shape
-from ....schema.snapshot import TensorRef
+from ....schema.records import slot_from_json
+from ....schema.slots import KEY, STEP, ResolvedSlot, Shape
+from ....schema.snapshot import SlotState, TensorRef
 from ....tensors.refs import reshaped, torch_dtype
 from . import archives
 from .file_tensors import FileTensor, identity
@@ -195,7 +198,26 @@ def _partition(held: dict[str, Any], index: int) -> Slots:
     for slot, value in slots.items():
         if isinstance(value, Coded):
             slots[slot] = container_type(value.storage).decode_lazily(*value)
+    for name, slot in _declared(_inner(held), index).items():
+        parts = {
+            key.partition("::")[2]: slots.pop(key)
+            for key in list(slots)
+            if key.startswith(f"{name}::")
+        }
+        if parts:
+            check_layout(state := SlotState(slot, parts), f"The {name} of a partition")
+            slots[name] = decoded(state)
     return {_MASTER: masters[index]} | slots
+
+
+def _declared(optimizer: dict[str, Any], index: int) -> dict[str, ResolvedSlot]:
+    """A partition's slots, if one of our own optimizers has described them in its header."""
+    for group in optimizer["param_groups"]:
+        if index in group["params"] and group.get(HEADER):
+            header = json.loads(group[HEADER])
+            numbers = header["params"][group["params"].index(index)]["slots"]
+            return {name: slot_from_json(header["declarations"][n]) for name, n in numbers.items()}
+    return {}
 
 
 def _common(slot: str, values: list[Any], files: tuple[ForeignFile, ...]) -> Any:
