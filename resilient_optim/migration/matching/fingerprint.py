@@ -22,7 +22,8 @@ RECORDED = 128
 """Those of them that are kept as they are."""
 CONSTANT = "="
 """Starts the fingerprint of a tensor whose values are all equal, which identifies nothing."""
-_BATCH = 256
+_BATCH = 32
+"""Samples that are hashed together. For more, torch would wake its threads."""
 
 
 @lru_cache(maxsize=256)
