@@ -8,6 +8,7 @@ from typing import ClassVar
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..kernels import transcoding
 from ..kernels.codecs import CODES
 from ..schema.slots import BLOCK, FP32, Shape, Storage
 from .base import Container, Layout
@@ -54,14 +55,14 @@ class Auto8bit(Container):
 
     def decode(self) -> Tensor:
         length = self.height * math.prod(self.shape[1:])
-        lines = CODES[self.codec].decode(
-            self.parts["codes"].flatten(1), self.parts["scales"], length
+        lines = transcoding.decode(
+            CODES[self.codec], self.parts["codes"].flatten(1), self.parts["scales"], length
         )
         return lines.reshape(-1)[: math.prod(self.shape)].view(self.shape)
 
     def store(self, values: Tensor, noise: Tensor | None = None) -> None:
         noise = None if noise is None else self._lines(noise)
-        codes, scales = CODES[self.codec].encode(self._lines(values), noise)
+        codes, scales = transcoding.encode(CODES[self.codec], self._lines(values), noise)
         self.parts["codes"].copy_(codes.view(self.parts["codes"].shape))
         self.parts["scales"].copy_(scales)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -33,8 +33,6 @@ LEAST_TOP = 7 << 23
 ONE = 0x3F800000
 SPIKE, SPIKE_BITS = 2.0**60, ONE + (60 << 23)
 """A larger gradient counts as zero where its square would be encoded: no code holds infinity."""
-_FUSED_FROM = 1 << 18
-"""CPU tensors above this size use a fused kernel. The torch path's own chunks stay below it."""
 
 
 def round_to(values: Tensor, dtype: torch.dtype, noise: Tensor | None = None) -> Tensor:
@@ -171,8 +169,6 @@ class Code(NamedTuple):
         return (lines, -(-length // BLOCK), *([each] if each > 1 else []))
 
     def encode(self, lines: Tensor, noise: Tensor | None) -> tuple[Tensor, Tensor]:
-        if noise is None and (parts := _fused("encode", self, lines)):
-            return parts
         dither = NEAREST if noise is None else _blocks(noise)
         blocks, scales = self.encode_blocks(_blocks(lines.float()), dither)
         codes = self.packed(blocks.flatten(1)[:, : lines.shape[1]].to(torch.uint8))
@@ -191,8 +187,6 @@ class Code(NamedTuple):
         return torch.stack([codes & 15, codes >> 4], -1).flatten(1)[:, :length]
 
     def decode(self, codes: Tensor, scales: Tensor, length: int) -> Tensor:
-        if (values := _fused("decode", self, codes, scales, length)) is not None:
-            return values
         by_block = scales.view(torch.int32).reshape(*scales.shape[:2], self.scales_per_block)
         bits = self.decode_blocks(_blocks(self.unpacked(codes, length)).int(), by_block)
         return bits.flatten(1)[:, :length].view(torch.float32)
@@ -205,14 +199,6 @@ def _blocks(lines: Tensor) -> Tensor:
     if columns % BLOCK:
         lines = pad(lines, (0, -columns % BLOCK))
     return lines.reshape(rows, -(-columns // BLOCK), BLOCK)
-
-
-def _fused(action: str, code: Code, tensor: Tensor, *rest: Any) -> Any:
-    if not tensor.is_cpu or tensor.numel() <= _FUSED_FROM:
-        return None
-    from . import transcoding  # here, since the kernels that it loads import this module
-
-    return getattr(transcoding, action)(code, tensor, *rest)
 
 
 def _positive(name: str, per_byte: int, levels: Levels) -> Code:

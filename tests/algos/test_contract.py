@@ -29,6 +29,7 @@ OPTIONS = {
     ("4bit", torch.bfloat16): {"master_bits": 24, "step_in_backward": True},
 }
 """What some cells of the grid of formats and dtypes have turned on."""
+FUSED = ("fp32", torch.float32), ("8bit", torch.bfloat16), ("4bit", torch.bfloat16)
 every_optimizer = pytest.mark.parametrize("name", ZOO)
 
 
@@ -37,7 +38,7 @@ every_optimizer = pytest.mark.parametrize("name", ZOO)
 @every_optimizer
 def test_contract(name, state_format, dtype, tmp_path):
     # Each combination is a kernel to compile, so the fused ones take a diagonal of the grid.
-    fused = (state_format, dtype) in (("fp32", torch.float32), ("8bit", torch.bfloat16))
+    fused = (state_format, dtype) in FUSED
 
     def start(seed):
         model = Tiny(seed).to(dtype)

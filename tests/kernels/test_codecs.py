@@ -121,7 +121,7 @@ def test_large_tensors_are_transcoded_by_kernels_to_the_same_bits(code, monkeypa
     values = hard_blocks()
     small = SampleContainer(code, values)
     coding, parts, expected = codecs.CODES[code], list(small.parts.values()), small.decode()
-    assert_identical(transcoding.encode(coding, values), parts)
-    assert_identical(transcoding.decode(coding, *parts, 300), expected)
     monkeypatch.delattr(codecs, "_blocks")  # which only the torch path uses
-    assert_identical(SampleContainer(code, values.repeat(40, 1)).decode(), expected.repeat(40, 1))
+    parts = [torch.cat([part] * 20) for part in parts]
+    assert_identical(transcoding.encode(coding, values.repeat(20, 1), None), parts)
+    assert_identical(transcoding.decode(coding, *parts, 300), expected.repeat(20, 1))

@@ -86,6 +86,21 @@ def write_run(folder):
     save_file(flat_state(optimizer) | model.state_dict(), folder.with_suffix(".safetensors"))
 
 
+def build_small(state_format):
+    """With bands, the last one short, rows of an odd length, and master weights."""
+    model = nn.ParameterDict({"narrow": torch.ones(45, 13), "wide": torch.ones(2, 301)}).bfloat16()
+    return model, ro.Adam8bit(model, state_format=state_format, master_bits=24)
+
+
+def write_small(state_format, folder):
+    model, optimizer = build_small(state_format)
+    for param in model.parameters():
+        param.grad = (torch.arange(param.numel()) * 1.7).sin().view_as(param).to(param)
+    optimizer.step()
+    ro.save(folder, optimizer, model)
+    save_file(flat_state(optimizer), folder.with_suffix(".safetensors"))
+
+
 each_version = pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 
 
@@ -143,8 +158,18 @@ def test_a_released_run_resumes_and_goes_on(version, tmp_path):
     assert ro.verify(folder)["ok"] and len(list((folder / "shared").iterdir())) == 1
 
 
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+@pytest.mark.parametrize("state_format", ["8bit", "4bit"])
+def test_released_bands_codes_and_masters_decode_as_they_did(version, state_format):
+    folder = RELEASED / f"v{version}" / state_format
+    model, optimizer = build_small(state_format)
+    assert actions(ro.load(folder, optimizer, model)) == {}
+    assert_same(flat_state(optimizer), load_file(folder.with_suffix(".safetensors")))
+
+
 if __name__ == "__main__":
     writers = {name: partial(write, name) for name in OPTIONS}
+    writers |= {name: partial(write_small, name) for name in ("8bit", "4bit")}
     for kind, writer in (writers | {"pickles": write_pickles, "run": write_run}).items():
         if not (target := RELEASED / f"v{FORMAT_VERSION}" / kind).exists():
             writer(target)

@@ -113,7 +113,7 @@ class _Encoder:
             self.encode(i, True)
 
 
-class _Blocks:
+class _BlockUpdates:
     """Emits the work on each block of one tensor."""
 
     def __init__(self, builder: Any, program: Program, walk: Walk) -> None:
@@ -194,7 +194,10 @@ class _Blocks:
 def write_blocks(builder: Any, program: Program, args: list[Any]) -> None:
     """Emit the code for `(table row, scalars row, first block, last block)` of one tensor."""
     walk = Walk(builder, program, *args[:2])
-    blocks, places = _Blocks(builder, program, walk), _bands if program.banded else _parts_of_rows
+    blocks, places = (
+        _BlockUpdates(builder, program, walk),
+        _bands if program.banded else _parts_of_rows,
+    )
     with places(walk, Lanes(builder, args[2]), Lanes(builder, args[3])) as place:
         blocks.update(place)
     blocks.finish()
