@@ -98,7 +98,7 @@ class LowRank(Container):
         """The chosen basis vectors, one to a row."""
         size, device = min(self.sides), self.coefficients.device
         basis = _basis(self.storage, size, self.coefficients.dtype, device)
-        return basis.T.index_select(0, self.indices.flatten()).view(*self.indices.shape, size)
+        return basis.T[self.indices].contiguous()
 
     def expand(self, coefficients: Tensor) -> Tensor:
         """The values that other coefficients on the same vectors stand for."""
@@ -139,17 +139,18 @@ class LowRank(Container):
                 columns = transform.places[chosen.copy_(transform.strongest(bands, rank, backend))]
                 for band, rows in zip(bands, kept.split(len(bands[0])), strict=True):
                     torch.index_select(band, 1, columns, out=rows)
-            return
-        if rank == size:
+        elif rank == size:
             indices.copy_(torch.arange(size, device=device))
+            self.project(values, backend)
         else:
             basis = _basis(self.storage, size, torch.float32, device).contiguous()
             count = batch_size(math.prod(self.sides), device)
-            for some, chosen in zip(matrices.split(count), indices.split(count), strict=True):
+            split = (tensor.split(count) for tensor in (matrices, coefficients, indices))
+            for some, kept, chosen in zip(*split, strict=True):
                 every = product(some.float(), basis.expand(len(some), -1, -1), backend=backend)
                 ones = every.new_ones(1, 1, every.shape[1]).expand(len(some), -1, -1)
-                chosen.copy_(_largest(product(ones, every.abs_(), backend=backend)[:, 0], rank))
-        self.project(values, backend)
+                chosen.copy_(_largest(product(ones, every.abs(), backend=backend)[:, 0], rank))
+                torch.gather(every, 2, chosen[:, None].expand_as(kept), out=kept)
 
     def project(self, values: Tensor, backend: str) -> None:
         """Take the coefficients of these values on the vectors that are already chosen."""

@@ -50,9 +50,10 @@ def iterated(
     on_gram = x.is_cpu and backend != "triton" and x.dtype == torch.float32 and long >= 8 * short
     iterate, together = (_iterate_on_gram, _PER_GRAM) if on_gram else (_iterate, 1)
     for batch in x.view(-1, *x.shape[-2:]).split(batch_size(short * long, x.device)):
-        result = batch
+        result, spare = batch, torch.empty_like(batch)
         for start in range(0, len(coefficients), together):
-            result = iterate(result, coefficients[start : start + together], times)
+            iterate(result, coefficients[start : start + together], times, spare)
+            result, spare = spare, result
         batch.copy_(result)
     return x
 
@@ -65,13 +66,13 @@ def _is_tall(x: Tensor) -> bool:
     return x.shape[1] > x.shape[2]
 
 
-def _iterate(x: Tensor, coefficients: Coefficients, times: Product) -> Tensor:
+def _iterate(x: Tensor, coefficients: Coefficients, times: Product, out: Tensor) -> None:
     ((a, b, c),), gram = coefficients, _gram(x, times)
     factor = times(gram, gram, gram, beta=b, alpha=c, symmetric=True)
-    return times(*((x, factor) if _is_tall(x) else (factor, x)), x, beta=a)
+    times(*((x, factor) if _is_tall(x) else (factor, x)), x, beta=a, out=out)
 
 
-def _iterate_on_gram(x: Tensor, coefficients: Coefficients, times: Product) -> Tensor:
+def _iterate_on_gram(x: Tensor, coefficients: Coefficients, times: Product, out: Tensor) -> None:
     """Several iterations with only two products that involve the long side of `x`.
 
     Each iteration multiplies `x` by a polynomial in its Gram matrix, and the next Gram matrix
@@ -86,4 +87,4 @@ def _iterate_on_gram(x: Tensor, coefficients: Coefficients, times: Product) -> T
             gram = times(times(factor, gram), factor)
     assert total is not None
     total = total.to(x.dtype)
-    return times(x, total.mT) if _is_tall(x) else times(total, x)
+    times(*((x, total.mT) if _is_tall(x) else (total, x)), out=out)

@@ -102,7 +102,7 @@ def _by_torch(
     addmm = partial(torch.addmm, alpha=alpha, beta=0 if base is None else beta)
     for result, *given in zip(out, bases, left, right, strict=True):
         own, start, a, b = map(_aligned, (result, *given))
-        if symmetric and own.is_cpu and len(own) >= 3 * _BAND:
+        if symmetric and own.is_cpu and len(own) >= 2 * _BAND:
             for top in range(0, len(own), _BAND):
                 end = top + _BAND
                 band = addmm(start[:end, top:end], a[:end], b[:, top:end])
