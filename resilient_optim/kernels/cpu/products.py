@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import struct
 from array import array
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -28,6 +29,8 @@ _SIDE = 128
 _TERMS = 256
 """The most that are summed in a row. Adding up such sums keeps the error of a long one low."""
 _WORK_PER_CLAIM = 1 << 17
+_SQUARE = 8
+"""The side of the squares that are transposed in registers."""
 _FIELDS = (
     *("next", "units", "claim", "rows", "columns", "depth", "alpha", "beta", "out", "base"),
     *("left", "left_matrix", "left_row", "left_column", "right", "right_matrix", "right_row"),
@@ -65,7 +68,7 @@ def _vector_pointer(memory: Array, like: Any) -> Any:
     return memory.builder.bitcast(memory.pointer, like.type.as_pointer())
 
 
-def _write_unit(builder: Any, element: Any, args: list[Any]) -> None:
+def _write_product(builder: Any, element: Any, args: list[Any]) -> None:
     """Emit the code for `(job, unit)`. It fills tiles of a few rows, each row one vector."""
     fields, unit = Array(builder, args[0], I64), Lanes(builder, args[1])
     job = {name: fields.load(index) for index, name in enumerate(_FIELDS)}
@@ -117,17 +120,52 @@ def _write_unit(builder: Any, element: Any, args: list[Any]) -> None:
         branch(column + width > columns, partial(tile, row, column))
 
 
+def _write_transpose(builder: Any, element: Any, args: list[Any]) -> None:
+    """Emit the code for `(job, matrix)`."""
+    fields, matrix = Array(builder, args[0], I64), Lanes(builder, args[1])
+    rows, columns, *addresses = map(fields.load, range(3, 7))
+    source, out = (Array(builder, a.value, element).at(matrix * rows * columns) for a in addresses)
+    half, lanes = _SQUARE // 2, ir.VectorType(I32, _SQUARE)
+    zips = [lanes([k + i // 2 + i % 2 * _SQUARE for i in range(_SQUARE)]) for k in (0, half)]
+    with loop(rows, _SQUARE) as row, loop(columns, _SQUARE) as column:
+        lines = [source.load((row + i) * columns + column, _SQUARE).value for i in range(_SQUARE)]
+        for _ in range(half.bit_length()):
+            pairs = zip(lines[:half], lines[half:], strict=True)
+            lines = [builder.shuffle_vector(a, b, order) for a, b in pairs for order in zips]
+        for i, line in enumerate(lines):
+            out.store((column + i) * rows + row, row.new(line))
+
+
 @cache
-def _kernel(dtype: torch.dtype) -> int:
+def _kernel(write: Callable[..., None], dtype: torch.dtype) -> int:
     def run_unit(typing_context: Any, job: Any, unit: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            _write_unit(builder, _ELEMENTS[dtype], args)
+            write(builder, _ELEMENTS[dtype], args)
             return context.get_dummy_value()
 
         return types.void(job, types.int64), generate
 
     names = {"claim": claim, "run_unit": intrinsic(run_unit)}
-    return compile_module(_MODULE, names, f"products {dtype}").address
+    return compile_module(_MODULE, names, f"{write.__name__} {dtype}").address
+
+
+def _run(write: Callable[..., None], out: Tensor, units: int, work: int, *fields: int) -> None:
+    share = max(1, _WORK_PER_CLAIM * units // work)
+    job = array("q", (0, units, share, *fields))
+    threads = torch.get_num_threads() if units > share else 1
+    run_parallel(_kernel(write, out.dtype), job.buffer_info()[0], threads)
+
+
+def _with_contiguous_rows(stack: Tensor) -> Tensor:
+    """Torch transposes an element at a time, which takes longer than a narrow product."""
+    if stack.stride(2) == 1:
+        return stack
+    count, columns, rows = stack.shape
+    if rows % _SQUARE or columns % _SQUARE or not stack.mT.is_contiguous():
+        return stack.contiguous()
+    out = stack.new_empty(stack.shape)
+    _run(_write_transpose, out, count, out.numel(), rows, columns, stack.data_ptr(), out.data_ptr())
+    return out
 
 
 def multiply(
@@ -135,12 +173,10 @@ def multiply(
 ) -> None:
     """As `matrices.products.product`, which checks the shapes, in fp32 or fp64."""
     (count, rows, columns), depth = out.shape, left.shape[2]
-    right = right if right.stride(2) == 1 else right.contiguous()
+    right = _with_contiguous_rows(right)
     units = count * -(-rows // _SIDE) * -(-columns // _SIDE)
-    share = max(1, _WORK_PER_CLAIM * units // (out.numel() * depth))
     scalars = struct.unpack("qq", struct.pack("dd", alpha, beta))
-    job = array("q", (0, units, share, rows, columns, depth, *scalars, out.data_ptr()))
-    job.extend((0 if base is None else base.data_ptr(), left.data_ptr(), *left.stride()))
-    job.extend((right.data_ptr(), *right.stride()[:2]))
-    threads = torch.get_num_threads() if units > share else 1
-    run_parallel(_kernel(out.dtype), job.buffer_info()[0], threads)
+    results = out.data_ptr(), 0 if base is None else base.data_ptr()
+    factors = left.data_ptr(), *left.stride(), right.data_ptr(), *right.stride()[:2]
+    fields = rows, columns, depth, *scalars, *results, *factors
+    _run(_write_product, out, units, out.numel() * depth, *fields)

@@ -14,7 +14,9 @@ def assert_near(result, expected):
 
 @on_every_target
 @pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1, 1), (131, 9, 35), (7, 261, 130)])
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 1, 1), (131, 9, 35), (7, 261, 130), (3, 16, 40)]
+)
 def test_a_product_of_any_sides_and_strides(target, dtype, rows, depth, columns):
     shapes = (2, rows, depth), (2, depth, columns), (2, rows, columns)
     left, right, base = (torch.randn(s, device=target.device).to(dtype) for s in shapes)
