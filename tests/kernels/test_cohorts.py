@@ -67,3 +67,17 @@ def test_a_subclass_still_sees_each_parameter(target, name):
     steps(before, OPTIMIZERS[name](before, backend="torch"), [0])
     assert list(map(id, seen)) == list(map(id, model.parameters()))
     torch.testing.assert_close(model.state_dict(), before.state_dict())
+
+
+def test_a_replay_has_the_bits_of_a_launch_built_anew(target, name):
+    def outcome(model, replays):
+        optimizer = OPTIMIZERS[name](model, backend=target.backend, max_grad_norm=1.0)
+        for number in range(3):
+            steps(model, optimizer, [number])
+            if not replays:
+                optimizer.refresh()
+        return model.state_dict(), [optimizer.state[param] for param in model.parameters()]
+
+    model = nn.ModuleList(nn.ParameterDict({"mlp": torch.randn(20, 6)}) for _ in range(2))
+    model.to(target.device)
+    assert_identical(outcome(copy.deepcopy(model), replays=True), outcome(model, replays=False))

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import resilient_optim as ro
+from resilient_optim.kernels.matrices.products import _has_native_bf16
 
 from .common import gpt2_shapes
 
@@ -77,10 +78,13 @@ def _matrices(layers: int) -> dict[str, tuple[int, ...]]:
 
 
 FUSED, CLIPPED = "torch AdamW(fused)", "clip_grad_norm_ and fused AdamW"
-LORA = "500 LoRA factors"
+LORA, LAYER, SMALL_LAYER = "500 LoRA factors", "one layer's matrices", "one layer at width 192"
+BF16_LAYER = LAYER if torch.cuda.is_available() or _has_native_bf16() else SMALL_LAYER
+"""Where bfloat16 products are emulated, one step of torch's Muon at full width takes minutes."""
 OPTIMIZERS: dict[str, Factory] = {
     "Adam8bit": lambda named: ro.Adam8bit(named, weight_decay=0.01),
     "Adam8bit, max_grad_norm": lambda named: ro.Adam8bit(named, weight_decay=0.01, max_grad_norm=1),
+    "Adam8bit, 4-bit": lambda named: ro.Adam8bit(named, weight_decay=0.01, state_format="4bit"),
     "AdamW": lambda named: ro.AdamW(named),
     "Lion": lambda named: ro.Lion(named),
     "MADGRAD": lambda named: ro.MADGRAD(named),
@@ -109,7 +113,8 @@ OPTIMIZERS: dict[str, Factory] = {
 SHAPES: dict[str, dict[str, tuple[int, ...]]] = {
     "GPT-2-small": gpt2_shapes(),
     "hidden matrices": _matrices(12),
-    "one layer's matrices": _matrices(1),
+    LAYER: _matrices(1),
+    SMALL_LAYER: {name: (m // 4, n // 4) for name, (m, n) in _matrices(1).items()},
     LORA: {
         f"{layer}.lora_{side}.weight": shape
         for layer in range(250)
@@ -130,6 +135,7 @@ class Race(NamedTuple):
 AGAINST_TORCH = {
     "adam8bit": Race("Adam8bit", (FUSED,)),
     "clipped": Race("Adam8bit, max_grad_norm", (CLIPPED,)),
+    "4bit": Race("Adam8bit, 4-bit", (FUSED,)),
     "lora": Race("Adam8bit", (FUSED,), LORA),
     "lora-automagic": Race("Automagic", (FUSED,), LORA),
     "lora-sm3": Race("SM3", (FUSED,), LORA),
@@ -139,20 +145,22 @@ AGAINST_TORCH = {
     "lora-trion": Race("Trion", (FUSED,), LORA, slow=True),
     "lora-dct-adamw": Race("DCTAdamW", (FUSED,), LORA, slow=True),
     "lora-muon": Race("Muon", ("torch Muon",), LORA, slow=True),
-    "muon": Race("Muon", ("torch Muon",), "one layer's matrices", slow=True),
+    "muon": Race("Muon", ("torch Muon",), BF16_LAYER, slow=True),
+    "lora-muon-fp32": Race("Muon, fp32", ("Muon in float32",), LORA, slow=True),
+    "muon-fp32": Race("Muon, fp32", ("Muon in float32",), LAYER, slow=True),
 }
-"""The races that `torch` stands for on the command line. Both Muons multiply in bfloat16."""
+"""The races that `torch` stands for on the command line. Each pair of Muons has one precision."""
 RACES = AGAINST_TORCH | {
     "adam8bit-bf16": Race("Adam8bit", (FUSED,), dtype="bfloat16"),
     "adam8bit-peers": Race("Adam8bit", ("bitsandbytes AdamW8bit", "torchao AdamW8bit"), slow=True),
-    "muon-fp32": Race("Muon, fp32", ("Muon in float32",), "one layer's matrices", slow=True),
-    "lora-muon-fp32": Race("Muon, fp32", ("Muon in float32",), LORA, slow=True),
+    "lora-clipped": Race("Adam8bit, max_grad_norm", (CLIPPED,), LORA),
+    "lora-lion": Race("Lion", (FUSED,), LORA),
     "adamw": Race("AdamW", (FUSED,)),
     "lion": Race("Lion", ("lion-pytorch",)),
     "madgrad": Race("MADGRAD", ("madgrad",), slow=True),
     "adam-mini": Race("AdamMini", ("adam-mini",)),
     "sm3": Race("SM3", ("pytorch_optimizer SM3",)),
     "automagic": Race("Automagic", ("torch Adafactor",)),
-    "trion": Race("Trion", ("torch Muon", "Muon in float32"), "one layer's matrices", slow=True),
+    "trion": Race("Trion", ("torch Muon", "Muon in float32"), BF16_LAYER, slow=True),
     "micro-adam": Race("MicroAdam", ("MicroAdam, torch path",), slow=True),
 }
