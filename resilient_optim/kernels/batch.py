@@ -215,13 +215,21 @@ def total(
     if checked and not backend.trusts(signature, [], job.device):
         return None
     sizes = np.fromiter(map(Tensor.numel, grads), np.int64, len(grads))
-    tiles = -(-sizes // backend.TILE[1])
-    job.units, begins = int(tiles.sum()), tiles.cumsum() - tiles
-    partials = torch.empty(1, job.units, 1, dtype=torch.float32, device=job.device)
-    columns = {"begin": begins, "end": begins + tiles, "rows": 1, "columns": sizes}
-    inputs = np.fromiter(map(Tensor.data_ptr, grads), np.int64, len(grads))
-    cells = *(columns.get(name, 0) for name in HEADER), inputs, partials.data_ptr() + 4 * begins, 0
-    job.table.frombytes(np.stack(np.broadcast_arrays(*cells), 1, dtype=np.int64).tobytes())
+    starts = np.fromiter(map(Tensor.data_ptr, grads), np.int64, len(grads))
+    # Each tensor is a matrix as wide as a tile, and then a shorter row.
+    (height, width), ones = backend.TILE, np.ones_like(sizes)
+    whole, rest = np.divmod(sizes, width)
+    rows, columns = np.append(whole, ones * (rest > 0)), np.append(ones * width, rest)
+    starts = np.append(starts, starts + whole * (width * grads[0].itemsize))
+    tiles = -(-rows // height)
+    job.units, ends = int(tiles.sum()), tiles.cumsum()
+    partials = torch.empty(1, int(rows.sum()), 1, dtype=torch.float32, device=job.device)
+    header = {"begin": ends - tiles, "end": ends, "rows": rows, "columns": columns}
+    outputs = partials.data_ptr() + 4 * (rows.cumsum() - rows), 0
+    cells = *(header.get(name, 0) for name in HEADER), starts, *outputs
+    job.table.frombytes(
+        np.stack(np.broadcast_arrays(*cells), 1, dtype=np.int64)[rows > 0].tobytes()
+    )
     job.run()
     return backend.combine(partials, "sum")[0]
 

@@ -18,6 +18,8 @@ from .streams import NARROW, WIDE, BlockPlace
 from .walk import Walk
 
 TILE = (128, 4096)
+_ROWS_AT_ONCE = 4
+"""A core reads memory faster in several long streams than in one."""
 # A maximum sets every bit where it meets a NaN, which gives a NaN that no later term exceeds.
 _HOW: dict[str | None, tuple[float, Callable[[Lanes, Lanes], Lanes]]] = {
     "sum": (0.0, lambda a, b: a + b),
@@ -38,6 +40,7 @@ def write_tiles(builder: Any, program: Program, args: list[Any]) -> None:
     by_row, by_column = program.reduces
     (row_start, row_join), (column_start, column_join) = _HOW[by_row], _HOW[by_column]
     totals = Array.on_stack(builder, F32, TILE[1] + WIDE)
+    row_totals = Array.on_stack(builder, F32, _ROWS_AT_ONCE * NARROW)
     lanes = constant(builder, I32, list(range(NARROW)))
 
     def add(
@@ -53,13 +56,21 @@ def write_tiles(builder: Any, program: Program, args: list[Any]) -> None:
     def visit(place: BlockPlace, total: Variable, inset: Lanes, ragged: bool) -> None:
         walk.visit(place, partial(add, total, inset, place.size if ragged else None))
 
-    def add_row(line: Lanes, stripe: Lanes, left: Lanes, width: Lanes) -> None:
-        total = Variable(constant(builder, F32, row_start, NARROW))
-        with loop(width, BLOCK) as inset:
-            place = BlockPlace.of(line, left + inset, columns)
+    def add_rows(
+        top: Lanes, gap: Lanes, count: Lanes, stripe: Lanes, left: Lanes, width: Lanes
+    ) -> None:
+        """Rows that lie `gap` apart, a block of each in turn."""
+        with loop(count) as row:
+            row_totals.store(row * NARROW, constant(builder, F32, row_start, NARROW))
+        with loop(width, BLOCK) as inset, loop(count) as row:
+            total = Variable(row_totals.load(row * NARROW, NARROW))
+            place = BlockPlace.of(top + row * gap, left + inset, columns)
             branch(place.size != place.length, partial(visit, place, total, inset))
+            row_totals.store(row * NARROW, total.get())
         if by_row:
-            row_results.store(stripe * rows + line, total.get().fold(row_join))
+            with loop(count) as row:
+                result = row_totals.load(row * NARROW, NARROW).fold(row_join)
+                row_results.store(stripe * rows + top + row * gap, result)
 
     def add_narrow_rows(top: Lanes, stop: Lanes) -> None:
         """Rows of one vector at most, each read with its successors' elements as its padding."""
@@ -93,7 +104,8 @@ def write_tiles(builder: Any, program: Program, args: list[Any]) -> None:
         middle = narrow.call("smax", top).call("smin", bottom)
         with builder.if_then((top < middle).value):
             add_narrow_rows(top, middle)
-        with loop(bottom, start=middle) as line:
-            add_row(line, stripe, left, width)
+        gap = (bottom - middle + (_ROWS_AT_ONCE - 1)) // _ROWS_AT_ONCE
+        with loop(middle + gap, start=middle) as line:
+            add_rows(line, gap, (bottom - line + gap - 1) // gap, stripe, left, width)
         if by_column:
             column_results.at(band * columns + left).copy_from(totals, width)

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 import resilient_optim as ro
 from examples.custom_optimizer import RMSprop
 from resilient_optim.algos.sharding import gradient
+from resilient_optim.kernels.batch import Job
 from tests.algos.sharding.launch import run_checks
 from tests.algos.sharding.twins import (
     BIT_FOR_BIT,
@@ -159,6 +160,21 @@ def check_a_gradient_that_is_still_to_be_summed(folder):
         model.w.grad = DTensor.from_local(share, mesh, [Partial()])
         ro.MADGRAD(model, backend="torch").step()
         assert_same(whole(model.w), plain.w.detach())
+
+
+def check_launches_are_replayed_whatever_one_rank_does(folder):
+    def trained(name, disturbed):
+        shapes = {"embed": (10, 64), "mlp_one_row": (1, 40), "bias": (7,)}
+        run = Run(name, line(), shapes=shapes, backend="numba").train(2)
+        with mock.patch.object(Job, "add", side_effect=AssertionError):
+            run.train(1)
+        if disturbed and dist.get_rank() == 1:
+            run.model.embed._local_tensor = run.model.embed._local_tensor.clone()
+        return run.train(3).tensors()
+
+    for name in "Adam8bit", "MADGRAD", "SM3", "Automagic", "AdamMini":
+        with case(name):
+            assert_same(trained(name, disturbed=True), trained(name, disturbed=False))
 
 
 def check_automagic_reports_the_whole_tensors_rates(folder):
