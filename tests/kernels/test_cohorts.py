@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from resilient_optim.algos import cohorts
+from resilient_optim.algos.core import cohort
 from resilient_optim.kernels import dispatch
 from tests.kernels.targets import OPTIMIZERS, assert_identical, on_every_target, steps
 
@@ -69,7 +70,9 @@ def test_a_subclass_still_sees_each_parameter(target, name):
     torch.testing.assert_close(model.state_dict(), before.state_dict())
 
 
-def test_a_replay_has_the_bits_of_a_launch_built_anew(target, name):
+def test_a_replay_has_the_bits_of_a_launch_built_anew(target, name, monkeypatch):
+    monkeypatch.setattr(cohort, "_MANY", 2)
+
     def outcome(model, replays):
         optimizer = OPTIMIZERS[name](model, backend=target.backend, max_grad_norm=1.0)
         for number in range(3):

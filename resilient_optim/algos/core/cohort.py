@@ -27,6 +27,9 @@ from .state import State
 
 GRAD = attrgetter("grad")
 View = TypeVar("View")
+_MANY = 32
+"""From so many members on, a launch writes a slot sooner than torch's operations on lists."""
+_NOTHING = torch.empty(0, device="meta")
 
 
 def gradients(params: list[Tensor]) -> list[Tensor]:
@@ -117,8 +120,10 @@ class Cohort(_Members):
 
     def _launches(self, stacked: Tensor, tensors: list[Tensor]) -> bool:
         """Whether a replay serves a slot. It gives the bits of torch's operations, sooner."""
+        if not self.kept or len(tensors) < _MANY:
+            return False
         fused = dispatch.choose(self.group["backend"], stacked.device)
-        return self.kept and bool(fused) and stacked.dtype == tensors[0].dtype == torch.float32
+        return bool(fused) and stacked.dtype == tensors[0].dtype == torch.float32
 
     def reduce(
         self,
@@ -147,7 +152,7 @@ class Cohort(_Members):
             sides = self._reductions[rows, columns].run(work, backend)
         else:
             sides = dispatch.reduce_alike(list(work), backend)
-        first, second = (torch.empty(0, device="meta") if s is None else s for s in sides)
+        first, second = (_NOTHING if s is None else s for s in sides)
         return first, second
 
     def run(self, updates: Sequence[Update]) -> None:

@@ -21,7 +21,7 @@ from ..batch import Job
 from ..noise import step_seed
 from ..program import HEADER
 from ..reduction import Reduction, Statistics
-from ..update import Outer, Update, matrix_shape
+from ..update import Operand, Outer, Update, matrix_shape
 from .alike import Alike, Each
 from .forms import Forms
 
@@ -37,35 +37,33 @@ class _Inputs:
         self.numbers: list[float] = []
         self.structure: list[Any] = []
         self._works = works
-        self._places: list[tuple[list[tuple[str, int]], list[tuple[int, bool]]]] = []
+        self._layouts: list[tuple[list[tuple[str, int]], int, list[Any]]] = []
         for work in works:
-            tensors, numbers = [self._place(work.grads)], []
-            kinds: list[Any] = []
+            tensors, start = [self._place(work.grads)], len(self.numbers)
             if work.results is not None:
                 tensors.append(self._place(work.results))
-            for operand in work.operands.values():
-                if operand is None or operand is True or operand is False:
-                    kinds.append(operand)
-                    continue
-                if isinstance(operand, Outer):
-                    kinds.append(operand.combine)
-                    tensors += self._place(operand.rows), self._place(operand.columns)
-                elif isinstance(operand, Tensor):
-                    tensors.append(self._place(operand))
-                elif not isinstance(operand, Each):
-                    numbers.append((len(self.numbers), False))
-                    self.numbers.append(operand)
-                elif isinstance(operand.values[0], Tensor):
-                    tensors.append(self._place(operand.values))
-                else:
-                    numbers.append((len(self.numbers), True))
-                    self.numbers += operand.values
-                kinds.append((len(tensors), len(numbers)))
+            kinds = [self._take(operand, tensors) for operand in work.operands.values()]
             if work.clip is not None:
                 tensors.append(("shared", self._place(work.clip)[1]))
             tensors += map(self._place, outputs)
-            self._places.append((tensors, numbers))
-            self.structure += work.key, tuple(work.operands), kinds, tensors, numbers
+            self._layouts.append((tensors, start, kinds))
+            self.structure += work.key, tuple(work.operands), tensors, start, kinds
+
+    def _take(self, operand: Operand | Each, tensors: list[tuple[str, int]]) -> str | bool | None:
+        """Add an operand's numbers or tensors, and return its kind."""
+        if operand is None or operand is True or operand is False:
+            return operand
+        if type(operand) is float or not isinstance(operand, (Outer, Each, Tensor)):
+            self.numbers.append(operand)
+            return "number"
+        if isinstance(operand, Outer):
+            tensors += self._place(operand.rows), self._place(operand.columns)
+            return operand.combine
+        if isinstance(operand, Each) and not isinstance(operand.values[0], Tensor):
+            self.numbers += operand.values
+            return "numbers"
+        tensors.append(self._place(operand if isinstance(operand, Tensor) else operand.values))
+        return "tensor"
 
     def _place(self, tensors: Sequence[Tensor] | Tensor) -> tuple[str, int]:
         if isinstance(tensors, Tensor):
@@ -87,7 +85,11 @@ class _Inputs:
             moves = kind == "stack" and stack.numel()
             return place, member * stack.stride(0) * stack.itemsize if moves else 0
 
-        for work, (tensors, numbers) in zip(self._works, self._places, strict=True):
+        for work, (tensors, start, kinds) in zip(self._works, self._layouts, strict=True):
+            numbers = []
+            for each in (kind == "numbers" for kind in kinds if kind in ("number", "numbers")):
+                numbers.append((start, each))
+                start += len(work) if each else 1
             for member in range(len(work)):
                 yield (
                     [cell(*place, member) for place in tensors],

@@ -9,11 +9,17 @@ from torch import Tensor, nn
 
 import resilient_optim as ro
 from examples.custom_optimizer import RMSprop
+from resilient_optim.algos.core import cohort
 from resilient_optim.kernels import batch
 from resilient_optim.kernels.replay import forms
 from tests.kernels.targets import CPU, OPTIMIZERS, assert_identical, model_on, steps
 
 pytest.importorskip("numba")
+
+
+@pytest.fixture(autouse=True)
+def slots_of_two_members_are_written_by_a_launch(monkeypatch):
+    monkeypatch.setattr(cohort, "_MANY", 2)
 
 
 def first(optimizer):
