@@ -155,7 +155,7 @@ class _SlotTally(Tally):
             self._count_saturated(range(slot.shape[0]) if rows is None else rows)
 
     def _count_saturated(self, rows: range) -> None:
-        """Codes at either end of their range. A line of one magnitude loses nothing."""
+        """Codes at either end of their range. A row of one magnitude loses nothing."""
         storage, shape = self.held.slot.storage, self.held.slot.shape
         held = open_container(self.held, storage.bands(rows))
         code, columns = CODES[held.codec], math.prod(shape[1:])
@@ -167,6 +167,8 @@ class _SlotTally(Tally):
             levels = levels & (top := top // 2)
         low = levels <= 2 - code.per_byte if signed else levels == 1  # of 8 levels, zero alone
         ends = low | (levels == top)
+        by_row = (-1, columns) if len(shape) > 1 else ends.shape
+        ends, levels = ends.reshape(by_row), levels.reshape(by_row)
         ends &= (levels.amin(1) != levels.amax(1))[:, None]
         first = rows.start % storage.height * columns
         self.saturated += int(ends.flatten()[first : first + len(rows) * columns].sum())

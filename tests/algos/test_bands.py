@@ -187,6 +187,16 @@ def test_convert_merge_and_inspect(state_format, tmp_path, monkeypatch):
 
 
 @both_formats
+def test_rows_without_gradients_do_not_count_as_saturated(state_format, tmp_path):
+    model, optimizer = start(state_format, shapes={"embed": (101, 48)})
+    model.embed.grad = torch.randn(101, 48) * (torch.arange(101) % 4 == 0)[:, None]
+    optimizer.step()
+    ro.save(tmp_path / "saved", optimizer, model)
+    found = ro.inspect(tmp_path / "saved", stats=True)["stats"]
+    assert found["params"]["embed"]["slots"]["exp_avg"]["saturated"] < 26 * 48 / 4
+
+
+@both_formats
 def test_sparse_gradients_step_the_rows_that_dense_ones_do(state_format):
     runs = [start(state_format, "MADGRAD", {"embed": (70, 16)}, momentum=0) for _ in range(2)]
     runs[1][0].load_state_dict(runs[0][0].state_dict())
