@@ -46,11 +46,11 @@ def compiled(
     return triton.compile(code, GPUTarget("cuda", architecture, _WARP), options)
 
 
-def signature_of(name: str, dtype: torch.dtype) -> Signature:
+def signature_of(name: str, dtype: torch.dtype, **options: Any) -> Signature:
     """That of the kernel which an optimizer launches for a matrix."""
     weight = torch.nn.Parameter(torch.zeros(BLOCK, BLOCK, dtype=dtype))
     weight.grad = torch.zeros_like(weight)
-    optimizer = getattr(ro, name)([weight])
+    optimizer = getattr(ro, name)([weight], **options)
     ((group, state, _),) = optimizer.loop_params()
     state.advance()
     (job,) = dispatch.run([optimizer.update(group, state, weight)])
@@ -95,14 +95,18 @@ def main() -> None:
     architecture = int(sys.argv[1]) if sys.argv[1:] else 90
     print(f"sm_{architecture}, Triton {triton.__version__}")
     print("| Kernel | Registers | Spilled bytes | Instructions per element |")
-    for name, dtype, vector in (
-        ("Adam8bit", torch.bfloat16, VECTOR),
-        ("Adam8bit", torch.float32, VECTOR),
-        ("Adam8bit", torch.bfloat16, 1),
-        ("AdamW", torch.float32, VECTOR),
+    for name, dtype, vector, options in (
+        ("Adam8bit", torch.bfloat16, VECTOR, {}),
+        ("Adam8bit", torch.float32, VECTOR, {}),
+        ("Adam8bit", torch.bfloat16, 1, {}),
+        ("Adam8bit", torch.bfloat16, VECTOR, {"state_format": "4bit"}),
+        ("Adam8bit", torch.bfloat16, VECTOR, {"master_bits": 24}),
+        ("AdamW", torch.float32, VECTOR, {}),
     ):
-        registers, spilled, instructions = measure(signature_of(name, dtype), architecture, vector)
+        signature = signature_of(name, dtype, **options)
+        registers, spilled, instructions = measure(signature, architecture, vector)
         title = f"{name}, {dtype}{', unaligned' * (vector == 1)}"
+        title += "".join(f", {key}={value}" for key, value in options.items())
         print(f"| {title} | {registers} | {spilled} | {instructions:.0f} |")
 
 
