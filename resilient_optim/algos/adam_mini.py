@@ -90,6 +90,7 @@ class AdamMini(CohortOptimizer):
     `overrides` maps parts of names to `"element"`, `"row"`, `"column"`, `"head"`, `"qkv"`,
     `"pieces"`, `"tensor"` or a number of consecutive elements, and comes before the `partition`.
     `partition_table()` shows the result, and `verbose` logs it. `model_sharding` is ignored.
+    The partitions' rules are in `helpers/adam_mini_blocks.py`. `"gist"` decays biases too.
     """
 
     moments = (1, 2)

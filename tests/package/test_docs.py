@@ -26,6 +26,13 @@ def blocks(page, language):
     return re.findall(rf"^```(?:{language})\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def anchors(page):
+    """Those that GitHub gives the page's headings. A comment in a snippet is no heading."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 SNIPPETS = {
     f"{name}-{number}": code
     for name, page in sorted(PAGES.items())
@@ -145,5 +152,7 @@ def test_commands_and_links_exist(name):
         assert found, command
         flags = {flag for param in found.params for flag in param.opts} | {"--help"}
         assert set(re.findall(r"--[a-z][a-z-]*", rest)) <= flags, command
-    for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", text):
-        assert (PAGES[name].parent / target).exists(), target
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = PAGES[name].parent / path if path else PAGES[name]
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"

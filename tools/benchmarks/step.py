@@ -3,7 +3,7 @@
     python -m tools.benchmarks.step                          # every race
     python -m tools.benchmarks.step torch --avx2             # those against torch, held to AVX2
     python -m tools.benchmarks.step adam8bit lora --threads 1
-    python -m tools.benchmarks.step --json step.json --plot docs/img/step.png
+    python -m tools.benchmarks.step --json step.json --plot step.png
 
 Peers: pip install bitsandbytes torchao lion-pytorch madgrad pytorch_optimizer, and adam-mini with
 --no-deps. One that is not installed is named and left out.
