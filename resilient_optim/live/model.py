@@ -135,9 +135,10 @@ def as_module(model: Model) -> nn.Module:
 
 
 def unreplicated(module: nn.Module) -> nn.Module:
-    while isinstance(module, _REPLICATORS):
-        module = module.module
-    return module
+    """The module inside DDP, or inside Lightning Fabric's wrapper, which lists it twice."""
+    if type(module).__name__ == "_FabricModule":
+        return unreplicated(module.get_submodule("_original_module"))
+    return unreplicated(module.module) if isinstance(module, _REPLICATORS) else module
 
 
 def _modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

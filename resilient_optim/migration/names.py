@@ -7,12 +7,14 @@ import re
 from ..adapters.names import file_key, plain_name, remembered, unwrapped
 from ..schema.text import split_indices
 
-WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+WRAPPERS = frozenset(
+    {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_forward_module"}
+)
 _REPLICATED = re.compile(r"^(?:module\.)+")
 
 
 def strip_wrappers(name: str) -> str:
-    """Remove what `torch.compile`, activation checkpointing and FSDP put into a name.
+    """Remove what `torch.compile`, activation checkpointing, FSDP and Fabric put into a name.
 
     DDP's `module.` stays, as a model may have a `module` of its own; matching allows for it.
     """

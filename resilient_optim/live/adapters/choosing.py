@@ -14,7 +14,7 @@ from .own import OwnAdapter, is_own
 from .partitioned import PartitionedAdapter
 from .places import is_optimizer
 
-_FRAMEWORKS = ("AcceleratedOptimizer", "LightningOptimizer", "FabricOptimizer")
+_FRAMEWORKS = ("AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer")
 """Wrappers whose attributes are a trainer's, and no part of the optimizer's state."""
 
 
