@@ -19,6 +19,7 @@ from ..migration.masters.values import apart, remainder_in, without_remainder
 from ..migration.matching.links import Link
 from ..migration.matching.routes import Route, SourceMap
 from ..migration.names import strip_wrappers
+from ..migration.optimizer_plan import Arrival
 from ..migration.remap import remap
 from ..schema.errors import (
     InvalidArgumentError,
@@ -31,6 +32,7 @@ from ..schema.snapshot import SOLE, Group, OptimizerState, ParamState, SlotState
 from ..tensors.portable import from_portable, in_memory, to_portable, with_refs
 from ..tensors.refs import MemoryRef, dtype_name
 from ..tensors.regions import Region, distributed_like, is_distributed
+from .adapters.admitting import without_absent_objects
 from .adapters.base import Adapter
 from .adapters.choosing import adapt, unwrap
 from .adapters.places import is_optimizer
@@ -95,7 +97,7 @@ class LiveOptimizer:
             )
         self.adapter = adapt(self.optimizer)
         self.name, self.family = self.adapter.name, self.adapter.family
-        self.kinds, self.accept = self.adapter.kinds, self.adapter.accept
+        self.kinds = self.adapter.kinds
         self.named, self.names = self._find_names()
         self.members = {name: (param, group) for name, param, group in self._members()}
 
@@ -183,6 +185,12 @@ class LiveOptimizer:
             elif not result.params[name].slots:
                 result.params[name] = replace(parked.state, frozen=result.params[name].frozen)
         return result
+
+    def accept(self, arrival: Arrival) -> OptimizerState:
+        saved = self.adapter.accept(arrival)
+        if not saved.shared or saved.family != self.family:  # a conversion takes none of it
+            return saved
+        return without_absent_objects(saved, self.adapter.attributes(), arrival.warnings)
 
     def declare(
         self, name: str, options: dict[str, Any], saved: ParamState, shape: Shape

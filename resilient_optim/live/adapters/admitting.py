@@ -11,9 +11,13 @@ from ...migration.optimizer_plan import Arrival
 from ...schema.errors import MismatchError
 from ...schema.plain import Tagged, simplify
 from ...schema.snapshot import OptimizerState, ParamState, TensorRef
+from ...schema.text import first_few
+from ...tensors.portable import STATE_OF
 from .code import arguments_of
 from .places import By, looks_constant, place_of, slot_name
 
+ATTRIBUTES = "resilient_optim attributes"
+"""The key in `shared` of each layer's attributes."""
 _WEIGHTS_ALONE = "Nothing was changed. Take the weights alone, with resilient_optim.read_weights."
 
 
@@ -70,6 +74,41 @@ def progress_of(
         del kept[name]
     arrival.warnings += [undecided(sorted(unsure))] if unsure else []
     return kept
+
+
+def without_absent_objects(
+    saved: OptimizerState, attributes: dict[str, Any], warnings: list[str]
+) -> OptimizerState:
+    """Leave out the state of each object that the live `attributes` lack: none can be built."""
+    absent: list[str] = []
+
+    def is_state(value: Any) -> bool:
+        return isinstance(value, Tagged) and value.kind == STATE_OF
+
+    def kept(table: Any, live: Any, where: str) -> Any:
+        if not isinstance(table, dict):
+            return table
+        result = table.copy()
+        for key, value in table.items():
+            own: Any = live.get(key) if isinstance(live, dict) else None
+            if is_state(value) and is_state(own):
+                result[key] = Tagged(STATE_OF, kept(value.payload, own.payload, f"{where}.{key}"))
+            elif is_state(value):
+                absent.append(f"{where}.{key}".lstrip("."))
+                del result[key]
+            elif isinstance(value, dict) and value:
+                result[key] = kept(value, own, "" if key == ATTRIBUTES else f"{where}.{key}")
+                if not result[key]:
+                    del result[key]
+        return result
+
+    shared = kept(saved.shared, {ATTRIBUTES: attributes}, "")
+    if absent:
+        warnings.append(
+            f"{saved.name} was saved with the state of its {first_few(absent)}. The optimizer here "
+            "has no such object, so that is left unused. To resume it, build the object first."
+        )
+    return replace(saved, shared=shared)
 
 
 def check_follows(saved: OptimizerState, arrival: Arrival, *, declared: bool, groups: int) -> None:

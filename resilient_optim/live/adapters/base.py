@@ -78,6 +78,10 @@ class Adapter(ABC):
             self.read_params(labels), to_portable(shared, "optimizer.state", objects=True)
         )
 
+    def attributes(self) -> dict[str, Any]:
+        """By layer, the attributes that are state, as portable values."""
+        return {}
+
     @abstractmethod
     def accept(self, arrival: Arrival) -> OptimizerState:
         """The saved optimizer, in this one's family if its state is of this one's kind."""

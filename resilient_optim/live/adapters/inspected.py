@@ -23,15 +23,21 @@ from ...tensors.portable import from_portable
 from ...tensors.refs import MemoryRef
 from ...tensors.regions import is_distributed
 from . import exported
-from .admitting import check_follows, is_namesake, left_out_inner, moved, not_allocated, progress_of
+from .admitting import (
+    ATTRIBUTES,
+    check_follows,
+    is_namesake,
+    left_out_inner,
+    moved,
+    not_allocated,
+    progress_of,
+)
 from .base import Adapter, Contents, Held, Labels, ParamGroup
 from .code import allocates_when_built, writes_of
 from .declared import as_saved, is_relative, placed
 from .nest import Nest
 from .places import Survey, address, assign, looks_constant, place_of, progress_in
 
-ATTRIBUTES = "resilient_optim attributes"
-"""The key in `shared` of each layer's attributes."""
 _LEFT_OUT = "resilient_optim left out"
 
 
@@ -76,6 +82,9 @@ class InspectedAdapter(Nest):
             number = sum(known.rstrip("0123456789") == label for known in attributes)
             attributes[f"{label}{number or ''}"] = survey.split(found, (label,), whole=False)
         return survey, attributes
+
+    def attributes(self) -> dict[str, Any]:
+        return self._survey()[1]
 
     def read_params(self, labels: Labels) -> dict[Tensor, Held]:
         return self.read(labels).params
@@ -160,7 +169,7 @@ class InspectedAdapter(Nest):
             self._options_in_attributes(),
             arrival,
         )
-        live = self._survey()[1]
+        live = self.attributes()
         theirs = shared.get(ATTRIBUTES, {})
         shared[ATTRIBUTES] = {
             label: progress_of(layer, theirs.get(label, {}), ours, arrival)

@@ -50,6 +50,9 @@ class PartitionedAdapter(Adapter):
         params, shared = self.inner.read(labels)
         return Contents({p: params.get(p, (tuple(p.shape), {})) for p, _ in self.members()}, shared)
 
+    def attributes(self) -> dict[str, Any]:
+        return self.inner.attributes()
+
     def accept(self, arrival: Arrival) -> OptimizerState:
         saved, ranks = arrival.saved, arrival.saved.shared.get(BY_RANK, ())
         if arrival.in_order and len(ranks) == self.optimizer.world_size:

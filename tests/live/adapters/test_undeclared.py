@@ -296,3 +296,26 @@ def test_saved_bytes_never_reach_the_optimizers_own_unpickling(tmp_path):
 def test_only_plain_objects_of_optimizers_packages_are_built(name, cause):
     with pytest.raises(ro.UnsupportedFormatError, match=cause):
         from_portable(Tagged("object", [name, {}]))
+
+
+class Noisy(AdamW):
+    """Its generator is made in the first step."""
+
+    def __init__(self, params):
+        super().__init__(params)
+        self.random = None
+
+    def step(self):
+        self.random = self.random or torch.Generator().manual_seed(0)
+        super().step()
+
+
+@pytest.mark.parametrize("low_memory", [False, True])
+@pytest.mark.parametrize("kind", [Noisy, AdamW, ro.AdamW])
+def test_the_state_of_an_object_that_is_not_here_is_left_with_a_warning(kind, low_memory, tmp_path):
+    before = saved(tmp_path, Noisy)[1]
+    with pytest.warns(ro.ResilientOptimWarning, match="state of its random. .* no such object"):
+        model, after, _ = loaded(tmp_path, kind, low_memory=low_memory)
+    assert set(after.state) == set(model.parameters())
+    pair = (each.state[each.param_groups[0]["params"][0]]["exp_avg"] for each in (after, before))
+    assert_same(*pair)
