@@ -45,15 +45,23 @@ def plan_schedule(
     """The states to load, from the saved ones. The rates go into `plan`; nothing live changes."""
     schedule = Schedule(map(training.extras.get, states), training.optimizers[key].optimizer)
     groups, report = plan.groups[key], plan.report
-    before = [from_portable(group.options) for group in saved.optimizers[plan.paired[key]].groups]
-    sources = [group.source for group in groups]
-    regrouping = _Regrouping(schedule, before, sources)
+    owner, sources = _scheduled_groups(groups, saved.extras[min(states)].optimizer)
+    before = [
+        from_portable(group.options) for group in saved.optimizers[owner or plan.paired[key]].groups
+    ]
     live = schedule.live
+    # The groups of other saved optimizers, which join this schedule with their own base rates.
+    joining = {i: g for i, g in enumerate(groups) if g.origin and sources[i] is None}
+    for index, group in joining.items():
+        if "initial_lr" in live.options[index] and "lr" in group.updates:
+            group.updates.setdefault("initial_lr", copied(group.updates["lr"]))
+    brought = {index: group.updates for index, group in joining.items() if policy == "saved"}
+    regrouping = _Regrouping(schedule, before, sources, brought)
     old = Waypoint(
         list(map(regrouping.apply, states.values(), live.states, states)),
         [
-            own if at is None else own | before[at]
-            for at, own in zip(sources, live.options, strict=True)
+            own | (brought.get(index, {}) if at is None else before[at])
+            for index, (at, own) in enumerate(zip(sources, live.options, strict=True))
         ],
     )
     title = " and ".join(f"extras[{name!r}]" for name in states)
@@ -82,9 +90,20 @@ def plan_schedule(
                 f"are now {shown}. If that is wrong, set them after the load"
                 + (", or pass hyperparameters='saved'." if policy == "current" else ".")
             )
-        for group, was, now in zip(groups, live.options, point.options, strict=True):
-            if policy == "current" or group.source is None:
-                _update(group, {k: v for k, v in now.items() if not _equal(was, k, v)}, report)
+        for index, (group, now) in enumerate(zip(groups, point.options, strict=True)):
+            was = (live if policy == "current" else old).options[index]
+            moved = {k: v for k, v in now.items() if not _equal(was, k, v)}
+            if index in brought:
+                moved = {k: v for k, v in moved.items() if not same(was.get(k), v)}
+                if "lr" in moved and group.origin:
+                    report.warnings.append(
+                        f"Group {index} comes from the optimizer {group.origin[0]!r}, where its "
+                        f"rate was {float(was['lr']):g}. It now follows {title}, which was saved "
+                        f"for {owner!r} and gives it {float(now['lr']):g}. To keep both schedules, "
+                        "keep two optimizers."
+                    )
+            if policy == "current" or sources[index] is None:
+                _update(group, moved, report)
     if policy == "current":
         progress = differing(live, point)
         changed = [path for path in search.arguments if path not in progress]
@@ -98,6 +117,18 @@ def plan_schedule(
     return dict(zip(states, point.states, strict=True))
 
 
+def _scheduled_groups(
+    groups: Sequence[GroupPlan], key: str | None
+) -> tuple[str | None, list[int | None]]:
+    """Of joined optimizers, the one that a scheduler had; and each live group's index in it."""
+    joined = [group.origin for group in groups if group.origin]
+    if not joined:
+        return None, [group.source for group in groups]
+    if key not in dict(joined):
+        key = min((g.source, g.origin) for g in groups if g.origin)[1][0]
+    return key, [g.origin[1] if g.origin and g.origin[0] == key else None for g in groups]
+
+
 def _equal(options: dict[str, Any], key: str, value: Any) -> bool:
     return key in options and plain(options[key]) == plain(value)
 
@@ -109,17 +140,24 @@ def _update(group: GroupPlan, options: dict[str, Any], report: Report) -> None:
         if change.name in options and change in report.hyperparameters:
             at, now = report.hyperparameters.index(change), simplify(plain(options[change.name]))
             report.hyperparameters[at : at + 1] = (
-                [] if same(now, change.saved) else [replace(change, current=now)]
+                [] if same(now, change.saved) else [replace(change, current=now, used="current")]
             )
 
 
 class _Regrouping:
-    """Rearranges a saved state's lists by group. `sources` has each live group's saved index."""
+    """Rearranges a saved state's lists by group. `sources` has each live group's saved index.
+
+    `brought` has the saved options of the groups that had none, being another optimizer's.
+    """
 
     def __init__(
-        self, schedule: Schedule, saved: Sequence[dict[str, Any]], sources: Sequence[int | None]
+        self,
+        schedule: Schedule,
+        saved: Sequence[dict[str, Any]],
+        sources: Sequence[int | None],
+        brought: dict[int, dict[str, Any]],
     ) -> None:
-        self.sources, self.count = list(sources), len(saved)
+        self.sources, self.count, self.brought = list(sources), len(saved), brought
         self.options = saved, schedule.live.options
         self.functions = {
             name
@@ -151,6 +189,12 @@ class _Regrouping:
         moved = [
             own if at is None else saved[at] for at, own in zip(self.sources, live, strict=True)
         ]
+        for index, options in self.brought.items():
+            # A list of the groups' base rates, or of their rates.
+            for key in ("lr", "initial_lr"):
+                sides = zip((saved, live), self.options, strict=True)
+                if key in options and all(same(v, [g.get(key) for g in gs]) for v, gs in sides):
+                    moved[index] = copied(options[key])
         if (
             functions
             or len(saved) != len(live)

@@ -66,6 +66,8 @@ class GroupPlan:
     """What the group will have."""
     source: int | None
     """The index of the saved group that it takes over from."""
+    origin: GroupRef | None = None
+    """The same group in the snapshot, where several saved optimizers were joined into one."""
     updates: dict[str, Any] = field(default_factory=dict)
     """Those of the options that come from the checkpoint."""
     changes: list[Change] = field(default_factory=list)

@@ -184,13 +184,14 @@ class Planner(Planning):
         return Plan(snapshot, groups, paired, self.routes, self.report, differing)
 
     def _check_joined(self, keys: list[str], plans: list[GroupPlan]) -> None:
-        """Of several saved optimizers, only the first gives its schedule and its shared state."""
+        """Of several saved optimizers, only the first gives its shared state."""
         if len(keys) < 2:
             return
-        first, *others = (self.saved.optimizers[key] for key in keys)
+        saved = self.saved.optimizers
+        joined = [(key, index) for key in keys for index in range(len(saved[key].groups))]
         for plan in plans:
-            plan.source = plan.source if (plan.source or 0) < len(first.groups) else None
-        if any(other.shared for other in others):
+            plan.origin = None if plan.source is None else joined[plan.source]
+        if any(saved[key].shared for key in keys[1:]):
             self.report.warnings.append(
                 f"Of the state that belongs to no parameter, only that of {keys[0]!r} is loaded."
             )

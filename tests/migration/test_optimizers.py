@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import resilient_optim as ro
-from tests.others import assert_go_on_alike, fit, library, net, strict
+from tests.others import assert_go_on_alike, fit, library, needs_muon, net, strict
 from tests.support import assert_same, shake, state_of
 
 pytestmark = strict
@@ -52,6 +52,61 @@ def test_a_scheduler_follows_into_one_optimizer(tmp_path):
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
     ro.load(tmp_path, optimizer, model, extras={"scheduler": scheduler})
     assert [group["lr"] for group in optimizer.param_groups] == [5e-4, 5e-4]
+
+
+L = torch.optim.lr_scheduler
+SCHEDULES = {
+    "lambda": lambda optimizer: L.LambdaLR(optimizer, lambda step: 1 - step / 10),
+    "cosine": lambda optimizer: L.CosineAnnealingLR(optimizer, 10),
+    "warm-up": lambda o: L.SequentialLR(o, [L.LinearLR(o, 0.1), L.ExponentialLR(o, 0.5)], [4]),
+}
+
+
+def muon_pair(url, **schedules):
+    """Saved after three steps. Returns its rates from there on."""
+    model = net()
+    rest = [model[0].bias, *model[1].parameters()]
+    pair = {
+        "muon": torch.optim.Muon([model[0].weight], 0.02),
+        "adam": torch.optim.AdamW(rest, 3e-3),
+    }
+    schedulers = {key: build(pair[key]) for key, build in schedules.items()}
+    advance(model, pair, schedulers, 3)
+    ro.save(url, pair, model, extras=schedulers)
+    return advance(model, pair, schedulers, 4)
+
+
+def advance(model, optimizers, schedulers, steps):
+    rates = []
+    for _ in range(steps):
+        rates += [group["lr"] for each in optimizers.values() for group in each.param_groups]
+        fit(model, optimizers, [0])
+        for scheduler in schedulers.values():
+            scheduler.step()
+    return rates
+
+
+@needs_muon
+@pytest.mark.parametrize("given", ["muon", "adam"])
+@pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
+def test_each_joined_optimizer_keeps_its_base_rate_under_one_scheduler(schedule, given, tmp_path):
+    expected = muon_pair(tmp_path, muon=schedule, adam=schedule)
+    extras = {given: schedule(optimizer := ro.Muon(model := net(1)))}
+    with pytest.warns(ro.ResilientOptimWarning, match="was not asked for"):
+        report = ro.load(tmp_path, optimizer, model, extras=extras)
+    assert {change.used for change in report.hyperparameters} == {"saved"}
+    assert advance(model, {"": optimizer}, extras, 4) == pytest.approx(expected)
+
+
+@needs_muon
+def test_a_joined_optimizer_that_had_another_schedule_draws_a_warning(tmp_path):
+    muon_pair(tmp_path, muon=SCHEDULES["lambda"])
+    extras = {"muon": SCHEDULES["lambda"](optimizer := ro.Muon(model := net(1)))}
+    with pytest.warns(ro.ResilientOptimWarning, match="rate was 0.003. .* gives it 0.0021"):
+        report = ro.load(tmp_path, optimizer, model, extras=extras)
+    used = {change.where: change.used for change in report.hyperparameters if change.name == "lr"}
+    assert used == {"group 0": "saved", "group 1": "current"}
+    assert advance(model, {"": optimizer}, extras, 2)[1::2] == pytest.approx([2.1e-3, 1.8e-3])
 
 
 def test_trion_follows_a_new_head(tmp_path):
