@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import Trainer
 
-from ..algos.base import ResilientOptimizer
+from ..algos.base import Group, ResilientOptimizer
 from ..algos.core.clipping import MAX_NORM, clips
 from ..algos.core.in_backward import NO_SCALER
 from ..schema.errors import InvalidArgumentError, warn
@@ -19,6 +19,25 @@ class GradientsMixin(_Base):  # type: ignore[misc, valid-type]
     """A part of `ResilientTrainerMixin`."""
 
     _hooked: Any = None
+    _lent: tuple[Group, ...] = ()
+    """The groups whose limit is the training argument. It is theirs only while they train."""
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            for group in self._lent:
+                group.pop(MAX_NORM, None)
+            self._lent, self._hooked = (), None
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """A saved limit would pass for the optimizer's own, and override the next run's."""
+        lent = [(group, group.pop(MAX_NORM)) for group in self._lent]
+        try:
+            super()._save_checkpoint(*args, **kwargs)
+        finally:
+            for group, limit in lent:
+                group[MAX_NORM] = limit
 
     def _clipper(self) -> ResilientOptimizer | None:
         """The optimizer, if it is ours and the Trainer must leave the gradients to it."""
@@ -44,7 +63,8 @@ class GradientsMixin(_Base):  # type: ignore[misc, valid-type]
                     "norm, which is an approximation. To silence this, give max_grad_norm to the "
                     "optimizer, or set the training argument to 0."
                 )
-            for group in optimizer.param_groups:
+            self._lent = tuple(optimizer.param_groups)
+            for group in self._lent:
                 group[MAX_NORM] = limit
         optimizer.refresh()  # FSDP2 has replaced the parameters that it had hooked
         self._hooked = optimizer

@@ -54,6 +54,24 @@ def test_the_trainers_limit_becomes_the_approximate_one_and_resumes(tmp_path):
     assert_same_run(resumed, whole)
 
 
+@pytest.mark.filterwarnings("ignore:With step_in_backward")
+def test_the_trainers_limit_is_not_saved_as_the_optimizers(tmp_path):
+    class Limits(TrainerCallback):
+        def on_pre_optimizer_step(self, args, state, control, optimizer, **kwargs):
+            seen.append({group.get("max_grad_norm") for group in optimizer.param_groups})
+
+    def run(limit, optimizer, **options):
+        args = short(tmp_path / str(limit), max_grad_norm=limit)
+        return trained(llama(), args, optimizer, callbacks=[Limits], **options)
+
+    seen, early, resume = [], adam(step_in_backward=True), str(tmp_path / "0.1" / "checkpoint-2")
+    first = run(0.1, early)
+    assert not any("max_grad_norm" in group for group in first.optimizer.param_groups)
+    run(0.2, early, resume=resume)
+    run(0.3, adam(), resume=resume)  # the Trainer clips
+    assert seen == [{0.1}] * 3 + [{0.2}, {None}]
+
+
 def test_the_stock_trainers_clipping_through_accelerate_draws_a_warning(tmp_path):
     optimizer = adam(step_in_backward=True)(model := llama())
     args = short(tmp_path, max_grad_norm=0.1, save_strategy="no")
