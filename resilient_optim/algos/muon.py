@@ -18,7 +18,7 @@ from typing import ClassVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from typing_extensions import Unpack
 
 from ..kernels.matrices.newton_schulz import iterated, norms
@@ -29,7 +29,8 @@ from ..schema.errors import InvalidArgumentError
 from ..schema.slots import STEP, STEP_SLOT, Role, Shape, Slot
 from ..schema.snapshot import OptimizerState
 from .base import CommonOptions, Group, Params
-from .helpers.orthogonal import QUINTIC, SCALINGS, OrthogonalOptimizer, ns_dtype
+from .helpers.hidden_matrices import is_named_as_table, scales
+from .helpers.orthogonal import CYCLED, QUINTIC, SCALINGS, OrthogonalOptimizer, ns_dtype
 from .helpers.owners import MatrixTask
 from .limits import BETAS, BOOLEAN, NOT_NEGATIVE, Limits
 
@@ -138,9 +139,17 @@ class Muon(OrthogonalOptimizer):
         own = {"betas": known.get("betas", known["aux_betas"]), "eps": known["aux_eps"]}
         return super().adam_options(group) | own
 
+    def _check_options(self) -> None:
+        for group in self.param_groups:  # a scheduler cycles one key, in the groups of both kinds
+            if CYCLED in group and not group["use_muon"]:
+                group["betas"] = group["momentum"], *group["betas"][1:]
+        super()._check_options()
+
+    def outer_parameters(self, model: nn.Module) -> set[Tensor]:
+        return super().outer_parameters(model) | scales(model)
+
     def is_hidden(self, param: Tensor, name: str, outer: set[Tensor]) -> bool:
-        # The biases of stacked experts have two axes.
-        return super().is_hidden(param, name, outer) and not name.endswith("bias")
+        return super().is_hidden(param, name, outer) and not is_named_as_table(name)
 
     def slots(self, shape: Shape, group: Group) -> dict[str, Slot]:
         return {"momentum_buffer": Slot(Role.AVERAGE, 1, group["momentum"])}
@@ -150,7 +159,9 @@ class Muon(OrthogonalOptimizer):
         """Also `torch.optim.Muon`'s state, which counts no steps, and an Adam's from beside it."""
         groups = []
         for group in saved.groups:
-            own = {"use_muon": "betas" not in group.options} | group.options
+            own: Group = {"use_muon": "betas" not in group.options} | group.options
+            if CYCLED in own and not own["use_muon"]:
+                own.setdefault("momentum", own["betas"][0])
             if DECOUPLED in own:
                 own["decouple"] = own.pop(DECOUPLED)
             groups.append(replace(group, options=own))

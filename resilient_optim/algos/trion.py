@@ -20,9 +20,10 @@ from typing_extensions import Unpack
 from ..containers.lowrank import LowRankStack, low_rank
 from ..kernels.matrices.newton_schulz import newton_schulz
 from ..kernels.update import Encoded
+from ..schema.errors import warn
 from ..schema.slots import Role, Shape, Slot
 from .base import CommonOptions, Group, Params
-from .helpers.orthogonal import QUINTIC, SCALINGS, OrthogonalOptimizer, ns_dtype
+from .helpers.orthogonal import CYCLED, QUINTIC, SCALINGS, OrthogonalOptimizer, ns_dtype
 from .helpers.owners import MatrixTask
 from .limits import BOOLEAN, COUNT, Limits
 from .sharding import WHOLE
@@ -137,6 +138,15 @@ class Trion(OrthogonalOptimizer):
         }
         self.find_replicas(params, process_group)
         super().__init__(params, defaults, **common)
+
+    def _check_options(self) -> None:
+        matrices = (group for group in self.param_groups if group["use_muon"])
+        if not self._options and any(CYCLED in group for group in matrices):
+            warn(
+                "The scheduler cycles beta1 in Trion's Adam groups, but not the momentum of its "
+                "matrices. Set their groups' momentum yourself, or pass cycle_momentum=False."
+            )
+        super()._check_options()
 
     def slots(self, shape: Shape, group: Group) -> dict[str, Slot]:
         # It is kept in the weights' own coordinates, so an edit that changes the basis is harmless.

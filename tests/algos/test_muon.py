@@ -87,10 +87,49 @@ def test_a_group_of_adams_keeps_its_own_options():
     )
 
 
-def test_one_cycle_moves_the_momentum_as_it_does_torchs():
-    optimizer = ro.Muon(matrices().parameters())
-    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, 10, max_momentum=0.9)
-    assert optimizer.param_groups[0]["momentum"] == pytest.approx(0.9)
+def one_cycle(optimizer):
+    return torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, 10, base_momentum=0.5)
+
+
+def cyclic(optimizer):
+    return torch.optim.lr_scheduler.CyclicLR(optimizer, 0.01, 0.02, 2, base_momentum=0.5)
+
+
+@pytest.mark.parametrize("schedule", [one_cycle, cyclic])
+def test_a_cycle_moves_the_momentum_and_beta1_as_it_does_torchs(schedule, tmp_path):
+    ours, theirs = Tiny(), Tiny()
+    optimizer, pair = ro.Muon(ours, backend="torch"), torchs_pair(theirs)
+    own, others = [optimizer, schedule(optimizer)], [*pair.values(), *map(schedule, pair.values())]
+    assert_close(run(ours, own, range(4)), run(theirs, others, range(4)))
+
+    ro.save(tmp_path, pair, theirs)  # without a scheduler, beta1 stays where the cycle left it
+    ro.load(tmp_path, optimizer := ro.Muon(ours, backend="torch"), ours)
+    assert_close(run(ours, [optimizer], [4]), run(theirs, pair.values(), [4]))
+
+
+def test_trion_says_that_its_momentum_is_not_cycled():
+    optimizer = ro.Trion(model := Tiny(), backend="torch")
+    with pytest.warns(ro.ResilientOptimWarning, match="not the momentum of its matrices") as seen:
+        run(model, [optimizer, one_cycle(optimizer)], range(3))
+    assert len(seen) == 1
+
+
+def test_tables_and_scales_take_adams_step():
+    T, small = pytest.importorskip("transformers"), {"vocab_size": 32, "num_hidden_layers": 1}
+    swin = T.SwinConfig(image_size=32, embed_dim=16, depths=[1], num_heads=[2], window_size=4)
+    parts = {
+        "mamba": T.MambaModel(T.MambaConfig(hidden_size=16, **small)),
+        "swin": T.SwinModel(swin),
+        "attention": torch.nn.MultiheadAttention(8, 2, add_bias_kv=True),
+        "norm": torch.nn.LayerNorm((4, 8)),
+        "bare": holder(gamma=torch.ones(8, 1, 1), qkv=torch.ones(24, 8)),
+    }
+    model = torch.nn.ModuleDict(parts)
+    ours, trions = (set(kind(model).param_groups[0]["param_names"]) for kind in (ro.Muon, ro.Trion))
+    assert {name.rpartition(".")[2] for name in ours} == {"weight", "in_proj_weight", "qkv"}
+    tables = {"A_log", "relative_position_bias_table", "bias_k", "bias_v", "gamma", "bias"}
+    assert {name.rpartition(".")[2] for name in trions - ours - {"norm.weight"}} == tables
+    assert "norm.weight" not in ours
 
 
 @pytest.mark.parametrize("route", ["checkpoint", "converted", "file", "named", "unnamed"])

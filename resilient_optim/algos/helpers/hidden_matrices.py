@@ -12,6 +12,8 @@ _EMBEDDING = re.compile(
 _HEAD = re.compile(
     r"(^|\.)(\w+_head|head|classifier|score|qa_outputs)\.|^(module\.)?(output|fc)\.weight$"
 )
+_NORM = re.compile(r"(Layer|RMS|Group|Batch|Instance)Norm(\dd|Gated)?$")
+_TABLE = re.compile(r"(^|[._])(bias(es)?(_[kv])?|table|tokens?|A_log|rel_pos(_[hw])?|logit_scale)$")
 
 
 def outer_parameters(model: nn.Module) -> set[Tensor]:
@@ -34,3 +36,26 @@ def outer_parameters(model: nn.Module) -> set[Tensor]:
 def is_hidden(param: Tensor, name: str, outer: set[Tensor]) -> bool:
     named_outer = _EMBEDDING.search(name) or _HEAD.search(name)
     return param.ndim > 1 and param not in outer and not named_outer
+
+
+def scales(model: nn.Module) -> set[Tensor]:
+    """What a norm holds, and what is a vector but for axes of length 1 and no layer's weight.
+
+    Any other bare parameter may well be a linear map, as stacked experts are.
+    """
+    return {
+        param
+        for module in model.modules()
+        for leaf, param in module.named_parameters(recurse=False)
+        if _NORM.search(type(module).__name__)
+        or (
+            "weight" not in leaf
+            and not nn.parameter.is_lazy(param)
+            and param.numel() in param.shape
+        )
+    }
+
+
+def is_named_as_table(name: str) -> bool:
+    """Such as Mamba's `A_log`, Swin's table of position biases, or the biases of experts."""
+    return name.endswith("bias") or bool(_TABLE.search(name))

@@ -29,6 +29,8 @@ SCALINGS: dict[str, Callable[[int, int], float]] = {
 }
 QUINTIC = (3.4445, -4.7750, 2.0315)
 """Keller Jordan's Newton-Schulz coefficients, which favour a steep start over convergence."""
+CYCLED = "max_momentum"
+"""`OneCycleLR` and `CyclicLR` leave this key in each group if they cycle the momentum."""
 _DTYPES = {"bf16": torch.bfloat16, "fp32": torch.float32}
 
 
@@ -72,6 +74,9 @@ class OrthogonalOptimizer(OwnerOptimizer):
         share = group["lr"] / self.defaults["lr"] if "lr" in group and self.defaults["lr"] else 1
         return {"lr": group.get("aux_lr", self.defaults["aux_lr"] * share)}
 
+    def outer_parameters(self, model: nn.Module) -> set[Tensor]:
+        return outer_parameters(model)
+
     def is_hidden(self, param: Tensor, name: str, outer: set[Tensor]) -> bool:
         return is_hidden(param, name, outer)
 
@@ -94,7 +99,7 @@ class OrthogonalOptimizer(OwnerOptimizer):
         super().add_groups(group if group["use_muon"] else adam | group)
 
     def _split(self, group: Group, model: nn.Module | None) -> tuple[Group, Group]:
-        outer = outer_parameters(model) if model is not None else set()
+        outer = self.outer_parameters(model) if model is not None else set()
         params, names = group["params"], group["param_names"]
         hidden = [self.is_hidden(p, names[i] if names else "", outer) for i, p in enumerate(params)]
 
