@@ -292,7 +292,9 @@ class OptimizerPlanner:
         if route and live.shape is not None and (trained or not live.frozen):
             live = replace(live, slots=dict(live.slots))
             if declared := self._with_master(live, name, options, trained):
-                self.planner.masters.members[name] = Member(label, live, declared)
+                held = zip(self._sources(name), map(remainder_in, sources), strict=True)
+                own = {source: remainder for source, remainder in held if remainder}
+                self.planner.masters.members[name].append(Member(label, live, declared, own))
         return live
 
     def _with_master(

@@ -298,3 +298,24 @@ def test_a_merge_averages_the_masters(tmp_path):
     mean = {name: sum(one[name] for one in each) / 3 for name in each[0]}
     torch.testing.assert_close(masters(ro.read_state(tmp_path / "mean")), mean, rtol=0, atol=5e-7)
     assert ro.read_weights(tmp_path / "mean")["a.weight"].dtype == BF16
+
+
+def two_optimizers(dtype=BF16):
+    model, first = start(dtype)
+    return model, {"first": first, "second": start(dtype, model=model, kind=ro.Lion)[1]}
+
+
+def test_each_of_two_optimizers_of_one_parameter_keeps_its_remainder(tmp_path):
+    old, before = two_optimizers()
+    for optimizer in before.values():
+        shake(old, optimizer)
+    ro.save(tmp_path, before, old)
+    model, after = two_optimizers()
+    ro.load(tmp_path, after, model)
+    for key in before:
+        assert_same(masters(after[key]), masters(before[key]))
+
+    model, after = two_optimizers(FP16)
+    with pytest.warns(ro.ResilientOptimWarning, match="only the first's go into the master"):
+        ro.load(tmp_path, after, model)
+    assert_holds(masters(after["first"]), masters(before["first"]), 32, FP16)

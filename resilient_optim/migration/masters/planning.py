@@ -6,6 +6,7 @@ as any slot does. Where the load casts or scales it, the whole master is split a
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -32,56 +33,103 @@ class Member(NamedTuple):
     """Its key among the report's entries."""
     state: ParamState
     declared: Mapping[str, ResolvedSlot]
+    saved: Mapping[str, Remainder]
+    """The remainders that the optimizer has from the checkpoint, by the weights' saved names."""
 
 
 class MasterPlanner:
     def __init__(self, saved: Snapshot, builder: ReportBuilder, report: Report) -> None:
         self.builder, self.matching, self.report = builder, builder.matching, report
         self.remainders = remainders_of(saved)
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, list[Member]] = defaultdict(list)
+        """A parameter may be in several optimizers, each with a remainder of its own."""
         self.fitted: set[str] = set()
         """The weights whose planned values complete a master, or hold one."""
 
     def run(self, loaded: dict[str, Weight], changed: Collection[str]) -> None:
         """Change `loaded` and the members' slots. `changed` weights continue no saved master."""
-        lost = []
+        lost, doubled = [], []
         for name, route in self.builder.routes.items():
-            member = self.members.get(name)
+            members = sorted(self.members[name], key=lambda each: not each.saved)
+            member = members[0] if members else None
             had = [source for source in route.link.sources if source in self.remainders]
             wanted = apart(member.declared)[1] if member else None
             if name in changed or not route.source_maps or not (had or wanted):
                 continue
             is_wide = self.matching.live[name].dtype in _WIDE
-            found, remark = self._plan(name, route, wanted, loaded)
+            for other in (each for each in members[1:] if each.saved):
+                wants = apart(other.declared)[1]
+                if wants and not self._is_recast(name, route, other.saved, loaded):
+                    self._settle(
+                        other, name, loaded, *self._plan(name, route, wants, other.saved, loaded)
+                    )
+                else:
+                    doubled.append(name)
+                    self._settle(other, name, loaded, None, "remainder dropped")
+            remainders = member.saved if member and member.saved else self.remainders
+            found, remark = self._plan(name, route, wanted, remainders, loaded)
             if found and not wanted and not (is_wide and member and KEY in member.declared):
                 found = None  # ours add a remainder to a wide weight when they next step
             if had and not found and not (is_wide and name in loaded):
                 remark = "master weight dropped"
                 lost.append(name)
                 self.builder.losses.add(had, None)
-            if member and found:
-                _keep(member, found, loaded.get(name, self.matching.live[name]).values)
-            if member and remark:
-                entry = amended(self.report.entries[member.label], remark)
-                action = "converted" if entry.action == "kept" else entry.action
-                self.report.entries[member.label] = replace(entry, action=action)
+            if member:
+                self._settle(member, name, loaded, found, remark)
+        if doubled:
+            self.report.warnings.append(
+                f"Several optimizers saved low bits for {listed(doubled)}, and only the first's go "
+                "into the master weight. To keep all, load with the saved dtype and master_bits."
+            )
         if lost:
             self.report.warnings.append(
                 f"The master weights of {listed(lost)} are dropped, and only their 16 bits remain. "
                 "To keep them, pass master_bits=24 or 32, or load the weights into an fp32 model."
             )
 
+    def _settle(
+        self,
+        member: Member,
+        name: str,
+        loaded: dict[str, Weight],
+        found: Remainder | None,
+        remark: str,
+    ) -> None:
+        if found:
+            _keep(member, found, loaded.get(name, self.matching.live[name]).values)
+        if remark:
+            entry = amended(self.report.entries[member.label], remark)
+            action = "converted" if entry.action == "kept" else entry.action
+            self.report.entries[member.label] = replace(entry, action=action)
+
+    def _dtypes(self, route: Route, remainders: Mapping[str, Remainder]) -> set[str]:
+        """Of the saved weights, and of those that their remainders were made for."""
+        sources = [each.source for each in route.source_maps]
+        completed = {REMAINDERS[remainders[name].name] for name in sources if name in remainders}
+        return {self.matching.saved[name].dtype for name in sources} | completed
+
+    def _is_recast(
+        self, name: str, route: Route, remainders: Mapping[str, Remainder], loaded: Collection[str]
+    ) -> bool:
+        is_cast = self._dtypes(route, remainders) != {self.matching.live[name].dtype}
+        return name in loaded and (is_cast or route.factor != 1)
+
     def _plan(
-        self, name: str, route: Route, wanted: Remainder | None, loaded: dict[str, Weight]
+        self,
+        name: str,
+        route: Route,
+        wanted: Remainder | None,
+        remainders: Mapping[str, Remainder],
+        loaded: dict[str, Weight],
     ) -> tuple[Remainder | None, str]:
         """The parameter's remainder, and what the report says of it."""
         live = self.matching.live[name]
         sources = [self.matching.saved[each.source] for each in route.source_maps]
-        held = [self.remainders.get(each.source) for each in route.source_maps]
-        dtypes = {each.dtype for each in sources} | {REMAINDERS[r.name] for r in held if r}
+        held = [remainders.get(each.source) for each in route.source_maps]
+        dtypes = self._dtypes(route, remainders)
         if any(each.quantised or set(each.parts) - {""} for each in (live, *sources)):
             return None, ""
-        if name in loaded and (dtypes != {live.dtype} or route.factor != 1):
+        if self._is_recast(name, route, remainders, loaded):
             refs = [as_master(*pair).parts[""] for pair in zip(sources, held, strict=True)]
             master, found = _routed(refs, route, live), None
             weight = cast(master, live.dtype)
