@@ -77,6 +77,10 @@ class Muon(OrthogonalOptimizer):
 
     A group that does not say is split in two: hidden matrices, and then all the rest, whose `lr`
     and `eps` are `aux_lr` and `aux_eps`. Ranks share out the matrices as under `Trion`.
+
+    `adjust_lr_fn` is the factor for an R x C matrix: None or `"original"` sqrt(max(1, R/C)), or
+    `"match_rms_adamw"` 0.2 sqrt(max(R, C)). `eps` is the least norm that a matrix is divided by.
+    `ns_dtype=None` means `"fp32"` on the CPU and `"bf16"` elsewhere. Both halves are decayed.
     """
 
     family = "muon"

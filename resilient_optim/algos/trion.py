@@ -89,6 +89,11 @@ class Trion(OrthogonalOptimizer):
     A group that does not say is split in two: hidden matrices, and then all the rest.
     `ns_dtype=None` means `"fp32"` on the CPU and `"bf16"` elsewhere, at each step.
 
+    `scaling_type` is the factor for an R x C matrix: `"kj"` sqrt(max(1, R/C)), `"kimi"`
+    0.2 sqrt(max(R, C)), `"dion"` sqrt(R/C) or `"none"`. `ns_type="triton"` takes the original's
+    second set of coefficients, and on CUDA our products for large matrices too. `use_makhoul`
+    transforms by FFT; as in the original, tall and square matrices then have another basis.
+
     Ranks share out the matrices under FSDP2, when it is built from a `DistributedDataParallel`
     module, or when `process_group` names the ranks whose gradients are averaged.
     """
