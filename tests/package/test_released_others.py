@@ -12,6 +12,8 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import resilient_optim as ro
+from resilient_optim.kernels import torch_backend
+from resilient_optim.kernels.noise import as_int32
 from resilient_optim.serialization.format.manifest import FORMAT_VERSION
 from tests.package.test_released import RELEASED, step
 
@@ -22,7 +24,7 @@ OTHERS = {
     "optimi.AdamW": (1, {"lr": 1e-2}),
     "pytorch_optimizer.Lookahead": (1, {"k": 3}),
     "pytorch_optimizer.Ranger21": (1, {"num_iterations": 20, "lookahead_merge_time": 3}),
-    "resilient_optim.AdamW8bit": (2, {"min_8bit_size": 256}),
+    "resilient_optim.AdamW8bit": (2, {"min_8bit_size": 256, "backend": "torch"}),
     "galore_torch.GaLoreAdamW": (2, {"no_deprecation_warning": True}),
 }
 """The first version that could store each, and its arguments."""
@@ -45,11 +47,20 @@ def folder_of(version, name):
     return RELEASED / f"v{version}" / "others" / name.replace(".", "-")
 
 
+def recorded_noise(seed, lane, shape, device, offset=0):
+    """What our 8-bit state was rounded with between the two recorded steps. Releases may differ."""
+    x = torch.arange(shape.numel(), dtype=torch.int32).view(shape) * as_int32(0x9E3779B9)
+    x += as_int32(seed)
+    x = (x ^ ((x >> 16) & 0xFFFF)) * 0x7FEB352D
+    return (x if lane % 2 else x >> 16) & 0xFFFF
+
+
 @pytest.mark.parametrize(
     ("version", "name"),
     [(v, name) for name, (first, _) in OTHERS.items() for v in range(first, FORMAT_VERSION + 1)],
 )
-def test_it_opens_and_trains_on(version, name):
+def test_it_opens_and_trains_on(version, name, monkeypatch):
+    monkeypatch.setattr(torch_backend, "noise", recorded_noise)
     model, optimizer = build(name)
     with warnings.catch_warnings():
         warnings.simplefilter("error", ro.ResilientOptimWarning)
