@@ -1,4 +1,5 @@
 import os
+import sys
 
 # Before torch is imported, and for every child process: the workers share the machine's cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -37,6 +38,13 @@ def _seeded():
     import torch
 
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _without_overrides_in_bitsandbytes():
+    """The Trainer leaves some in a global, where they apply by position to any later optimizer."""
+    if library := sys.modules.get("bitsandbytes.optim"):
+        library.GlobalOptimManager.get_instance().initialize()
 
 
 @pytest.fixture(autouse=os.environ.get("TRITON_INTERPRET") == "1")

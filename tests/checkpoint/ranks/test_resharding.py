@@ -186,7 +186,7 @@ def test_each_rank_writes_holds_and_reads_its_share(tmp_path):
 
 def save_narrow(folder):
     for how in ("ddp", "fsdp"):
-        model, optimizer = job(how, vocabulary=3001)
+        model, optimizer = job(how, vocabulary=3005)  # the shards hold whole bands of 6 rows
         train(model, optimizer)
         ro.save(folder / how / "exact", optimizer, model)
         ro.save(folder / how / "narrow", optimizer, model, state_format="8bit")
