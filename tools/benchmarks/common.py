@@ -5,6 +5,7 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from pkgutil import resolve_name
 
 import torch
 from torch import nn
@@ -41,6 +42,11 @@ def parameters_with_gradients(
     return named
 
 
+def imported(path: str) -> Callable[..., torch.optim.Optimizer]:
+    """Another library's optimizer, which need not be installed until it is built."""
+    return lambda *args, **options: resolve_name(path)(*args, **options)
+
+
 def race(jobs: Mapping[str, Callable[[], object]], rounds: int = 7) -> dict[str, float]:
     """Median seconds of each job. They take turns, so that a busy moment hits them all alike."""
     times: dict[str, list[float]] = {name: [] for name in jobs}
@@ -54,15 +60,20 @@ def race(jobs: Mapping[str, Callable[[], object]], rounds: int = 7) -> dict[str,
 
 
 class Task:
-    """Language modelling on Python's language reference, with every tenth stretch held out.
+    """Language modelling on `corpus` or Python's language reference, every tenth stretch held out.
 
     The seed fixes the order of the batches, so runs that share it can be compared in pairs.
     """
 
     def __init__(
-        self, seed: int, words: Sequence[str] = (), size: int = 16, length: int = 64
+        self,
+        seed: int,
+        words: Sequence[str] = (),
+        size: int = 16,
+        length: int = 64,
+        corpus: torch.Tensor | None = None,
     ) -> None:
-        stretches = tokens(words).split(2048)
+        stretches = (tokens(words) if corpus is None else corpus).split(2048)
         self.data = torch.cat([part for i, part in enumerate(stretches) if i % 10])
         held_out = torch.cat(stretches[::10])
         self.held_out = held_out[: len(held_out) // (length + 1) * (length + 1)].view(

@@ -1,4 +1,4 @@
-"""The figures of docs/optimizers.md: bytes of state, and training curves."""
+"""Each optimizer's bytes of state, and its training curves with fp32 and 8-bit state."""
 
 from __future__ import annotations
 
@@ -108,15 +108,15 @@ def train(names: Sequence[str], results: Path | None, plot: Path | None) -> None
 def draw(runs: Options, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 5.5), layout="constrained")
-    panels = figure.subplots(math.ceil(len(runs) / 3), 3, sharex=True, sharey=True, squeeze=False)
+    figure = Figure(figsize=(10, 4.5), layout="constrained")
+    panels = figure.subplots(math.ceil(len(runs) / 5), 5, sharex=True, sharey=True, squeeze=False)
     for panel, (name, by_format) in zip(panels.flat, sorted(runs.items()), strict=False):
         for (state_format, seeds), style in zip(by_format.items(), ("-", "--"), strict=False):
             curve = torch.tensor([run["curve"] for run in seeds]).mean(0).view(-1, 10).mean(1)
             panel.plot(range(5, STEPS, 10), curve, style, label=state_format)
         panel.set_title(name, fontsize=10)
-        panel.set_ylim(top=3.2)
         panel.grid(alpha=0.3)
+    panels[0, 0].set_ylim(top=3.2)
     panels[0, 0].legend(title="state")
     figure.supxlabel("step")
     figure.supylabel(f"training loss, mean of {SEEDS} seeds")
