@@ -20,6 +20,8 @@ from .threads import run_parallel
 
 BLOCKS_PER_UNIT = 1
 _BLOCKS_PER_CLAIM = 256
+_CLAIMS = 256
+"""At most, in a launch: long runs suit the processor's prefetching."""
 _SIDES = [HEADER.index(name) for name in ("rows", "columns")]
 
 
@@ -43,7 +45,7 @@ def _kernel(signature: Signature) -> tuple[int, int]:
 
 
 def launch(job: Job) -> None:
-    (kernel, width), claim = _kernel(job.signature), _BLOCKS_PER_CLAIM
+    (kernel, width), claim = _kernel(job.signature), max(_BLOCKS_PER_CLAIM, job.units // _CLAIMS)
     if job.signature.reduces:  # as many elements, in tiles of any size
         rows, columns = (np.frombuffer(job.table, np.int64)[side::width] for side in _SIDES)
         claim = max(1, claim * BLOCK * job.units // max(1, int(rows @ columns)))

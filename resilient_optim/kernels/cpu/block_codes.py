@@ -99,7 +99,8 @@ class _Signed(BlockCode):
 
 def _with_sign(levels: Lanes, bits: Lanes, sign: int) -> Lanes:
     negative = bits.saturated(signed=True) < 0
-    return levels | (levels == 0).select(0, negative.convert("sext", levels.element) & sign)
+    signs = negative.convert("sext", levels.element) & sign
+    return (levels | (levels == 0).select(0, signs)).ordered()
 
 
 class _Signed4(_Signed):
@@ -180,7 +181,7 @@ class _Positive(BlockCode):
         depth = (top - bits).to_float() * inverse + dither
         if special:
             depth = (depth < 255.0).select(depth, 255.0)
-        codes = nan - depth.to_int().saturated(signed=False).call("umin", nan - 1)
+        codes = nan - depth.to_int().saturated(signed=False).ordered().call("umin", nan - 1)
         return codes if valid is None else valid.select((bits == 0).select(0, codes), nan)
 
 

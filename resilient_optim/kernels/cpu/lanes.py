@@ -149,19 +149,23 @@ class Lanes:
         return result
 
     def saturated(self, signed: bool) -> Lanes:
-        """32 lanes of int32 as bytes, clamped to their range."""
+        """32 lanes of int32 as bytes, clamped to their range, in an order that `ordered` mends."""
         if not has_feature("avx2"):
             low = -128 if signed else 0
             return self.call("smax", low).call("smin", low + 255).convert("trunc", I8)
-        # These interleave their arguments. LLVM would undo that after each, at twice the cost.
+        # These interleave their arguments. LLVM would undo that after each, and not only once.
         a, b, c, d = (piece.value for piece in self.pieces(4))
         words = [
             _call(self.builder, "llvm.x86.avx2.packssdw", ir.VectorType(I16, 16), pair)
             for pair in ([a, b], [c, d])
         ]
         name = "llvm.x86.avx2.packsswb" if signed else "llvm.x86.avx2.packuswb"
-        packed = self.new(_call(self.builder, name, ir.VectorType(I8, 32), words))
-        return packed.picked(4 * four + k for four in (0, 4, 1, 5, 2, 6, 3, 7) for k in range(4))
+        return self.new(_call(self.builder, name, ir.VectorType(I8, 32), words))
+
+    def ordered(self) -> Lanes:
+        if not has_feature("avx2"):
+            return self
+        return self.picked(4 * four + k for four in (0, 4, 1, 5, 2, 6, 3, 7) for k in range(4))
 
     def select(self, yes: Any, no: Any) -> Lanes:
         """`yes` where this condition holds, else `no`. One of them may be a Python number."""

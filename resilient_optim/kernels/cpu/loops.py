@@ -142,7 +142,8 @@ class _BlockUpdates:
         def run(together: bool) -> None:
             if together:
                 with loop(place.length, WIDE) as i:
-                    self._encode(i)
+                    for encoder in self._encoders.values():
+                        encoder.encode(i, False)
                     for half in range(0, WIDE, NARROW):
                         self._apply(first, i + half, False)
             else:
@@ -166,10 +167,6 @@ class _BlockUpdates:
             if isinstance(stream, CodeStream):
                 self._encoders[stream].measure(values.bits(), False)
 
-    def _encode(self, i: Lanes) -> None:
-        for encoder in self._encoders.values():
-            encoder.encode(i, False)
-
     def _postpone(self, first: Lanes, place: BlockPlace) -> None:
         found = {encoder: encoder.extremes() for encoder in self._encoders.values()}
         flags = (encoder.stream.code.is_special(extremes) for encoder, extremes in found.items())
@@ -187,8 +184,9 @@ class _BlockUpdates:
 
     def finish(self) -> None:
         """Encode the pending block."""
-        with loop(self._pending.get(), WIDE) as i:
-            self._encode(i)
+        for encoder in self._encoders.values():
+            with loop(self._pending.get(), WIDE) as i:
+                encoder.encode(i, False)
 
 
 def write_blocks(builder: Any, program: Program, args: list[Any]) -> None:
