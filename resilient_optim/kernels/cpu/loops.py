@@ -59,10 +59,6 @@ def _scrambled(x: Lanes) -> Lanes:
     return x ^ x.shift_unsigned(16)
 
 
-def overlaps() -> bool:
-    return has_feature("avx512f")
-
-
 class _Encoder:
     """Encodes one stream's blocks, and remembers the pending one."""
 
@@ -150,7 +146,7 @@ class _BlockUpdates:
                 self.finish()
                 apart(False) if special is None else branch(special, apart)
 
-        if self._encoders and overlaps():
+        if self._encoders and has_feature("avx512f"):
             fits = self._pending.get() == place.length
             branch(fits if special is None else fits & (special == 0), run)
         else:

@@ -62,11 +62,13 @@ def test_the_same_bits_on_any_number_of_threads():
 
 
 SAMPLES = """
-from resilient_optim.kernels.cpu import loops
+from resilient_optim.kernels.cpu import lanes, loops
 from resilient_optim.kernels.probe import sample
 from tests.kernels.targets import CPU, NOT_FINITE, mixed, parts, sprinkle
 
-loops.overlaps = lambda: os.environ["OVERLAP"] == "1"
+has = lanes.has_feature
+wide = os.environ["OVERLAP"] == "1"  # LLVM splits vectors that the processor has no room for
+loops.has_feature = lanes.has_feature = lambda name: wide if name == "avx512f" else has(name)
 torch.manual_seed(0)
 signatures = mixed("bfloat16"), mixed("bfloat16+8", "4")._replace(banded=True)
 shapes = [(9, 512), (3, 320), (2, 300)], [(200, 16), (50, 12)]
@@ -80,7 +82,7 @@ torch.save(list(map(parts, updates)), os.environ["RESULT"])
 
 @pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="for x86")
 def test_the_same_bits_on_any_x86_processor(tmp_path):
-    """This one, with and without the loop that AVX-512 gets, and one that has only SSE2."""
+    """This one, with and without the code that AVX-512 gets, and one that has only SSE2."""
     oldest = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
     results = []
     for number, (overlap, processor) in enumerate([(0, {}), (1, {}), (0, oldest)]):
