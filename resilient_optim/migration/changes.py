@@ -159,13 +159,19 @@ class _Judge:
         others = [self.seen[name].kind == "same" for name in frozen]
         if 2 * sum(others) < len(others):
             return []
-        return [
-            name
-            for name in suspects
-            if name in self.frozen
-            and _module(self.sources[name]) in adapted
-            and (others or self.seen[name].kind == "related")
-        ]
+        changed = [n for n in suspects if n in self.frozen and _module(self.sources[n]) in adapted]
+        if others or (changed and self._holds_trained_values()):
+            return changed
+        return [name for name in changed if self.seen[name].kind == "related"]
+
+    def _holds_trained_values(self) -> bool:
+        """Whether a tensor that was training has exactly its saved values, as no new model has."""
+        return any(
+            self.seen[name].kind == "same"
+            and is_distinctive(self.matching.live[name])
+            and self._was_moving(self.sources[name])
+            for name in self.trained
+        )
 
     def _among_untouched(self, suspects: list[str]) -> list[str]:
         """The suspects, if at least as many trained tensors have exactly their saved values."""

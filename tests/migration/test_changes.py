@@ -91,6 +91,18 @@ def test_an_adapter_that_was_merged_and_started_again(tmp_path):
     assert_same(model.state_dict(), mine)
 
 
+def test_a_merge_that_dwarfs_every_frozen_weight(tmp_path):
+    config = peft.LoraConfig(target_modules=["0", "1", "2"])
+    model = peft.inject_adapter_in_model(config, mlp(bias=False))
+    model[3].requires_grad_()
+    model, _, _ = trained(tmp_path, model=model, lr=0.5)
+    for layer in model[:3]:
+        layer.base_layer.weight.data += layer.get_delta_weight("default")
+        layer.reset_lora_parameters("default", True)
+    with pytest.warns(ro.ResilientOptimWarning, match=r"overwrites \{0-2\}.base_layer.weight"):
+        migrated(tmp_path, model)
+
+
 def test_an_unknown_policy_is_refused(tmp_path):
     model, optimizer, _ = trained(tmp_path, model=mlp())
     with pytest.raises(ro.InvalidArgumentError, match="'keep_changed', not 'keep'"):
