@@ -116,9 +116,8 @@ class Batch:
         geometry, band = blocks
         states = tuple(zip(update.states, codecs, strict=False))
         clip = _clip(update)
-        signature = Signature(
-            update.rule, codecs[-1], GRAD_CODECS[grad.dtype], states, kinds, clips=bool(clip)
-        )._replace(banded=band > 0)
+        forms = codecs[-1], GRAD_CODECS[grad.dtype], states, kinds
+        signature = Signature(update.rule, *forms, clips=bool(clip), banded=band > 0)
         key = signature, device
         job = self.jobs.get(key)
         if job is None:

@@ -8,19 +8,16 @@ from torch import Tensor
 from . import dispatch
 from .batch import GRAD_CODECS, Job
 from .codecs import Code
-from .ops import Value
 from .program import Signature
+from .update import copy_rule
 
 _FUSED_FROM = 1 << 18
 """CPU tensors above this size use a fused kernel. The torch path's own chunks stay below it."""
 
 
-def _copy(target: Value, source: Value) -> Value:
-    return source
-
-
 def _run(source: str, target: str, values: Tensor, tensors: list[Tensor]) -> None:
-    job = Job(dispatch.load("numba"), Signature(_copy, target, source, nearest=True), values.device)
+    signature = Signature(copy_rule, target, source, nearest=True)
+    job = Job(dispatch.load("numba"), signature, values.device)
     job.add((len(values), values.shape[1]), [tensor.contiguous() for tensor in tensors])
     job.run()
 

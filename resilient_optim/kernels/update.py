@@ -92,6 +92,11 @@ class Update(NamedTuple):
     """One number on the gradient's device, by which the gradient is multiplied as it is read."""
 
 
+def copy_rule(old: Value, new: Value) -> tuple[Value]:
+    """Store the gradient's values in the weight's place."""
+    return (new,)
+
+
 @cache
 def arguments(rule: Rule) -> tuple[str, ...]:
     """The names that a rule takes after the weight and the gradient."""

@@ -18,7 +18,7 @@ from ...kernels.ops import Value
 from ...kernels.reduction import How, Reduction
 from ...kernels.replay.alike import Alike, Stacked
 from ...kernels.replay.recording import ReductionReplay, UpdateReplay
-from ...kernels.update import Operand, Update, matrix_shape, widened
+from ...kernels.update import Operand, Update, copy_rule, matrix_shape, widened
 from ...schema.slots import KEY, STEP
 from ...tensors.regions import is_distributed
 from ..sharding import gradient
@@ -37,10 +37,6 @@ def gradients(params: list[Tensor]) -> list[Tensor]:
     first = params[0]
     as_held = not is_distributed(first) and GRAD(first).dtype == first.dtype
     return list(map(GRAD if as_held else gradient, params))
-
-
-def _copy(old: Value, new: Value) -> tuple[Value]:
-    return (new,)
 
 
 def _average(unset: Value, new: Value, average: Value, *, decay: float) -> tuple[Value, Value]:
@@ -97,9 +93,9 @@ class Cohort(_Members):
             return
 
         def make(member: int, values: Tensor, _: dict[str, Operand]) -> Update:
-            return Update(_copy, Dense.of(tensors[member]), values, {}, {}, 0)
+            return Update(copy_rule, Dense.of(tensors[member]), values, {}, {}, 0)
 
-        self.run(Alike((_copy, name), make, stacked.contiguous(), {}))
+        self.run(Alike((copy_rule, name), make, stacked.contiguous(), {}))
 
     def average(self, name: str, stacked: Tensor, decay: float) -> Tensor:
         """Move a slot's running averages towards these values, and return a copy of the result."""

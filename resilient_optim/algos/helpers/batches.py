@@ -18,7 +18,7 @@ from ...kernels import dispatch
 from ...kernels.matrices.levels import on_shifted_levels
 from ...kernels.matrices.products import batch_size, product
 from ...kernels.ops import Value
-from ...kernels.update import Encoded, Update
+from ...kernels.update import Encoded, Update, copy_rule
 from ...tensors.refs import dtype_name
 from ..base import Group, Stepping
 from ..core.state import State
@@ -42,10 +42,6 @@ def _unstack(tensors: list[Tensor], stack: Tensor) -> None:
 def edited(tensors: list[Tensor]) -> Iterator[Tensor]:
     yield (stack := stacked(tensors))
     _unstack(tensors, stack)
-
-
-def _replace(old: Value, new: Value) -> tuple[Value]:
-    return (new,)
 
 
 def _decode(unset: Value, unused: Value, slot: Value) -> tuple[Value, Value]:
@@ -110,7 +106,7 @@ class MatrixBatch(NamedTuple):
             seed = ~state.seed & 0xFFFFFFFF  # other bits than those that round the weights
             shifts = decayed and state[name].codec == "signed"
             operands = {"shift": (seed >> 16) / 65536} if shifts else {}
-            rule = on_shifted_levels if shifts else _replace
+            rule = on_shifted_levels if shifts else copy_rule
             return Update(rule, state[name], values, {}, operands, seed, state.offset)
 
         if opened.numel():

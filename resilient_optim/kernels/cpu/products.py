@@ -15,12 +15,24 @@ from typing import Any
 import torch
 from llvmlite import ir
 from numba import types
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from torch import Tensor
 
 from .compiler import claim, compile_module
-from .lanes import F32, F64, I32, I64, Array, Lanes, Variable, _call, branch, constant, loop
+from .lanes import (
+    F32,
+    F64,
+    I32,
+    I64,
+    Array,
+    Lanes,
+    Variable,
+    _call,
+    branch,
+    constant,
+    has_feature,
+    loop,
+)
 from .threads import run_parallel
 
 _ELEMENTS = {torch.float32: F32, torch.float64: F64}
@@ -79,7 +91,7 @@ def _write_product(builder: Any, element: Any, args: list[Any]) -> None:
         Array(builder, job[name].value, element) for name in ("out", "base", "left", "right")
     )
     # Eight registers of sums hide the latency of a multiply-add.
-    height = 8 if "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2] else 4
+    height = 8 if has_feature("avx512f") else 4
     width = 64 // out.itemsize
     zeros = constant(builder, element, 0, width)
 
