@@ -47,7 +47,7 @@ def iterated(
     """The same for contiguous matrices whose singular values are at most 1, which it overwrites."""
     short, long = sorted(x.shape[-2:])
     times = partial(product, backend=backend, prefer_triton=prefer_triton)
-    on_gram = x.is_cpu and backend != "triton" and x.dtype == torch.float32 and long >= 8 * short
+    on_gram = x.is_cpu and backend != "triton" and x.dtype == torch.float32 and long >= 2 * short
     iterate, together = (_iterate_on_gram, _PER_GRAM) if on_gram else (_iterate, 1)
     for batch in x.view(-1, *x.shape[-2:]).split(batch_size(short * long, x.device)):
         result, spare = batch, torch.empty_like(batch)
@@ -76,15 +76,14 @@ def _iterate_on_gram(x: Tensor, coefficients: Coefficients, times: Product, out:
     """Several iterations with only two products that involve the long side of `x`.
 
     Each iteration multiplies `x` by a polynomial in its Gram matrix, and the next Gram matrix
-    follows from that polynomial alone.
+    follows from that polynomial alone. Polynomials in one matrix commute, so all are symmetric.
     """
-    gram, total = _gram(x, times).double(), None
+    gram, total, commuting = _gram(x, times), None, partial(times, symmetric=True)
     for number, (a, b, c) in enumerate(coefficients, 1):
-        factor = times(gram, gram, gram, beta=b, alpha=c, symmetric=True)
+        factor = commuting(gram, gram, gram, beta=b, alpha=c)
         factor.diagonal(0, 1, 2).add_(a)
-        total = factor if total is None else times(factor, total)
+        total = factor if total is None else commuting(factor, total)
         if number < len(coefficients):
-            gram = times(times(factor, gram), factor)
+            gram = commuting(commuting(factor, gram), factor)
     assert total is not None
-    total = total.to(x.dtype)
     times(*((x, total.mT) if _is_tall(x) else (total, x)), out=out)

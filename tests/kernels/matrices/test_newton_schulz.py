@@ -32,12 +32,13 @@ def test_each_iteration_is_a_polynomial_of_the_singular_values(target, shape, dt
     assert not newton_schulz(x * 0, COEFFICIENTS, dtype, target.backend).any()
 
 
+@pytest.mark.parametrize("shape", [(16, 300), (300, 600)])
 @pytest.mark.parametrize("decades", [0, 4, 300])
 @pytest.mark.parametrize("coefficients", trion.COEFFICIENTS.values(), ids=list(trion.COEFFICIENTS))
-def test_the_short_cut_for_long_matrices_is_as_exact_as_plain_iterations(coefficients, decades):
+def test_the_short_cut_for_long_matrices_is_as_exact_as_plain_ones(coefficients, decades, shape):
     """Trion's five iterations need a second Gram matrix. From one, four decades err by 2.5e-4."""
-    left, right = (torch.linalg.qr(torch.randn(size, 16)).Q for size in (16, 300))
-    x = left * torch.logspace(0, -decades, 16) @ right.T
+    left, right = (torch.linalg.qr(torch.randn(size, shape[0])).Q for size in shape)
+    x = left * torch.logspace(0, -decades, shape[0]) @ right.T
     exact = newton_schulz(x, coefficients, torch.float64)
     with mock.patch.object(module, "_iterate_on_gram", wraps=module._iterate_on_gram) as short_cut:
         error = newton_schulz(x, coefficients, torch.float32) - exact
