@@ -28,6 +28,7 @@ from ..schema.slots import FP32, Fill, Shape, Slot
 from .adam import ADAM_LIMITS, adam_operands, adam_rule, adam_slots
 from .base import CommonOptions, Group, Params
 from .cohorts import Cohort, CohortOptimizer
+from .core.launch_cache import cacheable
 from .core.param_names import unpacked
 from .core.state import State
 from .helpers.adam_mini_blocks import (
@@ -196,6 +197,7 @@ class AdamMini(CohortOptimizer):
         }
         return {"m": m, "vmean": replace(v, storage=FP32, **layouts[along])}
 
+    @cacheable
     def kinship(self, state: State) -> Hashable:
         slot = state.slots.get("vmean")
         # An edited parameter has a bias correction of its own.

@@ -178,6 +178,7 @@ class ResilientOptimizer(SteppingOptimizer):
         """Update one parameter at once, or return `elementwise(...)` to be run in a batch."""
         return self.elementwise(self._rule(), state, param, self.operands(group, state))
 
+    @cacheable
     def optimizer_step(self) -> None:
         """Update every parameter that has a gradient. Runs without gradient tracking."""
         now: dict[str, list[Update]] = {}
@@ -236,6 +237,7 @@ class ResilientOptimizer(SteppingOptimizer):
 
     # What a subclass may use
 
+    @cacheable
     def loop_params(self, check_grad: bool = True) -> Iterator[Stepping]:
         """Yield (group, state, parameter), skipping those without a gradient unless told not to."""
         if self._alone or not check_grad or not are_cacheable(self.state_of):
@@ -302,7 +304,12 @@ class ResilientOptimizer(SteppingOptimizer):
         self._check_options()
         cache = self._launch_cache
         if cache and self.optim_steps and cache.passes_checks(self):
-            self._check_known_gradients(cache.params, cache.groups)
+            if are_cacheable(self.check_gradient):
+                cache.is_current = are_cacheable(
+                    self.step_hook, self.optimizer_step, self.loop_params
+                )
+            else:
+                list(map(self.check_gradient, cache.params, cache.groups))
             return
         self._launch_cache = cache = None
         for group, param in self._members():

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..kernels.update import Update
 from .base import Group, ResilientOptimizer, Stepping, cohort_key
 from .core.cohort import Cohort as Cohort
-from .core.launch_cache import cacheable
+from .core.launch_cache import are_cacheable, cacheable
 from .core.state import State
 
 _ELEMENTS = 1 << 26
@@ -31,6 +31,7 @@ class CohortOptimizer(ResilientOptimizer):
         """Update the members at once and return nothing, or return `elementwise_cohort(...)`."""
         raise NotImplementedError
 
+    @cacheable
     def kinship(self, state: State) -> Hashable:
         """A further key that the members of a cohort must share. It must be equal on all ranks."""
         return None
@@ -47,7 +48,7 @@ class CohortOptimizer(ResilientOptimizer):
         return self.update_cohort(cohort) or ()
 
     def _kinships(self, states: list[State]) -> list[Hashable]:
-        return list(map(self.kinship, states))
+        return [] if are_cacheable(self.kinship) else list(map(self.kinship, states))
 
     def _cohorts(self, stepping: Iterable[Stepping]) -> Iterator[Cohort]:
         filling: dict[Hashable, Cohort] = {}

@@ -89,6 +89,7 @@ class MADGRAD(ResilientOptimizer):
         s = Slot(Role.SUM, 1, storage=FP32)
         return {"grad_sum_sq": grad_sum_sq, "s": s, "x0": Slot(Role.WEIGHTS, fill=Fill.WEIGHTS)}
 
+    @cacheable
     def check_gradient(self, param: Tensor, group: Group) -> None:
         super().check_gradient(param, group)
         if group["momentum"] and (grad := param.grad) is not None and grad.is_sparse:

@@ -33,9 +33,10 @@ _CACHEABLE: set[Callable[..., Any]] = set()
 
 
 def cacheable(method: Method) -> Method:
-    """Declare of a method that takes one parameter that steps need not call it for each.
+    """Declare that a method does nothing that a `LaunchCache` would miss.
 
-    The declaration is the function's own, so whatever replaces it is called as usual.
+    If it takes one parameter, steps need not call it for each. Any other replaces no tensor. The
+    declaration is the function's own, so whatever replaces it is called and checked as usual.
     """
     _CACHEABLE.add(method)
     return method
@@ -59,6 +60,8 @@ class LaunchCache:
         self.params = [param for _, _, param in stepping]
         self.checked = False
         """Whether gradients of these forms have passed `check_gradient`."""
+        self.is_current = False
+        """Set for the rest of a step that has found it valid, and runs only `cacheable` code."""
         self.replays: dict[str, UpdateReplay] = defaultdict(UpdateReplay)
         """By backend."""
 
@@ -90,22 +93,18 @@ class LaunchCache:
         state, shards = optimizer.state, map(_LOCAL, self._sharded)
         return chain(state, state.values(), *groups, values, shards, [self.stepping])
 
-    def _has_same_members(self, optimizer: torch.optim.Optimizer) -> bool:
-        return (
+    def is_valid(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether `stepping` is what the optimizer would find anew."""
+        return self.is_current or (
             all(map(is_, self._objects_of(optimizer), self._objects))  # each ends in `stepping`
             and self._forms.match([*self.params, *map(GRAD, self.params)])
             and not any(map(is_not, map(GRAD, self._idle), repeat(None)))
+            and list(map(Tensor.data_ptr, self._counters)) == self._addresses
         )
 
     def passes_checks(self, optimizer: torch.optim.Optimizer) -> bool:
         """Whether the gradients and the states are still of forms that have been checked."""
-        known = self.checked and self._has_same_members(optimizer)
-        return known and self._part_forms.match(self._parts)
-
-    def is_valid(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Whether `stepping` is what the optimizer would find anew."""
-        addresses = map(Tensor.data_ptr, self._counters)
-        return self._has_same_members(optimizer) and list(addresses) == self._addresses
+        return self.checked and self.is_valid(optimizer) and self._part_forms.match(self._parts)
 
     def clip(self, factor: Callable[[Group, Tensor], Tensor | None]) -> None:
         for group, param, states in self._alike.values():

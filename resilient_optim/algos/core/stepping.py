@@ -39,7 +39,6 @@ class SteppingOptimizer(DeclaredOptimizer):
     applies_clipping: ClassVar[bool] = True
     steps_separately: ClassVar[bool] = True
     _launch_cache: LaunchCache | None
-    _forms_are_known = False
     _alone: list[Member]
     """The one parameter that is stepping in backward, if any."""
 
@@ -54,6 +53,7 @@ class SteppingOptimizer(DeclaredOptimizer):
     def _prepare(self) -> None:
         raise NotImplementedError
 
+    @cacheable
     def step_hook(self) -> None:
         """Runs in each `step` once the gradients are complete. Ends a round of accumulation."""
         self._accumulation.follow(self)
@@ -205,8 +205,7 @@ class SteppingOptimizer(DeclaredOptimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        with torch.no_grad():
-            self._prepare()
+        with torch.no_grad(), self._prepared():
             if not self._backward.has_begun(self):
                 self._count_step()
             self.step_hook()
@@ -215,6 +214,15 @@ class SteppingOptimizer(DeclaredOptimizer):
                     self._step_alone(group, param)
             self._step_together(self._backward.finish(self))
         return loss
+
+    @contextmanager
+    def _prepared(self) -> Iterator[None]:
+        try:
+            self._prepare()
+            yield
+        finally:
+            if self._launch_cache:
+                self._launch_cache.is_current = False
 
     def _count_step(self) -> None:
         done = self.optim_steps
@@ -235,17 +243,8 @@ class SteppingOptimizer(DeclaredOptimizer):
                 f"{NO_CAPTURE}. No weight was changed."
             )
 
-    def _check_known_gradients(self, params: list[Tensor], groups: list[Group]) -> None:
-        """Gradients of forms that have passed before are left to a subclass's own checks."""
-        self._forms_are_known = True
-        try:
-            list(map(self.check_gradient, params, groups))
-        finally:
-            self._forms_are_known = False
-
+    @cacheable
     def check_gradient(self, param: Tensor, group: Group) -> None:
-        if self._forms_are_known:
-            return
         grad = param.grad
         assert grad is not None
         if grad.layout != torch.strided and not (self.sparse_gradients and grad.is_sparse):

@@ -221,6 +221,34 @@ def test_a_step_of_ones_own_may_choose_parameters_and_swap_tensors():
     assert_identical(trained(cached=True), trained(cached=False))
 
 
+@pytest.mark.parametrize("hook", ["step_hook", "optimizer_step", "loop_params", "check_gradient"])
+def test_an_edit_by_a_hook_inside_the_step_is_noticed(hook):
+    def trained(cached):
+        def edit(*arguments):
+            if optimizer.state[first(optimizer)].get("step") == 4:
+                replace_state(optimizer)
+            return original(*arguments)
+
+        optimizer = ro.AdamW(model := three_layers())
+        original = getattr(optimizer, hook)
+        setattr(optimizer, hook, edit)
+        if not cached:
+            without_cache(optimizer)
+        steps(model, optimizer, range(7))
+        return [(param, optimizer.state[param]) for param in model.parameters()]
+
+    torch.testing.assert_close(trained(cached=True), trained(cached=False), rtol=0, atol=0)
+
+
+def test_a_step_that_fails_leaves_the_cache_to_be_checked():
+    optimizer = steps(model := three_layers(), ro.AdamW(model), range(3))
+    failing = mock.patch.object(batch.Job, "run", side_effect=KeyboardInterrupt)
+    with failing, pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    optimizer.zero_grad()
+    assert list(optimizer.loop_params()) == []
+
+
 @pytest.mark.parametrize("count", [1, 3])
 def test_state_that_is_cast_or_cut_in_place_reaches_no_kernel(count):
     def trained(change):
