@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from ..schema.adapters import FACTORS, AdaptedWeight
+from ..schema.adapters import FACTORS, UNEQUAL_RANKS, AdaptedWeight
 from ..schema.errors import UnsupportedFormatError
 from ..schema.records import MALFORMED
 from ..schema.slots import Shape
@@ -121,8 +121,8 @@ def group(weights: Mapping[str, Weight]) -> Iterator[AdaptedWeight]:
             for role, axes in each.rank_axes().items()
             for axis in axes
         }
-        if len(lengths) > 1 or 0 in lengths:  # as in a grouped convolution
-            each = replace(each, variant="factors of unequal ranks")
+        if len(lengths) > 1 or 0 in lengths:
+            each = replace(each, variant=UNEQUAL_RANKS)
         each = replace(each, rank=max(lengths, default=None), transposed="embedding" in said)
         yield each
         if bias:

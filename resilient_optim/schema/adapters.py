@@ -12,6 +12,8 @@ from .slots import Shape
 
 FACTORS = (("up", "down", "mid"), ("w1_a", "w1_b", "t1"), ("w2_a", "w2_b", "t2"))
 """The roles that multiply to a matrix of low rank: left, right, and a Tucker core if any."""
+UNEQUAL_RANKS = "factors of unequal ranks"
+"""The `variant` of a grouped convolution's adapter, among others."""
 
 
 @dataclass(frozen=True)

@@ -75,6 +75,42 @@ def test_another_rank_and_scale_keep_the_output(kind, tmp_path):
     assert all(p.any(1).all() and p.any(0).all() for p in matrices)
 
 
+def on_one_layer(make, **options):
+    torch.manual_seed(0)
+    config = peft.LoraConfig(lora_alpha=4, target_modules=["0"], **options)
+    return peft.get_peft_model(nn.Sequential(make()), config)
+
+
+def saved_on(inputs, model, path):
+    optimizer = ro.AdamW(model, lr=2e-2)
+    for _ in range(3):
+        optimizer.zero_grad()
+        model(inputs).square().mean().backward()
+        optimizer.step()
+    ro.save(path, optimizer, model)
+    return optimizer
+
+
+@pytest.mark.parametrize("groups", [2, 4])
+def test_a_higher_rank_on_a_grouped_convolution_grows_each_group(groups, tmp_path):
+    old, new = (on_one_layer(lambda: nn.Conv2d(4, 8, 3, groups=groups), r=r) for r in (4, 12))
+    before = saved_on(inputs := torch.randn(2, 4, 5, 5), old, tmp_path)
+    loaded(new, tmp_path, optimizer=(after := ro.AdamW(new)))
+    torch.testing.assert_close(new(inputs), old(inputs))
+    was, now = (
+        next(s["exp_avg"] for n, s in ro.named_state(each).items() if "lora_A" in n)
+        for each in (before, after)
+    )
+    assert torch.equal(now.unflatten(0, (groups, -1))[:, : 4 // groups].flatten(0, 1), was)
+
+
+def test_a_higher_rank_of_an_unknown_variant_is_warned_about(tmp_path):
+    blocks = peft.BdLoraConfig(target_modules_bd_a=["0"], nblocks=2)
+    old, new = (on_one_layer(lambda: nn.Linear(8, 8), r=r, use_bdlora=blocks) for r in (4, 8))
+    saved_on(torch.randn(3, 8), old, tmp_path)
+    loaded(new, tmp_path, "resized, which may change their effect")
+
+
 @pytest.mark.parametrize("build", [lora, LYCORIS["locon"]])
 def test_another_scale_is_a_mismatch_without_migrate(build, tmp_path):
     saved(build(4, 8), tmp_path)

@@ -36,7 +36,7 @@ from ..report_builder import ReportBuilder, amended
 from .bases import is_near
 from .merges import equals, find_merges
 from .pairs import pairs_of
-from .ranks import is_zero, route_ranks, share_lost
+from .ranks import is_zero, route_ranks, share_lost, shared_groups
 
 
 class AdapterEdits:
@@ -58,7 +58,7 @@ class AdapterEdits:
         """The tensors whose lost indices have a warning of their own."""
         self._remarks: dict[str, list[str]] = defaultdict(list)
         for pair in self.pairs:
-            route_ranks(pair, routes, matching.live, ruled)
+            route_ranks(pair, routes, matching, ruled)
 
     @property
     def fitted(self) -> set[str]:
@@ -142,8 +142,13 @@ class AdapterEdits:
         loads = loads and route is not None and bool(self.matching.saved[route.link.source].parts)
         if new.kind in ("tokens", "copy"):
             return None
-        if new.kind == "other" and not all(
-            self.routes[n].is_identity for n in new.tensors.values() if n in self.routes
+        unknown = new.kind == "other" or old.variant or new.variant
+        if (
+            unknown
+            and not shared_groups((old, new), self.matching)
+            and not all(
+                self.routes[n].is_identity for n in new.tensors.values() if n in self.routes
+            )
         ):
             self._warn(
                 "The adapters in {} were resized, which may change their effect.", new.module

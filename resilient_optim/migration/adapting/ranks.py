@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ...adapters.merging import delta, values_of, why_unknown, without_magnitude
-from ...schema.adapters import FACTORS, AdaptedWeight
+from ...schema.adapters import FACTORS, UNEQUAL_RANKS, AdaptedWeight
 from ...schema.snapshot import Weight
 from ...tensors.refs import MemoryRef, row_chunks
 from ..matching.indices import NEW, IndexMap, leading, same_map, simplified
+from ..matching.links import Matching
 from ..matching.routes import Route
 from .bases import sample_of
 from .pairs import Pair
@@ -51,8 +52,19 @@ def _grid(outer: IndexMap, inner: IndexMap, old: tuple[int, int]) -> IndexMap:
     return simplified(both.flatten(), math.prod(old))
 
 
+def shared_groups(pair: Pair, matching: Matching) -> int:
+    """The groups of both up factors, if each group reads its own stretch of the rank; else 0."""
+    counts = set()
+    for each, weights in zip(pair, (matching.saved, matching.live), strict=True):
+        grouped = each.kind == "lora" and each.variant == UNEQUAL_RANKS and each.rank
+        width = math.prod(weights[each.tensors["up"]].shape[1:2]) if grouped else 0
+        count, rest = divmod(each.rank or 0, width) if width else (0, 0)
+        counts.add(count if count > 1 and not rest else 0)
+    return counts.pop() if len(counts) == 1 else 0
+
+
 def route_ranks(
-    pair: Pair, routes: Mapping[str, Route], live: Mapping[str, Weight], ruled: Collection[str]
+    pair: Pair, routes: Mapping[str, Route], matching: Matching, ruled: Collection[str]
 ) -> None:
     """Give the factors one map along the rank, and new components that add nothing yet."""
     (old, new), routed = pair, _routed(pair, routes)
@@ -63,7 +75,9 @@ def route_ranks(
     axes = new.rank_axes()
     if not (old.rank and new.rank and axes and axes == old.rank_axes()) or axes.keys() - routed:
         return
-    if bool(old.experts) != bool(new.experts) or "unequal" in old.variant + new.variant:
+    groups = shared_groups(pair, matching)
+    unequal = UNEQUAL_RANKS in (old.variant, new.variant)
+    if bool(old.experts) != bool(new.experts) or (unequal and not groups):
         return
     maps = {role: routed[role].source_maps[0].maps[held[0]] for role, held in axes.items()}
     free = [role for role in axes if new.tensors[role] not in ruled]
@@ -77,6 +91,11 @@ def route_ranks(
             experts = base.source_maps[0].maps[0] if base and known else experts
             maps["down"] = _grid(experts, ranks, (old.experts, old.rank))
             maps["up"] = _grid(ranks, experts, (old.rank, old.experts))
+    elif groups:
+        if maps["up"] is not None and "up" in free:
+            maps["up"] = leading(old.rank // groups, new.rank // groups)
+        maps["down"] = _grid(None, maps["up"], (groups, old.rank // groups))
+        free = free if old.rank != new.rank else []
     else:
         for roles in ([role for role in factors if role in axes] for factors in FACTORS):
             given = [maps[role] for role in roles if role not in free]
@@ -87,7 +106,7 @@ def route_ranks(
             _settle(routed[role], axes[role], maps[role])
     for left, right, core in FACTORS:
         if left in axes and routed[left].added(axes[left][0]) is not None:
-            idle = any(is_zero(live[new.tensors[role]]) for role in (left, right))
+            idle = any(is_zero(matching.live[new.tensors[role]]) for role in (left, right))
             routed[left].zeroed = core in axes or not idle
             routed[right].zeroed = core in axes
 
