@@ -248,6 +248,20 @@ def test_one_of_two_adapters():
     assert_same(logits(PeftModel.from_pretrained(llama(), "out")), logits(model))
 
 
+@pytest.mark.parametrize("active", [["second"], ["default", "second"]])
+def test_a_merge_passes_over_no_active_adapter_unasked(active):
+    model = lora(llama())
+    model.add_adapter("second", LoraConfig(r=2, target_modules=["o_proj"]))
+    model.base_model.set_adapter(active)
+    saved(model)
+    for options in ["--merge"], ["--format", "peft"]:
+        assert "and not 'second'" in refused(*options, status=2)
+    for name in "default", "second":
+        assert "and not" not in export("--merge", "--adapter", name, "--overwrite")
+        model.set_adapter(name)
+        assert_plays(load(), model)
+
+
 @pytest.mark.parametrize(
     "config",
     [peft.IA3Config(), peft.PromptTuningConfig(num_virtual_tokens=2, task_type="CAUSAL_LM")],

@@ -57,6 +57,9 @@ def command(source: str, destination: str, as_json: bool, **options: Any) -> Non
     """
     from ...checkpoint.offline.exporting import export
 
+    origin = click.get_current_context().get_parameter_source("adapter")
+    if origin is click.core.ParameterSource.DEFAULT:
+        del options["adapter"]
     done = export(source, destination, **options)
     if as_json:
         echo_json(done)

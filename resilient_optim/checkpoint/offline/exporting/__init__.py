@@ -25,7 +25,7 @@ from . import adapter_files, peft_config, writing
 from .averages import averages_in
 from .companions import folder_of, settings_in
 from .context import Context, Given
-from .parts import ModelPart, divide, is_quantised, trained_in
+from .parts import UNNAMED, ModelPart, divide, is_quantised, trained_in
 from .skeletons import library_of
 from .whole_model import whole_model
 
@@ -40,7 +40,7 @@ def export(
     *,
     config: Location | None = None,
     prefix: str = "",
-    adapter: str = "default",
+    adapter: str = UNNAMED,
     overwrite: bool = False,
     storage_options: StorageOptions = None,
     merge: bool = False,
@@ -93,9 +93,8 @@ def export(
             "These are the 16-bit weights that the model ran with. --master writes their masters."
         )
     settings = given.config and settings_in([given.config], CONFIG)
-    parts = divide(
-        snapshot, prefix, adapter, custom=bool(settings and not library_of(settings.values))
-    )
+    custom = bool(settings and not library_of(settings.values))
+    parts = divide(snapshot, prefix, adapter, custom=custom, strict=bool(merge or format))
     _use_averages(parts, [from_extra] if isinstance(from_extra, str) else from_extra)
     contexts = [Context(part, given) for part in parts]
     releases = _releases(contexts, merge, format)

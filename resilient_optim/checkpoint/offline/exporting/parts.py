@@ -23,6 +23,13 @@ COMPONENTS = {
 """The models of a diffusers pipeline, by their prefixes in the layout of kohya."""
 
 
+class _Unnamed(str):
+    """Tells the default of `adapter` from a choice of the adapter with that name."""
+
+
+UNNAMED: str = _Unnamed("default")
+
+
 @dataclass
 class ModelPart:
     """One model. A tensor's local name is the one in that model alone, without adapters."""
@@ -115,8 +122,13 @@ def trained_in(snapshot: Snapshot) -> set[str]:
     }
 
 
-def divide(snapshot: Snapshot, prefix: str, adapter: str, *, custom: bool) -> list[ModelPart]:
-    """The models below `prefix` that were trained. `custom` takes all of it as one model."""
+def divide(
+    snapshot: Snapshot, prefix: str, adapter: str, *, custom: bool, strict: bool
+) -> list[ModelPart]:
+    """The models below `prefix` that were trained. `custom` takes all of it as one model.
+
+    `strict` refuses to pass over an active adapter unasked, which release 0.1's exports do.
+    """
     names = [text for name, w in snapshot.weights.items() for text in (name, *w.aliases)]
     prefix += "." if any(name.startswith(f"{prefix}.") for name in names) else ""
     below = [name for name in names if name.startswith(prefix)]
@@ -128,7 +140,8 @@ def divide(snapshot: Snapshot, prefix: str, adapter: str, *, custom: bool) -> li
     top = plain_name(prefix)
     found = list(snapshot.adapters or group(snapshot.weights))
     found = [each for each in found if _place(each).startswith(top)]
-    found = _chosen(snapshot, found, adapter, wrapped=any(PREFIX in name for name in below))
+    wrapped = any(PREFIX in name for name in below)
+    found = _chosen(snapshot, found, adapter, wrapped=wrapped, strict=strict)
     roots = [top] if custom and not found else _roots(snapshot, top, below, found)
     parts = [
         ModelPart(snapshot, root, [each for each in found if _place(each).startswith(root)])
@@ -171,7 +184,7 @@ def _roots(snapshot: Snapshot, top: str, names: list[str], found: list[AdaptedWe
 
 
 def _chosen(
-    snapshot: Snapshot, found: list[AdaptedWeight], adapter: str, *, wrapped: bool
+    snapshot: Snapshot, found: list[AdaptedWeight], adapter: str, *, wrapped: bool, strict: bool
 ) -> list[AdaptedWeight]:
     """Where none is called "default", that means the only one that was active."""
     names = {each.name for each in found}
@@ -180,7 +193,9 @@ def _chosen(
         (adapter,) = active
     if found and adapter not in names:
         known = ", ".join(map(repr, sorted(names)))
-        raise InvalidArgumentError(f"{snapshot.source} has no adapter {adapter!r}, only {known}.")
+        raise InvalidArgumentError(
+            f"{snapshot.source} has no adapter {adapter!r}, only {known}. Choose with --adapter."
+        )
     chosen = [each for each in found if each.name == adapter]
     kinds = {each.kind for each in chosen}
     configs = (config for held in snapshot.adapter_configs.values() for config in held.values())
@@ -190,9 +205,15 @@ def _chosen(
             f"{snapshot.source} holds an adapter of another kind than LoRA, LoHa or LoKr, and only "
             "those can be exported. Load it into the model, and call save_pretrained."
         )
-    if snapshot.adapters and adapter == "default" and (others := active - {adapter}):
+    if snapshot.adapters and adapter is UNNAMED and (others := active - {adapter}):
+        passed_over = f"{', '.join(map(repr, sorted(others)))}, which the model ran with"
+        if strict:
+            raise InvalidArgumentError(
+                f"The adapter 'default' would be exported, and not {passed_over}. Nothing was "
+                "written. Choose one with --adapter. A load into the model without adapters, with "
+                "migrate=True, merges all that were active."
+            )
         snapshot.warnings.append(
-            f"The adapter 'default' is exported, and not {', '.join(map(repr, sorted(others)))}, "
-            "which the model ran with. Choose with --adapter."
+            f"The adapter 'default' is exported, and not {passed_over}. Choose with --adapter."
         )
     return chosen
