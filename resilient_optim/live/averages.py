@@ -105,6 +105,14 @@ class Averages:
                 result.state = _replaced(result.state, new.path, members | rest | tensors)
                 result.places += [(new.path, key) for key in tensors]
                 loose[old.path] = {k: v for k, v in loose[old.path].items() if k not in gone}
+                for twin in (olds[at] for at in olds.keys() - news.keys()):
+                    # Such as the weights that it put aside while the model ran with the averages.
+                    if loose[twin.path] and twin.positional and twin.layout == old.layout:
+                        was = next((r for r in twin.readings if r.names == gone), None)
+                        if was and was.related and new.positional:
+                            carried = self._carry(title, twin, new, was, readings[1])
+                            result.state = _replaced(result.state, twin.path, carried)
+                            loose[twin.path] = {}
             elif new.related and (held := loose.get(new.path)):
                 fits = all(k in held and held[k].shape == v for k, v in new.layout.items())
                 if new.positional and not (fits and len(held) == len(new.held)):
@@ -115,6 +123,8 @@ class Averages:
                         "Nothing was changed. Leave it out of extras, and build it after the load.",
                     )
                 doubtful |= not fits or (new.positional and self.edit.shifts)
+        for said in self.report.notes, self.report.warnings:
+            said[:] = dict.fromkeys(said)
         if doubtful or any(self.edit.outdates(*at) for at in loose.items()):
             self.report.warnings.append(
                 f"{title} seems to hold a copy of the weights, and is loaded as it was saved: it "

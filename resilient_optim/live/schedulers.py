@@ -249,11 +249,46 @@ class _Search:
 
     def run(self) -> Waypoint:
         if not self.schedule.harmless:
-            self.doubt = "it cannot be tried out on its own, so it was restored as it was saved"
+            if found := self._without_idle():
+                return found
+            self.doubt = (
+                "it cannot be tried out on its own, so it was restored as it was saved, with the "
+                "saved arguments"
+            )
             pairs = zip(self.live.options, self.saved.rates, strict=True)
             return Waypoint(self.saved.states, [options | {"lr": rate} for options, rate in pairs])
         found = self._told() if self.schedule.required() else self._counted()
         return found or self._carried()
+
+    def _without_idle(self) -> Waypoint | None:
+        """Search on the others, if one that has no `step` no longer changes their rates.
+
+        A warm-up that wraps their steps records the rates that they gave. It has ended if those
+        are the groups' rates.
+        """
+        schedulers, saved, live = self.schedule.schedulers, self.saved.values(), self.live.values()
+        stepping = [i for i, each in enumerate(schedulers) if callable(getattr(each, "step", None))]
+        own = [path for path in self.arguments if path[0] not in stepping]
+        records = [path for path in own if same(saved[path], self.saved.rates)]
+        others = Schedule([schedulers[i] for i in stepping], self.schedule.optimizer)
+        step = self._saved_position(stepping[0]) if stepping else None
+        if step is None or len(records) != 1 or not others.harmless:
+            return None
+        if any(saved[path] not in (step - 1, step, step + 1) for path in own if path != records[0]):
+            return None  # more than its count of steps differs
+        options = [
+            o | {"lr": lr} for o, lr in zip(self.live.options, live[records[0]], strict=True)
+        ]
+        start = Waypoint([self.live.states[i] for i in stepping], options)
+        end = Waypoint([self.saved.states[i] for i in stepping], self.saved.options)
+        search = _Search(others, start, end, self.known, self.step, self.updates)
+        point, states = search.run(), copied(self.saved.states)
+        for index, state in zip(stepping, point.states, strict=True):
+            states[index] = state
+        put(states, records[0], copied(point.rates))
+        self.doubt = search.doubt
+        self.arguments = [(stepping[index], *rest) for index, *rest in search.arguments]
+        return Waypoint(states, point.options)
 
     def _saw(self, *trail: Waypoint) -> None:
         """Take note of what changes along a trail."""

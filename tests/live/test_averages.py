@@ -13,6 +13,7 @@ from diffusers.training_utils import EMAModel
 from ema_pytorch import EMA
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+from torch_ema import ExponentialMovingAverage
 
 import resilient_optim as ro
 from tests.support import Net, assert_same, everything, shake
@@ -208,6 +209,23 @@ def test_a_list_of_some_parameters_or_in_an_order_of_its_own(tmp_path, names):
     second = Average("diffusers", stack("cba"), sorted(names))
     load(tmp_path, second.model, second.extra)
     assert_same(second.tensors(), saved)
+
+
+def test_the_weights_that_an_average_put_aside_follow_too(tmp_path):
+    model = stack()
+    optimizer, ema = ro.AdamW(model, lr=3e-3), ExponentialMovingAverage(model.parameters(), 0.8)
+    for _ in range(5):
+        shake(model, optimizer, 1)
+        ema.update()
+    with ema.average_parameters():
+        pass
+    ro.save(tmp_path, optimizer, model, extras={"ema": ema})
+    edited = rearranged(model, a=None, b="a", c="b", d="c")
+    new = ExponentialMovingAverage(edited.parameters(), 0.8)
+    report = load(tmp_path, edited, new)
+    torch.testing.assert_close(new.shadow_params[2:], ema.shadow_params, rtol=0, atol=0)
+    torch.testing.assert_close(new.collected_params, list(edited.parameters()), rtol=0, atol=0)
+    assert len(set(report.notes)) == len(report.notes)
 
 
 def test_a_list_of_the_trainable_parameters(tmp_path):

@@ -7,6 +7,7 @@ from functools import partial
 from unittest import mock
 
 import pytest
+import pytorch_warmup
 import torch
 import transformers
 from accelerate.scheduler import AcceleratedScheduler
@@ -369,6 +370,35 @@ def test_a_scheduler_that_steps_its_optimizer_does_not_train(tmp_path):
     weights = everything(run.optimizer, run.model)["weights"]
     assert_same(run.load(tmp_path, weights=False).model.state_dict(), weights)
     assert run.train(6) == Run(Driving, 24).at(8).train(6)
+
+
+def dampened(length, period=4):
+    def make(optimizer, length):
+        cosine = L.CosineAnnealingLR(optimizer, length)
+        return {"warmup": pytorch_warmup.LinearWarmup(optimizer, period), "cosine": cosine}
+
+    def advance(scheduler, step):
+        if scheduler is run.extras["warmup"]:
+            with scheduler.dampening():
+                run.extras["cosine"].step()
+
+    return (run := Run(make, length, advance=advance))
+
+
+@pytest.mark.parametrize("length", [12, 24])
+def test_a_schedule_beside_a_warm_up_that_has_ended(length, tmp_path):
+    dampened(12).at(8).save(tmp_path)
+    assert dampened(length).load(tmp_path).train(4) == pytest.approx(
+        dampened(length).at(8).train(4)
+    )
+
+
+@pytest.mark.parametrize(("before", "now"), [(10, 10), (4, 10)])
+def test_a_warm_up_that_goes_on_or_has_changed_is_restored(before, now, tmp_path):
+    saved = dampened(12, before).at(8).save(tmp_path)
+    with uncertain(match="restored as it was saved, with the saved arguments"):
+        run = dampened(24, now).load(tmp_path)
+    assert run.train(4) == saved.train(4)
 
 
 def test_one_that_holds_the_model_is_not_stepped(tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -56,7 +57,8 @@ def take_the_rest(
     try:
         state_dict = _state_dict(optimizer)
     except Exception as error:
-        survey.left_out.append(f"what its state_dict() has, which raised {error!r:.80}")
+        problem = shorten(f"{type(error).__name__}: {error}", 160)
+        survey.left_out.append(f"what its state_dict() has, which failed ({problem})")
         return {}
     if not state_dict:
         return {}
