@@ -24,6 +24,7 @@ from torch.utils.hooks import RemovableHandle
 from ...live.parking import parking_of
 from ...schema.errors import InvalidArgumentError, warn
 from ...tensors.regions import is_distributed
+from .clipping import MAX_NORM
 from .param_names import Group
 
 IN_BACKWARD = "step_in_backward"
@@ -51,7 +52,7 @@ class BackwardSteps:
     def __init__(self, step: Callable[[Group, Tensor], None]) -> None:
         self.paused = False
         self._begun: int | None = None
-        self._rates: list[float] = []
+        self._options: dict[tuple[int, str], Any] = {}
         self.stepped: dict[Tensor, list[Tensor]] = {}
         """The parameters that have stepped, with their `sums_of_squares` if they are clipped."""
         self._step = weakref.WeakMethod(step)
@@ -62,10 +63,7 @@ class BackwardSteps:
 
     def follow(self, optimizer: Optimizer) -> None:
         """Hook the parameters whose groups ask for it, after any other hooks. Unhook the rest."""
-        groups = [group for group in optimizer.param_groups if group.get(IN_BACKWARD)]
-        self._groups = {
-            p: group for group in groups for p in group["params"] if p.is_floating_point()
-        }
+        self._groups = _groups_by_param(optimizer)
         for param in [p for p in self._handles if p not in self._groups or not self._is_last(p)]:
             self._handles.pop(param).remove()
         for param in self._groups.keys() - self._handles.keys():
@@ -74,7 +72,7 @@ class BackwardSteps:
             hook = partial(_hook, weakref.ref(self))
             self._handles[param] = param.register_post_accumulate_grad_hook(hook)
             param.requires_grad_(trainable)
-        if groups:
+        if self._groups:
             _everyone.add(self)
 
     def has_begun(self, optimizer: Any) -> bool:
@@ -82,7 +80,7 @@ class BackwardSteps:
         return bool(self._begun == optimizer.optim_steps)
 
     def begin(self, optimizer: Any) -> None:
-        self._begun, self._rates, self.stepped = optimizer.optim_steps, _rates(optimizer), {}
+        self._begun, self._options, self.stepped = optimizer.optim_steps, _options(optimizer), {}
         if self._handles:  # at each step, since Accelerate may be imported after the optimizer
             _watch_outside_clipping()
 
@@ -92,10 +90,12 @@ class BackwardSteps:
         self.follow(optimizer)
         if not stepped:
             return []
-        if _rates(optimizer) != self._rates:
+        now = _options(optimizer)
+        for key in sorted({at[1] for at, old in self._options.items() if now.get(at, old) != old}):
             warn(
-                "The learning rate changed between backward() and step(), but step_in_backward had "
-                "already used the old one. Set it before backward(), or after step()."
+                f"The {'learning rate' if key == 'lr' else f'option {key}'} changed between "
+                "backward() and step(), but step_in_backward had already used the old one. Set it "
+                "before backward(), or after step()."
             )
         params = (param for group in optimizer.param_groups for param in group["params"])
         return [part for param in params for part in stepped.get(param, ())]
@@ -109,7 +109,7 @@ class BackwardSteps:
         step: Any = self._step()
         if step is None or param not in self._handles or param.grad is None:
             return
-        optimizer, group = step.__self__, self._groups[param]
+        optimizer = step.__self__
         waits = (
             self.paused
             or _accelerate_accumulates()
@@ -117,13 +117,29 @@ class BackwardSteps:
             or not self._is_last(param)
             or (parking_of(optimizer) and not optimizer.state.get(param))  # step() may unpark it
         )
-        if group.get(IN_BACKWARD) and not waits:
-            with self._lock:
+        if waits:
+            return
+        with self._lock:
+            if not self.has_begun(optimizer):  # the groups may have been edited since the last step
+                self._groups = _groups_by_param(optimizer)
+            if (group := self._groups.get(param)) and group.get(IN_BACKWARD):
                 step(group, param)
 
 
-def _rates(optimizer: Optimizer) -> list[float]:
-    return [float(group.get("lr", 0)) for group in optimizer.param_groups if group.get(IN_BACKWARD)]
+def _groups_by_param(optimizer: Optimizer) -> dict[Tensor, Group]:
+    groups = [group for group in optimizer.param_groups if group.get(IN_BACKWARD)]
+    return {p: group for group in groups for p in group["params"] if p.is_floating_point()}
+
+
+def _options(optimizer: Optimizer) -> dict[tuple[int, str], Any]:
+    """By group and name, those that the hooks' steps read."""
+    keys = dict.fromkeys((*optimizer.defaults, "betas")).keys() - {IN_BACKWARD, MAX_NORM}
+    return {
+        (index, key): float(group[key]) if key == "lr" else repr(group[key])
+        for index, group in enumerate(optimizer.param_groups)
+        if group.get(IN_BACKWARD)
+        for key in keys & group.keys()
+    }
 
 
 @torch.compiler.disable

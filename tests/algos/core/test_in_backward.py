@@ -209,6 +209,40 @@ def test_outside_clipping_and_a_late_rate_draw_warnings():
         optimizer.step()
 
 
+@pytest.mark.parametrize(("key", "value"), [("betas", (0.5, 0.9)), ("weight_decay", 0.3)])
+def test_any_late_option_draws_a_warning(key, value):
+    optimizer = stepping(model := Tiny())
+    model().backward()
+    optimizer.param_groups[0][key] = value
+    with pytest.warns(ro.ResilientOptimWarning, match=f"option {key} changed"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda groups: groups.pop(0),
+        lambda groups: groups[0]["params"].pop(0),
+        lambda groups: groups[1]["params"].append(groups[0]["params"].pop(0)),
+        lambda groups: groups.insert(0, groups.pop(0) | {"lr": 0.0}),
+    ],
+    ids=["group removed", "parameter removed", "parameter moved", "group replaced"],
+)
+def test_an_edit_of_the_groups_holds_from_the_next_backward_pass(edit):
+    def trained(early):
+        model = Tied((0, 1))
+        groups = [{"params": model.mlp.parameters()}, {"params": [model.embed.weight], "lr": 0.1}]
+        optimizer = ro.AdamW(groups, backend="torch", step_in_backward=early)
+        for number in range(4):
+            if number == 2:
+                edit(optimizer.param_groups)
+            model().backward()
+            optimizer.step(), model.zero_grad()
+        return weights(model)
+
+    assert_same(trained(early=True), trained(early=False))
+
+
 def test_clipping_by_value_warns_and_still_clips_the_other_groups():
     model = holder(a=torch.zeros(()), b=torch.zeros(()))
     optimizer = stepping([{"params": [model.a]}, {"params": [model.b], "step_in_backward": False}])
