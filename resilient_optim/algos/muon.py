@@ -145,6 +145,8 @@ class Muon(OrthogonalOptimizer):
 
     def _check_options(self) -> None:
         for group in self.param_groups:  # a scheduler cycles one key, in the groups of both kinds
+            if not group["use_muon"]:
+                group.setdefault("betas", group["aux_betas"])  # if it was turned off by hand
             if CYCLED in group and not group["use_muon"]:
                 group["betas"] = group["momentum"], *group["betas"][1:]
         super()._check_options()

@@ -99,7 +99,8 @@ class DeclaredOptimizer(torch.optim.Optimizer):
     def state_of(self, param: Tensor, group: Group) -> State:
         """The typed view of a parameter's state, which is allocated on first use."""
         flat, view = self.state[param], self._views.get(param)
-        if view is None or not view.is_view_of(flat, param) or param in self._stale:
+        known = view is not None and view.group is group and param not in self._stale
+        if view is None or not (known and view.is_view_of(flat, param)):
             view = self._bind(param, group, flat)
             if view.leftover:
                 self._take_leftover(param, view, view.leftover)
@@ -133,7 +134,11 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         declared = self.declare(param, group)
         held = held_slots(flat, declared, tuple(param.shape), param)
         misfits = {key.partition("::")[0] for key in flat} & set(declared) - set(held)
-        if misfits or (flat and self._state_shape(param) != param.shape):
+        if (
+            misfits
+            or self._exchanges_slots(param, flat, declared)
+            or (flat and self._state_shape(param) != param.shape)
+        ):
             raise MismatchError(
                 f"The state of {self.label(param)} was made for another shape or other options.",
                 advice="No weight was changed. Call resilient_optim.rebind(optimizer, model).",
@@ -154,10 +159,24 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         for name, tensors in parts.items():
             place(flat, name, tensors)
         view = self._views[param] = State(flat, param, slots, containers, shard)
+        view.group = group
         view.leftover = next((n for n in REMAINDERS if n in slots and n not in declared), None)
         if view.leftover:
             self._stale.add(param)
         return view
+
+    def _exchanges_slots(
+        self, param: Tensor, flat: dict[str, Any], declared: dict[str, ResolvedSlot]
+    ) -> bool:
+        """Whether new slots would start from nothing at a late step, in the place of its own."""
+        view = self._views.get(param)
+        if view is None or view.flat is not flat or not flat or not view.step:
+            return False
+        old, new = (
+            {name for name, slot in slots.items() if slot.role in (Role.AVERAGE, Role.SUM)}
+            for slots in (view.slots, declared)
+        )
+        return bool(old - new) and bool(new - {key.partition("::")[0] for key in flat})
 
     def _container(
         self, name: str, slot: ResolvedSlot, found: Container | None, param: Tensor, group: Group

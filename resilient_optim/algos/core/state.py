@@ -111,6 +111,8 @@ class State(Mapping[str, Container]):
 
     clip: Tensor | None = None
     """During a step with `max_grad_norm`: the number by which to multiply the gradient."""
+    group: Mapping[str, Any] | None = None
+    """The group whose options its slots were declared under."""
     leftover: str | None = None
     """The slot of a remainder from before the weight was cast, or `master_bits` was turned off."""
 

@@ -284,6 +284,38 @@ def test_a_momentum_that_leaves_zero_gets_its_slot():
     assert optimizer.state[first(optimizer)]["momentum_buffer"].any()
 
 
+def test_a_parameter_that_changes_groups_gets_the_slots_of_its_new_one():
+    model = three_layers()
+    groups = [{"params": model[:2].parameters()}, {"params": model[2].parameters()}]
+    groups[1] |= {"amsgrad": True, "state_format": "fp32"}
+    optimizer = steps(model, ro.Adam8bit(groups), range(3))
+    optimizer.param_groups[1]["params"].append(moved := optimizer.param_groups[0]["params"].pop(0))
+    steps(model, optimizer, range(1))
+    state = optimizer.state[moved]
+    assert state["exp_avg"].dtype == torch.float32
+    assert torch.equal(state["max_exp_avg_sq"], state["exp_avg_sq"])
+
+
+@pytest.mark.parametrize("kind", [ro.Muon, ro.Trion])
+@pytest.mark.parametrize("moves", [True, False])
+def test_a_matrix_that_goes_over_to_adam_needs_rebind(kind, moves):
+    optimizer = steps(model := three_layers(), kind(model), range(2))
+    matrices, rest = optimizer.param_groups
+    if moves:
+        rest["params"].append(matrices["params"].pop())
+        rest["param_names"].append(matrices["param_names"].pop())
+    else:
+        matrices["use_muon"] = False
+    before = [param.clone() for param in model.parameters()]
+    with pytest.raises(ro.MismatchError, match="other options(.|\n)*rebind"):
+        steps(model, optimizer, range(1))
+    assert_identical(list(model.parameters()), before)
+    with pytest.warns(ro.ResilientOptimWarning):
+        ro.rebind(optimizer, model)
+    steps(model, optimizer, range(1))
+    assert optimizer.state[model[2].mlp.weight]["exp_avg"].any()
+
+
 def test_operands_that_depend_on_the_parameter_are_not_shared():
     class ByLength(ro.Lion):
         def operands(self, group, state):
