@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NoReturn
 
 from ..schema.errors import InvalidArgumentError
@@ -99,12 +99,12 @@ class Expr:
         )
 
 
-def in_order(outputs: list[Expr]) -> list[Expr]:
-    """The nodes that the outputs depend on, in topological order."""
+def in_order(outputs: Iterable[Expr], given: Container[int] = ()) -> list[Expr]:
+    """The nodes that the outputs depend on, in topological order, but for the `given` ids."""
     ordered: dict[int, Expr] = {}
 
     def visit(node: Expr) -> None:
-        if id(node) not in ordered:
+        if id(node) not in ordered and id(node) not in given:
             for argument in node.args:
                 if isinstance(argument, Expr):
                     visit(argument)

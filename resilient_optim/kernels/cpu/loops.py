@@ -1,35 +1,24 @@
 """The loop of every fused update on the CPU: decode a block, apply the rule, encode it.
 
-A block can be encoded only once its extremes are known. So its encoding is left *pending*. With
-AVX-512 it is done in one loop with the next block's rule, which would otherwise wait for its roots
-and divisions. AVX2 has too few registers for that, and takes them in turn. The bits are the same.
+A block can be encoded only once its extremes are known, so it takes two passes. Where it can, the
+first computes only the values to encode. The rule's roots and divisions then run in the second,
+while the encoders keep the rest of the core busy. The bits are the same either way.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import reduce
 from operator import or_
 from typing import Any
 
 from ...schema.slots import BLOCK
+from ..expr import Expr, in_order
 from ..noise import MIXERS, NEAREST, SALTS, multiplier
 from ..program import Program
-from .lanes import (
-    I8,
-    I32,
-    I64,
-    Array,
-    Extreme,
-    Lanes,
-    Variable,
-    branch,
-    constant,
-    has_feature,
-    loop,
-)
-from .streams import NARROW, WIDE, BlockPlace, CodeStream
+from .lanes import I32, I64, Array, Extreme, Lanes, Variable, branch, constant, loop
+from .streams import NARROW, WIDE, BlockPlace, CodeStream, Stream
 from .walk import Walk
 
 
@@ -60,13 +49,10 @@ def _scrambled(x: Lanes) -> Lanes:
 
 
 class _Encoder:
-    """Encodes one stream's blocks, and remembers the pending one."""
+    """Measures and encodes one stream's open block."""
 
     def __init__(self, stream: CodeStream, noise: _Noise) -> None:
-        self.stream, self._noise, zero = stream, noise, constant(stream.builder, I64, 0)
-        self._address, self._first = Variable(zero), Variable(zero)
-        unused, ones = Array.on_stack(stream.builder, I32, 2), constant(stream.builder, I32, 1)
-        self._numbers = list(map(Variable, stream.code.fit(unused, [ones, ones], False)))
+        self.stream, self._noise = stream, noise
 
     def begin(self, special: bool) -> None:
         blank = constant(self.stream.builder, I32, 0, NARROW).in_register("umax")
@@ -80,121 +66,117 @@ class _Encoder:
     def extremes(self) -> list[Lanes]:
         return [extreme.result() for extreme in self._extremes]
 
-    def postpone(self, first: Lanes, extremes: list[Lanes], special: bool) -> None:
-        """Make the open block the pending one."""
-        stream = self.stream
-        numbers = stream.code.fit(stream.scales, extremes, special)
-        for variable, number in zip(self._numbers, numbers, strict=True):
-            variable.set(number)
-        self._address.set(first.new(stream.builder.ptrtoint(stream.data.pointer, I64)))
-        self._first.set(first)
+    def fit(self, extremes: list[Lanes], special: bool) -> None:
+        self._numbers = self.stream.code.fit(self.stream.scales, extremes, special)
 
-    def encode(self, i: Lanes, special: bool) -> None:
-        """`WIDE` elements of the pending block."""
-        stream, numbers = self.stream, [number.get() for number in self._numbers]
-        noise = self._noise.at(self._first.get(), i, WIDE)
-        codes = stream.code.encode(stream.values.load(i, WIDE), noise, numbers, special)
-        stream.put(Array(stream.builder, self._address.get().value, I8), i, codes)
+    def encode(self, first: Lanes, i: Lanes, special: bool) -> None:
+        """`WIDE` elements, after `fit`."""
+        stream, noise = self.stream, self._noise.at(first, i, WIDE)
+        stream.put(
+            i, stream.code.encode(stream.values.load(i, WIDE), noise, self._numbers, special)
+        )
 
     def encode_specially(self, first: Lanes, place: BlockPlace) -> None:
-        """The open block, at once."""
         values = self.stream.values
         # Padding repeats a real value, so that it does not affect the scales.
         values.store(place.size, values.load().spread(WIDE))
         self.begin(True)
         with loop(place.length, WIDE) as i:
             self.measure(values.load(i, WIDE), True)
-        self.postpone(first, self.extremes(), True)
+        self.fit(self.extremes(), True)
         with loop(place.length, WIDE) as i:
-            self.encode(i, True)
+            self.encode(first, i, True)
 
 
 class _BlockUpdates:
     """Emits the work on each block of one tensor."""
 
-    def __init__(self, builder: Any, program: Program, walk: Walk) -> None:
+    def __init__(self, program: Program, walk: Walk) -> None:
         self._walk, seed = walk, walk.header["seed"]
-        self._written = {
-            walk.streams[item]: _Noise(seed, lane, program.nearest)
-            for lane, item in enumerate(program.written)
-        }
+        streams = [walk.streams[item] for item in program.written]
+        self._noises = {s: _Noise(seed, lane, program.nearest) for lane, s in enumerate(streams)}
         self._encoders = {
             stream: _Encoder(stream, noise)
-            for stream, noise in self._written.items()
+            for stream, noise in self._noises.items()
             if isinstance(stream, CodeStream)
         }
-        self._pending = Variable(constant(builder, I64, 0))
-        """The length of the pending block, or 0."""
+        results = dict(zip(streams, program.results, strict=True))
+        self._coded = {stream: results[stream] for stream in self._encoders}
+        rest = {stream: result for stream, result in results.items() if stream not in self._coded}
+        self._late = rest if self._waits(rest.values()) else {}
+        self._early = {s: result for s, result in results.items() if s not in self._late}
+
+    def _waits(self, results: Iterable[Expr]) -> bool:
+        """Whether these are slow, and need neither the old codes nor a block's being special."""
+        nodes = in_order(results, set(map(id, self._coded.values())))
+        operations = {node.op for node in nodes if not node.uniform}
+        read = (self._walk.streams[item] for item in self._walk.read_by(nodes))
+        free = "if_large" not in operations and not any(isinstance(s, CodeStream) for s in read)
+        return bool(self._coded and free and operations & {"sqrt", "/"})
 
     def update(self, place: BlockPlace) -> None:
         first, special = self._walk.header["offset"] + place.start, self._walk.open(place)
         for encoder in self._encoders.values():
             encoder.begin(False)
 
-        def apart(special: bool) -> None:
+        def first_pass(special: bool) -> None:
             with loop(place.length, NARROW) as i:
-                self._apply(first, i, special)
+                self._store(first, i, self._early, special)
 
-        def run(together: bool) -> None:
-            if together:
-                with loop(place.length, WIDE) as i:
-                    for encoder in self._encoders.values():
-                        encoder.encode(i, False)
-                    for half in range(0, WIDE, NARROW):
-                        self._apply(first, i + half, False)
-            else:
-                self.finish()
-                apart(False) if special is None else branch(special, apart)
-
-        if self._encoders and has_feature("avx512f"):
-            fits = self._pending.get() == place.length
-            branch(fits if special is None else fits & (special == 0), run)
-        else:
-            run(False)
+        first_pass(False) if special is None else branch(special, first_pass)
         if self._encoders:
-            self._postpone(first, place)
-        for stream in self._written:
+            self._second_pass(first, place)
+        for stream in self._noises:
             stream.close()
 
-    def _apply(self, first: Lanes, i: Lanes, special: bool) -> None:
-        results = self._walk.results(i, special)
-        for (stream, noise), values in zip(self._written.items(), results, strict=True):
-            stream.store(i, values, noise.at(first, i, NARROW))
+    def _store(
+        self,
+        first: Lanes,
+        i: Lanes,
+        results: dict[Stream, Expr],
+        special: bool,
+        given: dict[int, Lanes] | None = None,
+    ) -> None:
+        computed = self._walk.results(i, special, results.values(), given)
+        for stream, values in zip(results, computed, strict=True):
+            stream.store(i, values, self._noises[stream].at(first, i, NARROW))
             if isinstance(stream, CodeStream):
                 self._encoders[stream].measure(values.bits(), False)
 
-    def _postpone(self, first: Lanes, place: BlockPlace) -> None:
+    def _store_late(self, first: Lanes, i: Lanes) -> None:
+        given = {id(r): s.values.load(i, NARROW).as_float() for s, r in self._coded.items()}
+        self._store(first, i, self._late, False, given)
+
+    def _second_pass(self, first: Lanes, place: BlockPlace) -> None:
         found = {encoder: encoder.extremes() for encoder in self._encoders.values()}
         flags = (encoder.stream.code.is_special(extremes) for encoder, extremes in found.items())
 
-        def close(at_once: bool) -> None:
-            for encoder, extremes in found.items():
-                if at_once:
+        def encode(special: bool) -> None:
+            if special:
+                with loop(place.length, NARROW) as i:
+                    self._store_late(first, i)
+                for encoder in found:
                     encoder.encode_specially(first, place)
-                else:
-                    encoder.postpone(first, extremes, False)
-            self._pending.set(place.length * int(not at_once))
+                return
+            for encoder, extremes in found.items():
+                encoder.fit(extremes, False)
+            # AVX2 has too few registers for two encoders in one loop. They share out the rest.
+            for number, encoder in enumerate(found):
+                with loop(place.length, WIDE) as i:
+                    for inset in range(0, WIDE, NARROW)[number :: len(found)]:
+                        self._store_late(first, i + inset)
+                    encoder.encode(first, i, False)
 
         # A ragged block is worked on in a copy, and its padding has been measured too.
-        branch(reduce(or_, flags, place.size != place.length), close)
-
-    def finish(self) -> None:
-        """Encode the pending block."""
-        for encoder in self._encoders.values():
-            with loop(self._pending.get(), WIDE) as i:
-                encoder.encode(i, False)
+        branch(reduce(or_, flags, place.size != place.length), encode)
 
 
 def write_blocks(builder: Any, program: Program, args: list[Any]) -> None:
     """Emit the code for `(table row, scalars row, first block, last block)` of one tensor."""
     walk = Walk(builder, program, *args[:2])
-    blocks, places = (
-        _BlockUpdates(builder, program, walk),
-        _bands if program.banded else _parts_of_rows,
-    )
+    blocks, places = _BlockUpdates(program, walk), _bands if program.banded else _parts_of_rows
     with places(walk, Lanes(builder, args[2]), Lanes(builder, args[3])) as place:
         blocks.update(place)
-    blocks.finish()
 
 
 @contextmanager

@@ -204,9 +204,9 @@ class CodeStream(Stream):
     def store(self, i: Lanes, values: Lanes, noise: Lanes) -> None:
         self.values.store(i, values.bits())
 
-    def put(self, block: Array, i: Lanes, codes: Lanes) -> None:
-        """Write `WIDE` codes, into this block's `data` or that of an earlier one."""
-        block.store(i, codes)
+    def put(self, i: Lanes, codes: Lanes) -> None:
+        """Write `WIDE` codes."""
+        self.data.store(i, codes)
 
 
 class _NibbleStream(CodeStream):
@@ -230,9 +230,9 @@ class _NibbleStream(CodeStream):
         shifts = constant(self.builder, I32, [4 * (k % 8) for k in range(NARROW)])
         return self.decode(Lanes.joined(*halves).shift_unsigned(shifts) & 15, special).as_float()
 
-    def put(self, block: Array, i: Lanes, codes: Lanes) -> None:
+    def put(self, i: Lanes, codes: Lanes) -> None:
         pairs = codes.regrouped(I16)
-        block.store(i >> 1, (pairs | pairs.shift_unsigned(4)).convert("trunc", I8))
+        self.data.store(i >> 1, (pairs | pairs.shift_unsigned(4)).convert("trunc", I8))
 
     def close(self) -> None:
         with self.builder.if_then(((self.place.size & 1) != 0).value, likely=False):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from operator import or_
 from typing import Any
 
 from ..expr import ARITHMETIC, Expr, in_order
 from ..ops import RCBRT_BITS
-from ..program import HEADER, Program
+from ..program import HEADER, Input, Program
 from .lanes import F32, F64, I64, Array, Extreme, Lanes, constant, loop
 from .streams import NARROW, WIDE, BlockPlace, CodeStream, stream_for
 
@@ -34,7 +34,7 @@ class Walk:
         self._builder, self._program, self._read = builder, program, program.read()
         self._known: dict[Any, Lanes] = {n: numbers.load(i) for i, n in enumerate(program.scalars)}
         self._nodes = in_order(program.results)
-        self._evaluate([node for node in self._nodes if node.uniform])
+        self._evaluate([node for node in self._nodes if node.uniform], self._known)
 
     def open(self, place: BlockPlace) -> Lanes | None:
         """Open a block. Returns whether it is special, unless no block can be."""
@@ -62,24 +62,40 @@ class Walk:
         with loop(place.length, NARROW) as i:
             body(i, self.results(i, special))
 
-    def results(self, i: Lanes, special: bool) -> list[Lanes]:
-        """For the `NARROW` elements of the open block from `i` on."""
-        self._known.update({item.name: self.streams[item].load(i, special) for item in self._read})
-        self._evaluate([node for node in self._nodes if not node.uniform], special)
-        return [_narrowed(self._known[id(r)]).spread(NARROW) for r in self._program.results]
+    def results(
+        self,
+        i: Lanes,
+        special: bool,
+        wanted: Iterable[Expr] | None = None,
+        given: Mapping[int, Lanes] | None = None,
+    ) -> list[Lanes]:
+        """For the `NARROW` elements of the open block from `i` on. By default, the program's.
 
-    def _evaluate(self, nodes: list[Expr], special: bool = False) -> None:
+        `given` has values, by their nodes' ids, that are not to be computed again.
+        """
+        wanted = list(self._program.results if wanted is None else wanted)
+        known = {**self._known, **(given or {})}
+        nodes = [node for node in in_order(wanted, known) if not node.uniform]
+        known |= {item.name: self.streams[item].load(i, special) for item in self.read_by(nodes)}
+        self._evaluate(nodes, known, special)
+        return [_narrowed(known[id(result)]).spread(NARROW) for result in wanted]
+
+    def read_by(self, nodes: list[Expr]) -> list[Input]:
+        names = {node.args[0] for node in nodes if node.op == "input"}
+        return [item for item in self._read if item.name in names]
+
+    def _evaluate(self, nodes: list[Expr], known: dict[Any, Lanes], special: bool = False) -> None:
         for node in nodes:
             if node.op == "input":
-                value = self._known[node.args[0]]
+                value = known[node.args[0]]
             elif node.op == "constant":
                 value = constant(self._builder, F64, node.args[0])
             elif node.op == "if_large":
-                value = self._known[id(node.args[0 if special else 1])]
+                value = known[id(node.args[0 if special else 1])]
             else:
-                args = [self._known[id(arg)] for arg in node.args]
+                args = [known[id(arg)] for arg in node.args]
                 value = _OPERATIONS[node.op](*(args if node.uniform else map(_narrowed, args)))
-            self._known[id(node)] = value
+            known[id(node)] = value
 
 
 def _narrowed(lanes: Lanes) -> Lanes:

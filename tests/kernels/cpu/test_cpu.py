@@ -62,13 +62,14 @@ def test_the_same_bits_on_any_number_of_threads():
 
 
 SAMPLES = """
-from resilient_optim.kernels.cpu import lanes, loops
+import resilient_optim as ro
+from resilient_optim.kernels.cpu import lanes
 from resilient_optim.kernels.probe import sample
 from tests.kernels.targets import CPU, NOT_FINITE, mixed, parts, sprinkle
 
 has = lanes.has_feature
-wide = os.environ["OVERLAP"] == "1"  # LLVM splits vectors that the processor has no room for
-loops.has_feature = lanes.has_feature = lambda name: wide if name == "avx512f" else has(name)
+wide = os.environ["WIDE"] == "1"  # LLVM splits vectors that the processor has no room for
+lanes.has_feature = lambda name: wide if name == "avx512f" else has(name)
 torch.manual_seed(0)
 signatures = mixed("bfloat16"), mixed("bfloat16+8", "4")._replace(banded=True)
 shapes = [(9, 512), (3, 320), (2, 300)], [(200, 16), (50, 12)]
@@ -76,7 +77,11 @@ updates = [sample(s, [0.25], shape, CPU) for s, some in zip(signatures, shapes) 
 for update in updates:
     sprinkle(update.grad, NOT_FINITE[2:3])
 dispatch.run(updates)
-torch.save(list(map(parts, updates)), os.environ["RESULT"])
+adam = ro.Adam8bit([weight := torch.nn.Parameter(torch.randn(9, 520))], amsgrad=True)
+for _ in range(3):  # its weights are computed in the second pass
+    weight.grad = torch.randn(9, 520)
+    adam.step()
+torch.save([*map(parts, updates), [weight.data]], os.environ["RESULT"])
 """
 
 
@@ -85,9 +90,9 @@ def test_the_same_bits_on_any_x86_processor(tmp_path):
     """This one, with and without the code that AVX-512 gets, and one that has only SSE2."""
     oldest = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": ""}
     results = []
-    for number, (overlap, processor) in enumerate([(0, {}), (1, {}), (0, oldest)]):
+    for number, (wide, processor) in enumerate([(0, {}), (1, {}), (0, oldest)]):
         places = {"RESULT": tmp_path / "result", "ROPTIM_CACHE_DIR": tmp_path / str(number)}
-        script(SAMPLES, OVERLAP=overlap, **places, **processor)
+        script(SAMPLES, WIDE=wide, **places, **processor)
         results.append(torch.load(tmp_path / "result"))
     assert_identical(results[1], results[0])
     assert_identical(results[2], results[0])
