@@ -109,7 +109,7 @@ class Averages:
                     # Such as the weights that it put aside while the model ran with the averages.
                     if loose[twin.path] and twin.positional and twin.layout == old.layout:
                         was = next((r for r in twin.readings if r.names == gone), None)
-                        if was and was.related and new.positional:
+                        if was and was.related and new.positional and self.edit.shifts:
                             carried = self._carry(title, twin, new, was, readings[1])
                             result.state = _replaced(result.state, twin.path, carried)
                             loose[twin.path] = {}

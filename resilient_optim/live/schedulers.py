@@ -269,12 +269,19 @@ class _Search:
         schedulers, saved, live = self.schedule.schedulers, self.saved.values(), self.live.values()
         stepping = [i for i, each in enumerate(schedulers) if callable(getattr(each, "step", None))]
         own = [path for path in self.arguments if path[0] not in stepping]
-        records = [path for path in own if same(saved[path], self.saved.rates)]
+        records = [
+            path
+            for path in own
+            if same(saved[path], self.saved.rates)
+            and isinstance(live[path], list)
+            and len(live[path]) == len(self.live.options)
+        ]
         others = Schedule([schedulers[i] for i in stepping], self.schedule.optimizer)
         step = self._saved_position(stepping[0]) if stepping else None
         if step is None or len(records) != 1 or not others.harmless:
             return None
-        if any(saved[path] not in (step - 1, step, step + 1) for path in own if path != records[0]):
+        counts = (plain(saved[path]) for path in own if path != records[0])
+        if any(count not in (step - 1, step, step + 1) for count in counts):
             return None  # more than its count of steps differs
         options = [
             o | {"lr": lr} for o, lr in zip(self.live.options, live[records[0]], strict=True)

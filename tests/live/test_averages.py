@@ -220,6 +220,8 @@ def test_the_weights_that_an_average_put_aside_follow_too(tmp_path):
     with ema.average_parameters():
         pass
     ro.save(tmp_path, optimizer, model, extras={"ema": ema})
+    load(tmp_path, model, unedited := ExponentialMovingAverage(model.parameters(), 0.8))
+    torch.testing.assert_close(unedited.state_dict(), ema.state_dict(), rtol=0, atol=0)
     edited = rearranged(model, a=None, b="a", c="b", d="c")
     new = ExponentialMovingAverage(edited.parameters(), 0.8)
     report = load(tmp_path, edited, new)

@@ -393,6 +393,13 @@ def test_a_schedule_beside_a_warm_up_that_has_ended(length, tmp_path):
     )
 
 
+def test_a_warm_up_that_has_recorded_no_rates_is_restored(tmp_path):
+    dampened(12).at(8).save(tmp_path)
+    (run := dampened(24)).extras["warmup"].lrs = None
+    with uncertain(match="restored as it was saved"):
+        run.load(tmp_path)
+
+
 @pytest.mark.parametrize(("before", "now"), [(10, 10), (4, 10)])
 def test_a_warm_up_that_goes_on_or_has_changed_is_restored(before, now, tmp_path):
     saved = dampened(12, before).at(8).save(tmp_path)
