@@ -148,7 +148,7 @@ def pytorch_optimizer(po: Any) -> Iterator[tuple[str, Recipe]]:
     for name, kind in classes(po).items():
         if name in special:
             yield name, special[name]
-        elif name in ("SAM", "LookSAM", "FriendlySAM"):
+        elif name in ("SAM", "LookSAM", "FriendlySAM", "SSAM"):
             yield name, Recipe(built(kind, base_optimizer=adamw), with_closure)
         elif name in ("Lookahead", "Magma", "OrthoGrad", "TRAC"):
             yield name, Recipe(around(kind))
