@@ -147,8 +147,8 @@ class Muon(OrthogonalOptimizer):
         for group in self.param_groups:  # a scheduler cycles one key, in the groups of both kinds
             if not group["use_muon"]:
                 group.setdefault("betas", group["aux_betas"])  # if it was turned off by hand
-            if CYCLED in group and not group["use_muon"]:
-                group["betas"] = group["momentum"], *group["betas"][1:]
+                if CYCLED in group:
+                    group["betas"] = group["momentum"], *group["betas"][1:]
         super()._check_options()
 
     def outer_parameters(self, model: nn.Module) -> set[Tensor]:

@@ -69,9 +69,10 @@ class Program(NamedTuple):
         parts = sum(1 + (item.codec in (*CODES, *MASTER_CODECS)) for item in self.inputs)
         return len(HEADER) + parts + (2 if self.reduces else 0)
 
-    def read(self) -> list[Input]:
-        """The inputs on which a result depends."""
-        names = {node.args[0] for node in in_order(self.results) if node.op == "input"}
+    def read(self, nodes: list[Expr] | None = None) -> list[Input]:
+        """The inputs among these nodes. By default, those on which a result depends."""
+        nodes = in_order(self.results) if nodes is None else nodes
+        names = {node.args[0] for node in nodes if node.op == "input"}
         return [item for item in self.inputs if item.name in names]
 
     def text(self) -> str:

@@ -106,13 +106,10 @@ class Averages:
                 result.places += [(new.path, key) for key in tensors]
                 loose[old.path] = {k: v for k, v in loose[old.path].items() if k not in gone}
                 for twin in (olds[at] for at in olds.keys() - news.keys()):
-                    # Such as the weights that it put aside while the model ran with the averages.
-                    if loose[twin.path] and twin.positional and twin.layout == old.layout:
-                        was = next((r for r in twin.readings if r.names == gone), None)
-                        if was and was.related and new.positional and self.edit.shifts:
-                            carried = self._carry(title, twin, new, was, readings[1])
-                            result.state = _replaced(result.state, twin.path, carried)
-                            loose[twin.path] = {}
+                    if loose[twin.path] and (was := self._as_twin(twin, old, new, gone)):
+                        carried = self._carry(title, twin, new, was, readings[1])
+                        result.state = _replaced(result.state, twin.path, carried)
+                        loose[twin.path] = {}
             elif new.related and (held := loose.get(new.path)):
                 fits = all(k in held and held[k].shape == v for k, v in new.layout.items())
                 if new.positional and not (fits and len(held) == len(new.held)):
@@ -123,7 +120,7 @@ class Averages:
                         "Nothing was changed. Leave it out of extras, and build it after the load.",
                     )
                 doubtful |= not fits or (new.positional and self.edit.shifts)
-        for said in self.report.notes, self.report.warnings:
+        for said in self.report.notes, self.report.warnings:  # a twin repeats its average's
             said[:] = dict.fromkeys(said)
         if doubtful or any(self.edit.outdates(*at) for at in loose.items()):
             self.report.warnings.append(
@@ -133,6 +130,17 @@ class Averages:
                 "extras."
             )
         return result
+
+    def _as_twin(self, twin: Copy, old: Copy, new: Copy, names: dict[Any, str]) -> Reading | None:
+        """Read a saved list that the live object lacks as a second copy of `old`'s weights.
+
+        Such are the weights that an average puts aside while the model runs with its own.
+        """
+        alike = twin.positional and new.positional and twin.layout == old.layout
+        if not (alike and self.edit.shifts):
+            return None
+        reading = next((each for each in twin.readings if each.names == names), None)
+        return reading if reading and reading.related else None
 
     def _sources(self, name: str) -> list[str]:
         return [m.source for m in self.routes[name].source_maps] if name in self.routes else []

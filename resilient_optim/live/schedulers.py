@@ -276,13 +276,15 @@ class _Search:
             and isinstance(live[path], list)
             and len(live[path]) == len(self.live.options)
         ]
-        others = Schedule([schedulers[i] for i in stepping], self.schedule.optimizer)
         step = self._saved_position(stepping[0]) if stepping else None
-        if step is None or len(records) != 1 or not others.harmless:
+        if step is None or len(records) != 1:
             return None
         counts = (plain(saved[path]) for path in own if path != records[0])
         if any(count not in (step - 1, step, step + 1) for count in counts):
             return None  # more than its count of steps differs
+        others = Schedule([schedulers[i] for i in stepping], self.schedule.optimizer)
+        if not others.harmless:
+            return None
         options = [
             o | {"lr": lr} for o, lr in zip(self.live.options, live[records[0]], strict=True)
         ]

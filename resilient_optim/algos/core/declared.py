@@ -99,8 +99,7 @@ class DeclaredOptimizer(torch.optim.Optimizer):
     def state_of(self, param: Tensor, group: Group) -> State:
         """The typed view of a parameter's state, which is allocated on first use."""
         flat, view = self.state[param], self._views.get(param)
-        known = view is not None and view.group is group and param not in self._stale
-        if view is None or not (known and view.is_view_of(flat, param)):
+        if view is None or not view.is_view_of(flat, param, group) or param in self._stale:
             view = self._bind(param, group, flat)
             if view.leftover:
                 self._take_leftover(param, view, view.leftover)
@@ -133,10 +132,11 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         shard, absent = self._checked_shard(param, group, self.label(param)), self._absent(param)
         declared = self.declare(param, group)
         held = held_slots(flat, declared, tuple(param.shape), param)
-        misfits = {key.partition("::")[0] for key in flat} & set(declared) - set(held)
+        present = {key.partition("::")[0] for key in flat}
+        misfits = present & set(declared) - set(held)
         if (
             misfits
-            or self._exchanges_slots(param, flat, declared)
+            or self._exchanges_slots(param, present, declared)
             or (flat and self._state_shape(param) != param.shape)
         ):
             raise MismatchError(
@@ -158,25 +158,24 @@ class DeclaredOptimizer(torch.optim.Optimizer):
             parts[name] = rows.distribute(slot, made) if rows else made.parts
         for name, tensors in parts.items():
             place(flat, name, tensors)
-        view = self._views[param] = State(flat, param, slots, containers, shard)
-        view.group = group
+        view = self._views[param] = State(flat, param, group, slots, containers, shard)
         view.leftover = next((n for n in REMAINDERS if n in slots and n not in declared), None)
         if view.leftover:
             self._stale.add(param)
         return view
 
     def _exchanges_slots(
-        self, param: Tensor, flat: dict[str, Any], declared: dict[str, ResolvedSlot]
+        self, param: Tensor, present: set[str], declared: dict[str, ResolvedSlot]
     ) -> bool:
         """Whether new slots would start from nothing at a late step, in the place of its own."""
-        view = self._views.get(param)
-        if view is None or view.flat is not flat or not flat or not view.step:
+        view = self._current_view(param)
+        if view is None or not present or not view.step:
             return False
         old, new = (
             {name for name, slot in slots.items() if slot.role in (Role.AVERAGE, Role.SUM)}
             for slots in (view.slots, declared)
         )
-        return bool(old - new) and bool(new - {key.partition("::")[0] for key in flat})
+        return bool(old - new) and bool(new - present)
 
     def _container(
         self, name: str, slot: ResolvedSlot, found: Container | None, param: Tensor, group: Group
@@ -195,10 +194,14 @@ class DeclaredOptimizer(torch.optim.Optimizer):
         name = name and name.removeprefix("module.")  # so that DDP rounds as one process does
         return xxhash.xxh3_64_intdigest(f"{int(group['seed'])}/{name or position}".encode()) >> 1
 
-    def _state_shape(self, param: Tensor) -> Shape:
+    def _current_view(self, param: Tensor) -> State | None:
+        """The last view, unless the parameter's entry in `state` has been replaced since."""
         view = self._views.get(param)
-        current = view is not None and view.flat is self.state.get(param)
-        return tuple(view.shape if view is not None and current else param.shape)
+        return view if view is not None and view.flat is self.state.get(param) else None
+
+    def _state_shape(self, param: Tensor) -> Shape:
+        view = self._current_view(param)
+        return tuple(param.shape if view is None else view.shape)
 
     def describe(self, param: Tensor, group: Group) -> tuple[Shape, dict[str, SlotState]]:
         """The shape that a parameter's state was made for, and its slots. Changes nothing."""

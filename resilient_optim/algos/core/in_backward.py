@@ -133,7 +133,7 @@ def _groups_by_param(optimizer: Optimizer) -> dict[Tensor, Group]:
 
 def _options(optimizer: Optimizer) -> dict[tuple[int, str], Any]:
     """By group and name, those that the hooks' steps read."""
-    keys = dict.fromkeys((*optimizer.defaults, "betas")).keys() - {IN_BACKWARD, MAX_NORM}
+    keys = {*optimizer.defaults, "betas"} - {IN_BACKWARD, MAX_NORM}
     return {
         (index, key): float(group[key]) if key == "lr" else repr(group[key])
         for index, group in enumerate(optimizer.param_groups)

@@ -111,8 +111,6 @@ class State(Mapping[str, Container]):
 
     clip: Tensor | None = None
     """During a step with `max_grad_norm`: the number by which to multiply the gradient."""
-    group: Mapping[str, Any] | None = None
-    """The group whose options its slots were declared under."""
     leftover: str | None = None
     """The slot of a remainder from before the weight was cast, or `master_bits` was turned off."""
 
@@ -120,6 +118,7 @@ class State(Mapping[str, Container]):
         self,
         flat: dict[str, Any],
         param: Tensor,
+        group: Mapping[str, Any],
         slots: dict[str, ResolvedSlot],
         containers: dict[str, Container],
         shard: Shard = WHOLE,
@@ -127,7 +126,7 @@ class State(Mapping[str, Container]):
         self.shard, self.offset, self.distributed = shard, shard.offset, is_distributed(param)
         self.shape, self.device, self.size = param.shape, param.device, param.numel()
         self.dtype, self._weight_dtype = working_dtype(param), param.dtype
-        self.slots = slots
+        self.slots, self._group = slots, group
         self._containers = containers
         self.flat, self._tensors = flat, list(flat.values())
         held = (container for name, container in containers.items() if name not in (STEP, KEY))
@@ -150,10 +149,11 @@ class State(Mapping[str, Container]):
     def __len__(self) -> int:
         return len(self._containers)
 
-    def is_view_of(self, flat: dict[str, Any], param: Tensor) -> bool:
-        """False once a tensor is replaced, or it or the parameter is resized, moved or cast."""
+    def is_view_of(self, flat: dict[str, Any], param: Tensor, group: Mapping[str, Any]) -> bool:
+        """False once a tensor or the group is replaced, or a tensor is resized, moved or cast."""
         return (
             flat is self.flat
+            and group is self._group
             and len(flat) == len(self._tensors)
             and all(map(is_, flat.values(), self._tensors))
             and (flat[STEP].data_ptr(), flat[KEY].data_ptr()) == self._addresses

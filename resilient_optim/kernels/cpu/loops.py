@@ -103,14 +103,14 @@ class _BlockUpdates:
         results = dict(zip(streams, program.results, strict=True))
         self._coded = {stream: results[stream] for stream in self._encoders}
         rest = {stream: result for stream, result in results.items() if stream not in self._coded}
-        self._late = rest if self._waits(rest.values()) else {}
+        self._late = rest if self._waits(program, rest.values()) else {}
         self._early = {s: result for s, result in results.items() if s not in self._late}
 
-    def _waits(self, results: Iterable[Expr]) -> bool:
+    def _waits(self, program: Program, results: Iterable[Expr]) -> bool:
         """Whether these are slow, and need neither the old codes nor a block's being special."""
         nodes = in_order(results, set(map(id, self._coded.values())))
         operations = {node.op for node in nodes if not node.uniform}
-        read = (self._walk.streams[item] for item in self._walk.read_by(nodes))
+        read = (self._walk.streams[item] for item in program.read(nodes))
         free = "if_large" not in operations and not any(isinstance(s, CodeStream) for s in read)
         return bool(self._coded and free and operations & {"sqrt", "/"})
 

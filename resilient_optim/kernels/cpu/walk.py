@@ -9,7 +9,7 @@ from typing import Any
 
 from ..expr import ARITHMETIC, Expr, in_order
 from ..ops import RCBRT_BITS
-from ..program import HEADER, Input, Program
+from ..program import HEADER, Program
 from .lanes import F32, F64, I64, Array, Extreme, Lanes, constant, loop
 from .streams import NARROW, WIDE, BlockPlace, CodeStream, stream_for
 
@@ -75,14 +75,11 @@ class Walk:
         """
         wanted = list(self._program.results if wanted is None else wanted)
         known = {**self._known, **(given or {})}
-        nodes = [node for node in in_order(wanted, known) if not node.uniform]
-        known |= {item.name: self.streams[item].load(i, special) for item in self.read_by(nodes)}
+        nodes = in_order(wanted, known)
+        for item in self._program.read(nodes):
+            known[item.name] = self.streams[item].load(i, special)
         self._evaluate(nodes, known, special)
         return [_narrowed(known[id(result)]).spread(NARROW) for result in wanted]
-
-    def read_by(self, nodes: list[Expr]) -> list[Input]:
-        names = {node.args[0] for node in nodes if node.op == "input"}
-        return [item for item in self._read if item.name in names]
 
     def _evaluate(self, nodes: list[Expr], known: dict[Any, Lanes], special: bool = False) -> None:
         for node in nodes:

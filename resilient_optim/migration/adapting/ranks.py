@@ -52,15 +52,18 @@ def _grid(outer: IndexMap, inner: IndexMap, old: tuple[int, int]) -> IndexMap:
     return simplified(both.flatten(), math.prod(old))
 
 
+def _groups(each: AdaptedWeight, weights: Mapping[str, Weight]) -> int:
+    """The groups of the up factor, if each reads its own stretch of the rank; else 0."""
+    if each.kind != "lora" or each.variant != UNEQUAL_RANKS or not each.rank:
+        return 0
+    width = math.prod(weights[each.tensors["up"]].shape[1:2])
+    return each.rank // width if 0 < width < each.rank and each.rank % width == 0 else 0
+
+
 def shared_groups(pair: Pair, matching: Matching) -> int:
-    """The groups of both up factors, if each group reads its own stretch of the rank; else 0."""
-    counts = set()
-    for each, weights in zip(pair, (matching.saved, matching.live), strict=True):
-        grouped = each.kind == "lora" and each.variant == UNEQUAL_RANKS and each.rank
-        width = math.prod(weights[each.tensors["up"]].shape[1:2]) if grouped else 0
-        count, rest = divmod(each.rank or 0, width) if width else (0, 0)
-        counts.add(count if count > 1 and not rest else 0)
-    return counts.pop() if len(counts) == 1 else 0
+    """The number of `_groups`, if both adapters have the same; else 0."""
+    old, new = _groups(pair[0], matching.saved), _groups(pair[1], matching.live)
+    return old if old == new else 0
 
 
 def route_ranks(
